@@ -1,0 +1,150 @@
+"""Backbones: an image (N, 3, H, W) in, features at strides 2, 4, 8 and 16 out."""
+
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from itertools import pairwise
+
+import torch
+import torchvision
+from torch import Tensor, nn
+
+from mattekd.model.layers import BinaryConv2d, Shift, Sign
+from mattekd.model.ops import halve, normalize
+
+
+class Backbone(nn.Module, ABC):
+    """What the rest of the network, and distillation, need to know of a backbone."""
+
+    channels: tuple[int, int, int, int]
+    """The widths of the four features."""
+    last_convs: tuple[str, str, str, str]
+    """The path of the last convolution before each feature."""
+
+    @abstractmethod
+    def blocks(self) -> list[nn.Module]:
+        """Return the repeated blocks, in order."""
+
+
+class MobileNetV3(Backbone):
+    """MobileNetV3-Large with a dilated last stage."""
+
+    channels = (16, 24, 40, 960)
+    last_convs = (
+        "features.1.block.1.0",
+        "features.3.block.2.0",
+        "features.6.block.3.0",
+        "features.16.0",
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.features = torchvision.models.mobilenet_v3_large(dilated=True).features
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.features)
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        x, features = normalize(image), []
+        for index, block in enumerate(self.features):
+            x = block(x)
+            if index in (1, 3, 6, 16):
+                features.append(x)
+        return features
+
+
+class ResNet50(Backbone):
+    """ResNet-50 with a dilated last stage. Published weights expect an unnormalised image."""
+
+    channels = (64, 256, 512, 2048)
+    last_convs = ("conv1", "layer1.2.conv3", "layer2.3.conv3", "layer4.2.conv3")
+
+    def __init__(self) -> None:
+        super().__init__()
+        resnet = torchvision.models.resnet50(replace_stride_with_dilation=[False, False, True])
+        self.conv1, self.bn1, self.maxpool = resnet.conv1, resnet.bn1, resnet.maxpool
+        self.layer1, self.layer2 = resnet.layer1, resnet.layer2
+        self.layer3, self.layer4 = resnet.layer3, resnet.layer4
+
+    def blocks(self) -> list[nn.Module]:
+        return [*self.layer1, *self.layer2, *self.layer3, *self.layer4]
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        f1 = self.bn1(self.conv1(image)).relu_()
+        f2 = self.layer1(self.maxpool(f1))
+        f3 = self.layer2(f2)
+        return [f1, f2, f3, self.layer4(self.layer3(f3))]
+
+
+class _BinaryBlock(nn.Module):
+    """A binary 3x3 and binary 1x1 branches, each with a shortcut. Names are the published keys."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.strided, self.narrows = stride > 1, outputs < inputs
+        self.sign = Sign()
+        self.move11 = Shift(inputs)
+        self.binary_3x3 = BinaryConv2d(inputs, inputs, 3, stride)
+        self.bn1 = nn.BatchNorm2d(inputs)
+        self.move12, self.prelu1, self.move13 = Shift(inputs), nn.PReLU(inputs), Shift(inputs)
+        self.move21 = Shift(inputs)
+        width = min(inputs, outputs)
+        self.branches = (
+            [("binary_pw", "bn2")]
+            if inputs == outputs
+            else [(f"binary_pw_down{k}", f"bn2_{k}") for k in range(1, outputs // width + 1)]
+        )
+        for conv, bn in self.branches:
+            self.add_module(conv, BinaryConv2d(inputs, width, 1))
+            self.add_module(bn, nn.BatchNorm2d(width))
+        self.move22, self.prelu2, self.move23 = Shift(outputs), nn.PReLU(outputs), Shift(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        u = self.bn1(self.binary_3x3(self.sign(self.move11(x)))) + (halve(x) if self.strided else x)
+        u = self.move13(self.prelu1(self.move12(u)))
+        v = self.sign(self.move21(u))
+        if self.narrows:
+            first, second = u.chunk(2, dim=1)
+            u = (first + second) / 2
+        branches = [getattr(self, bn)(getattr(self, conv)(v)) + u for conv, bn in self.branches]
+        joined = torch.cat(branches, dim=1) if len(branches) > 1 else branches[0]
+        return self.move23(self.prelu2(self.move22(joined)))
+
+
+class BiMobileNet(Backbone):
+    """BiMatting's binary backbone."""
+
+    channels = (16, 32, 64, 1024)
+    last_convs = (
+        "feature.0.conv1",
+        "feature.3.binary_pw_down1",
+        "feature.9.binary_pw_down1",
+        "feature.17.binary_pw_down4",
+    )
+    _WIDTHS = (16, 32, 64, 32, 64, 128, 64, 64, 128, 64, 128, 256, 128, 128, 256, 128, 256, 1024)
+    _STRIDED = (2, 5, 11)
+
+    def __init__(self) -> None:
+        super().__init__()
+        stem: OrderedDict[str, nn.Module] = OrderedDict(
+            conv1=nn.Conv2d(3, 16, 3, stride=2, padding=1, bias=False), bn1=nn.BatchNorm2d(16)
+        )
+        self.feature = nn.ModuleList([nn.Sequential(stem)])
+        for index, (inputs, outputs) in enumerate(pairwise(self._WIDTHS), start=1):
+            self.feature.append(_BinaryBlock(inputs, outputs, 2 if index in self._STRIDED else 1))
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.feature)
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        x, features = normalize(image), []
+        # A long shortcut goes round each strided block and the one after it.
+        shortcuts: dict[int, Tensor] = {}
+        for index, block in enumerate(self.feature):
+            if index in self._STRIDED:
+                shortcuts[index + 1] = halve(x)
+            x = block(x)
+            if index in shortcuts:
+                x = x + shortcuts.pop(index)
+            if index in (0, 3, 9, 17):
+                features.append(x)
+        return features

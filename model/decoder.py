@@ -1,0 +1,114 @@
+"""The recurrent decoder. Tensors are (B·T, C, H, W), and states (B, C, H, W)."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mattekd.model.gru import ConvGRU, gated
+from mattekd.model.layers import bconv, binary_unit, float_unit
+from mattekd.model.ops import at_least_fp32, halve, rescale, resize
+
+HIDDEN_CHANNELS = 16
+
+
+def edge_mask(coarse_pha: Tensor) -> Tensor:
+    """Mark the coarse matte's edges: what does not survive halving and doubling."""
+    solid = at_least_fp32((coarse_pha > 0).to(coarse_pha.dtype))
+    height, width = solid.shape[-2:]
+    blurred = resize(resize(solid, (max(height // 2, 1), max(width // 2, 1))), (height, width))
+    return ((blurred - solid).abs() >= 0.01).to(coarse_pha.dtype)
+
+
+def _upsample_and_join(x: Tensor, *skips: Tensor) -> Tensor:
+    height, width = skips[0].shape[-2:]
+    return torch.cat([rescale(x, 2)[..., :height, :width], *skips], dim=1)
+
+
+def _fit(mask: Tensor | None, x: Tensor) -> Tensor | None:
+    return None if mask is None else resize(mask, x.shape[-2:])
+
+
+class _Bottleneck(nn.Module):
+    def __init__(self, channels: int, binary: bool) -> None:
+        super().__init__()
+        self.gru = ConvGRU(channels, binary)
+        self.conv = nn.Sequential(*binary_unit(channels, HIDDEN_CHANNELS, 3)) if binary else None
+
+    def forward(self, x: Tensor, state: Tensor | None, frames: int) -> tuple[Tensor, Tensor]:
+        return self.gru(x, state, frames)
+
+
+class _UpsamplingStage(nn.Module):
+    def __init__(self, inputs: int, outputs: int, binary: bool) -> None:
+        super().__init__()
+        self.conv = nn.Sequential(*(binary_unit if binary else float_unit)(inputs, outputs, 3))
+        self.conv_1x1 = nn.Sequential(*binary_unit(inputs, outputs, 1)) if binary else None
+        self.gru = ConvGRU(outputs, binary, masked=binary)
+
+    def forward(
+        self,
+        x: Tensor,
+        feature: Tensor,
+        image: Tensor,
+        state: Tensor | None,
+        frames: int,
+        mask: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        x = _upsample_and_join(x, feature, image)
+        mask = _fit(mask, x)
+        return self.gru(gated(self.conv, self.conv_1x1, x, mask), state, frames, mask)
+
+
+class _OutputStage(nn.Module):
+    def __init__(self, inputs: int, outputs: int, binary: bool) -> None:
+        super().__init__()
+
+        def branch(kernel: int) -> nn.Sequential:
+            first = (
+                [*bconv(inputs, outputs, kernel), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+                if binary
+                else float_unit(inputs, outputs, kernel)
+            )
+            return nn.Sequential(*first, *float_unit(outputs, outputs, kernel))
+
+        self.conv = branch(3)
+        self.conv_1x1 = branch(1) if binary else None
+
+    def forward(self, x: Tensor, image: Tensor, mask: Tensor | None) -> Tensor:
+        x = _upsample_and_join(x, image)
+        return gated(self.conv, self.conv_1x1, x, _fit(mask, x))
+
+
+class Decoder(nn.Module):
+    """Five stages from stride 16 to stride 1. The binary one spends its 3x3s on the edges."""
+
+    def __init__(self, skips: Sequence[int], widths: Sequence[int], binary: bool) -> None:
+        """Take the widths of f1 to f3, and of the stages at strides 16, 8, 4 and 2."""
+        super().__init__()
+        self.decode4 = _Bottleneck(widths[0], binary)
+        self.decode3 = _UpsamplingStage(widths[0] + skips[2] + 3, widths[1], binary)
+        self.decode2 = _UpsamplingStage(widths[1] + skips[1] + 3, widths[2], binary)
+        self.decode1 = _UpsamplingStage(widths[2] + skips[0] + 3, widths[3], binary)
+        self.decode0 = _OutputStage(widths[3] + 3, HIDDEN_CHANNELS, binary)
+
+    def forward(
+        self,
+        s0: Tensor,
+        features: Sequence[Tensor],
+        states: Sequence[Tensor | None],
+        frames: int,
+        project: Callable[[Tensor], Tensor],
+    ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+        """Return the hidden features, the coarse residual‖alpha if binary, and the new states."""
+        f1, f2, f3, f4 = features
+        r1, r2, r3, r4 = states
+        s1 = halve(s0)
+        s2 = halve(s1)
+        x, state4 = self.decode4(f4, r4, frames)
+        coarse = None if self.decode4.conv is None else project(self.decode4.conv(x))
+        mask = None if coarse is None else edge_mask(coarse[:, 3:])
+        x, state3 = self.decode3(x, f3, halve(s2), r3, frames, mask)
+        x, state2 = self.decode2(x, f2, s2, r2, frames, mask)
+        x, state1 = self.decode1(x, f1, s1, r1, frames, mask)
+        return self.decode0(x, s0, mask), coarse, [state1, state2, state3, state4]

@@ -1,0 +1,141 @@
+"""MattingNetwork: backbone, ASPP, recurrent decoder, projections and refiner."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from os import PathLike
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from mattekd.errors import suggestion
+from mattekd.model.aspp import ASPP
+from mattekd.model.backbones import Backbone, BiMobileNet, MobileNetV3, ResNet50
+from mattekd.model.decoder import HIDDEN_CHANNELS, Decoder
+from mattekd.model.ops import rescale, resize
+from mattekd.model.pretrained import load_backbone
+from mattekd.model.refiners import DeepGuidedFilter, FastGuidedFilter
+
+
+class _Architecture(NamedTuple):
+    backbone: Callable[[], Backbone]
+    decoder_widths: tuple[int, int, int, int]
+    binary: bool
+
+
+_ARCHITECTURES = {
+    "mobilenetv3": _Architecture(MobileNetV3, (128, 80, 40, 32), binary=False),
+    "resnet50": _Architecture(ResNet50, (256, 128, 64, 32), binary=False),
+    "bimobilenet": _Architecture(BiMobileNet, (128, 80, 40, 32), binary=True),
+}
+_REFINERS = ("deep_guided_filter", "fast_guided_filter")
+_NO_STATE = (None, None, None, None)
+
+
+class Prediction(NamedTuple):
+    """All that one call predicts. Images have the input's leading dimensions and dtype."""
+
+    rec: list[Tensor]
+    """The last frame's four states, (B, C, h, w) at strides 2, 4, 8 and 16."""
+    fgr: Tensor | None = None
+    pha: Tensor | None = None
+    seg: Tensor | None = None
+    """Logits; a segmentation pass gives these in place of the other images."""
+    coarse_fgr: Tensor | None = None
+    coarse_pha: Tensor | None = None
+    """At stride 16, from `bimobilenet` only."""
+
+
+def _projection(outputs: int) -> nn.Sequential:
+    layers: OrderedDict[str, nn.Module] = OrderedDict(conv=nn.Conv2d(HIDDEN_CHANNELS, outputs, 1))
+    return nn.Sequential(layers)
+
+
+def _foreground_and_alpha(output: Tensor, src: Tensor) -> tuple[Tensor, Tensor]:
+    residual, alpha = output.to(src.dtype).split([3, 1], dim=1)
+    return (residual + src).clamp(0, 1), alpha.clamp(0, 1)
+
+
+class MattingNetwork(nn.Module):
+    """A recurrent matting network, with the state-dict keys of RobustVideoMatting and BiMatting.
+
+    Args:
+        variant: "mobilenetv3", "resnet50" or "bimobilenet".
+        refiner: "deep_guided_filter" or "fast_guided_filter".
+        pretrained_backbone: True downloads ImageNet weights for a float backbone; a path loads
+            a classifier's weights into any backbone.
+    """
+
+    def __init__(
+        self,
+        variant: str = "mobilenetv3",
+        refiner: str = "deep_guided_filter",
+        pretrained_backbone: bool | str | PathLike[str] = False,
+    ) -> None:
+        super().__init__()
+        for name, known in ((variant, tuple(_ARCHITECTURES)), (refiner, _REFINERS)):
+            if name not in known:
+                raise ValueError(f"'{name}' is none of {', '.join(known)}.{suggestion(name, known)}")
+        backbone, widths, binary = _ARCHITECTURES[variant]
+        self.variant = variant
+        self.backbone = backbone()
+        self.aspp = ASPP(self.backbone.channels[3], widths[0], binary)
+        self.decoder = Decoder(self.backbone.channels[:3], widths, binary)
+        self.project_mat = _projection(4)
+        self.project_seg = _projection(1)
+        deep = refiner == "deep_guided_filter"
+        self.refiner = DeepGuidedFilter(binary) if deep else FastGuidedFilter()
+        if pretrained_backbone:
+            file = None if pretrained_backbone is True else pretrained_backbone
+            load_backbone(self.backbone, variant, file)
+
+    def forward(
+        self,
+        src: Tensor,
+        r1: Tensor | None = None,
+        r2: Tensor | None = None,
+        r3: Tensor | None = None,
+        r4: Tensor | None = None,
+        downsample_ratio: float = 1,
+        segmentation_pass: bool = False,
+    ) -> list[Tensor]:
+        """Return `fgr, pha, *rec`, or `seg, *rec` for a segmentation pass. See `predict`."""
+        result = self.predict(src, (r1, r2, r3, r4), downsample_ratio, segmentation_pass)
+        images = (result.fgr, result.pha, result.seg)
+        return [*(image for image in images if image is not None), *result.rec]
+
+    def predict(
+        self,
+        src: Tensor,
+        rec: Sequence[Tensor | None] = _NO_STATE,
+        downsample_ratio: float = 1,
+        segmentation_pass: bool = False,
+    ) -> Prediction:
+        """Run on `src`: RGB in [0, 1], (B, T, 3, H, W) or one frame (B, 3, H, W).
+
+        `rec` holds the states that the call before returned. With a ratio other than 1 the
+        network sees a resized `src`, and the refiner lifts the matte back to full size.
+        """
+        if src.ndim not in (4, 5) or src.shape[-3] != 3:
+            raise ValueError(f"src must be (B, T, 3, H, W) or (B, 3, H, W), not {tuple(src.shape)}")
+        frames = src.shape[1] if src.ndim == 5 else 1
+        full = src.flatten(0, -4)
+        base = full if downsample_ratio == 1 else rescale(full, downsample_ratio)
+        # A 16-bit network may be given fp32 frames, which the refiner and the residual then keep.
+        image = base.to(next(self.project_mat.parameters()).dtype)
+
+        *skips, deepest = self.backbone(image)
+        features = [*skips, self.aspp(deepest)]
+        hidden, coarse, states = self.decoder(image, features, rec, frames, self.project_mat)
+
+        images = {}
+        if segmentation_pass:
+            images["seg"] = self.project_seg(hidden).to(src.dtype)
+        else:
+            output = self.project_mat(hidden)
+            if downsample_ratio != 1:
+                output = self.refiner(full, base, output, hidden)
+            images["fgr"], images["pha"] = _foreground_and_alpha(output, full)
+            if coarse is not None:
+                small = resize(full, coarse.shape[-2:])
+                images["coarse_fgr"], images["coarse_pha"] = _foreground_and_alpha(coarse, small)
+        return Prediction(states, **{k: v.unflatten(0, src.shape[:-3]) for k, v in images.items()})

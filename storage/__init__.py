@@ -1,0 +1,1 @@
+"""Files: weights, engine checkpoints, downloads and safe writing."""

@@ -1,0 +1,82 @@
+"""Writing so that a file or folder appears whole or not at all."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from mattekd.errors import MattekdError, first_line
+
+_PARTIAL = ".partial-"
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Create or replace a file."""
+    with _staged(path) as partial:
+        _write_through(partial, content)
+
+
+def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
+    """Create a folder of files."""
+    with _staged(path) as partial:
+        partial.mkdir()
+        for name, content in files.items():
+            _write_through(partial / name, content)
+        _sync_folder(partial)
+
+
+def remove_folder(path: Path) -> None:
+    """Delete a folder without ever leaving a part of it under its name."""
+    _discard(path.rename(_partial_beside(path)))
+
+
+def sweep(folder: Path) -> None:
+    """Delete what interrupted writes left behind."""
+    for leftover in folder.glob(f"{_PARTIAL}*"):
+        _discard(leftover)
+
+
+@contextmanager
+def _staged(path: Path) -> Iterator[Path]:
+    partial = _partial_beside(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        partial.replace(path)
+        _sync_folder(path.parent)
+    except OSError as error:
+        raise MattekdError(
+            f"Cannot write {path}: {first_line(error)}. What was saved before is unchanged."
+        ) from error
+    finally:
+        _discard(partial)
+
+
+def _partial_beside(path: Path) -> Path:
+    return path.parent / f"{_PARTIAL}{uuid.uuid4().hex}"
+
+
+def _write_through(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync_folder(path: Path) -> None:
+    with suppress(OSError):  # Some network file systems cannot sync a folder.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _discard(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.unlink()

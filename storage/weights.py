@@ -1,0 +1,118 @@
+"""Plain state dicts, and the adapters beside them. Reading one never runs code."""
+
+import io
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from mattekd.errors import MattekdError, first_line, listing
+from mattekd.storage import atomic
+from mattekd.storage.checkpoint import Checkpoint, newest_checkpoint
+
+_ADAPTERS_VERSION = 1
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """Read a `.pth` or `.safetensors` file, an engine checkpoint, or a run's newest one."""
+    if path.is_dir():
+        return _engine_checkpoint(path).weights
+    content = _read_file(path)
+    if isinstance(content, Mapping) and isinstance(content.get("state_dict"), Mapping):
+        content = content["state_dict"]
+    if not (
+        isinstance(content, Mapping)
+        and content
+        and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in content.items())
+    ):
+        raise MattekdError(f"{path} does not hold a state dict: a mapping of names to tensors.")
+    return {key.removeprefix("module."): value for key, value in content.items()}
+
+
+def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
+    """Write a state dict in the format that the suffix names."""
+    if path.suffix.lower() == ".safetensors":
+        atomic.write_file(path, safetensors.torch.save(dict(weights)))
+    else:
+        buffer = io.BytesIO()
+        torch.save(dict(weights), buffer)
+        atomic.write_file(path, buffer.getvalue())
+
+
+def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], complaint: str) -> None:
+    """Load a state dict, or raise `complaint` followed by the keys that do not fit."""
+    own = module.state_dict()
+    misfits = {
+        "Missing": [key for key in own if key not in weights],
+        "Unexpected": [key for key in weights if key not in own],
+        "Of another shape": [
+            f"{key} {tuple(value.shape)} for {tuple(own[key].shape)}"
+            for key, value in weights.items()
+            if key in own and value.shape != own[key].shape
+        ],
+    }
+    if any(misfits.values()):
+        details = " ".join(f"{kind}: {listing(keys)}." for kind, keys in misfits.items() if keys)
+        raise MattekdError(f"{complaint}. {details}")
+    module.load_state_dict(weights)
+
+
+def adapters_path(weights_path: Path) -> Path:
+    return weights_path.with_suffix(".adapters.safetensors")
+
+
+def write_adapters(weights_path: Path, adapters: Mapping[str, Tensor]) -> None:
+    """Write the adapters that belong to a weights file; with none, remove stale ones."""
+    path = adapters_path(weights_path)
+    if adapters:
+        metadata = {"format": "mattekd adapters", "version": str(_ADAPTERS_VERSION)}
+        atomic.write_file(path, safetensors.torch.save(dict(adapters), metadata))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def read_adapters(weights_path: Path) -> dict[str, Tensor]:
+    """Return the adapters saved with a weights file or an engine checkpoint, if any."""
+    if weights_path.is_dir():
+        return _engine_checkpoint(weights_path).adapters
+    path = adapters_path(weights_path)
+    if not path.exists():
+        return {}
+    adapters = read_weights(path)
+    with safetensors.safe_open(path, "pt") as file:
+        version = (file.metadata() or {}).get("version", "")
+    if not version.isdigit() or int(version) > _ADAPTERS_VERSION:
+        raise MattekdError(f"{path} is not in an adapter format that this release reads.")
+    return adapters
+
+
+def _engine_checkpoint(directory: Path) -> Checkpoint:
+    found = newest_checkpoint(directory)
+    if found is None:
+        inside = sorted(entry.name for entry in directory.iterdir())
+        hint = f" It holds {listing(inside)}." if inside else ""
+        raise MattekdError(f"{directory} holds no engine checkpoint (a folder step-N).{hint}")
+    return found[1]
+
+
+def _read_file(path: Path) -> object:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise MattekdError(f"Cannot read {path}: {first_line(error)}.") from error
+    try:
+        # A safetensors file starts with the length of a JSON header, whatever it is named.
+        if content[8:9] == b"{":
+            return safetensors.torch.load(content)
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise MattekdError(
+            f"{path} is not a plain weights file: it is damaged, or it holds Python objects, "
+            "which could run code and are not loaded. Save the state dict alone."
+        ) from error
+    except Exception as error:  # The unpickler raises nearly anything on a damaged file.
+        raise MattekdError(f"{path} is damaged, or is not a weights file.") from error
