@@ -74,7 +74,9 @@ class MattingNetwork(nn.Module):
         super().__init__()
         for name, known in ((variant, tuple(_ARCHITECTURES)), (refiner, _REFINERS)):
             if name not in known:
-                raise ValueError(f"'{name}' is none of {', '.join(known)}.{suggestion(name, known)}")
+                raise ValueError(
+                    f"'{name}' is none of {', '.join(known)}.{suggestion(name, known)}"
+                )
         backbone, widths, binary = _ARCHITECTURES[variant]
         self.variant = variant
         self.backbone = backbone()

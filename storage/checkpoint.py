@@ -46,13 +46,8 @@ class Checkpoint:
         """Return the folder's files by name."""
         tensors = (self.weights, self.adapters, self.optimizer)
         files = dict(zip(_TENSOR_FILES, map(safetensors.torch.save, tensors), strict=True))
-        content = {
-            "sha256": {name: _digest(data) for name, data in files.items()},
-            "state": self.state,
-        }
-        manifest = {"format": _FORMAT, "version": FORMAT_VERSION, **content}
-        manifest["manifest_sha256"] = _json_digest(content)
-        return {**files, _MANIFEST: json.dumps(manifest, indent=2).encode()}
+        digests = {name: _digest(content) for name, content in files.items()}
+        return {**files, _MANIFEST: _manifest(digests, self.state)}
 
     @classmethod
     def decode(cls, files: Mapping[str, bytes]) -> "Checkpoint":
@@ -76,6 +71,12 @@ def write_checkpoint(directory: Path, step: int, checkpoint: Checkpoint) -> Path
     folder = directory / f"step-{step:08d}"
     atomic.write_folder(folder, checkpoint.encode())
     return folder
+
+
+def update_state(folder: Path, state: dict[str, Any]) -> None:
+    """Replace the part of a checkpoint that is not tensors."""
+    digests = json.loads((folder / _MANIFEST).read_bytes())["sha256"]
+    atomic.write_file(folder / _MANIFEST, _manifest(digests, state))
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
@@ -104,7 +105,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 
 def newest_checkpoint(path: Path) -> tuple[Path, Checkpoint] | None:
     """Read the checkpoint at `path`, or the newest whole one inside it. None if there is none."""
-    if step_of(path) is not None and path.is_dir() or (path / _MANIFEST).exists():
+    if (step_of(path) is not None and path.is_dir()) or (path / _MANIFEST).exists():
         return path, read_checkpoint(path)
     folders = checkpoints_in(path)
     while folders:
@@ -116,6 +117,16 @@ def newest_checkpoint(path: Path) -> tuple[Path, Checkpoint] | None:
                 raise DamagedCheckpointError(f"{error} No whole checkpoint is left.") from error
             log.warning("%s Trying the one before it.", error)
     return None
+
+
+def _manifest(digests: dict[str, str], state: dict[str, Any]) -> bytes:
+    content = {"sha256": digests, "state": state}
+    header = {
+        "format": _FORMAT,
+        "version": FORMAT_VERSION,
+        "manifest_sha256": _json_digest(content),
+    }
+    return json.dumps(header | content, indent=2).encode()
 
 
 def _cause(error: Exception) -> str:

@@ -82,5 +82,7 @@ def test_losses_and_gradients(case):
 def test_metrics(case):
     true, noise = (seeded_frames(name, case["shape"], case["seed"]) for name in ("true", "pred"))
     pred, true = ((255 * x).round().float() / 255 for x in (0.7 * true + 0.3 * noise, true))
-    measured = {name: getattr(evaluation, name)(pred, true)[0, 1].item() for name in case["expected"]}
+    measured = {
+        name: getattr(evaluation, name)(pred, true)[0, 1].item() for name in case["expected"]
+    }
     assert measured == pytest.approx(case["expected"], rel=1e-4)

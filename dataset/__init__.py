@@ -1,0 +1,1 @@
+"""Folders to batches. A sample depends only on its seed, set, epoch and index."""

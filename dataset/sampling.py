@@ -1,0 +1,83 @@
+"""Which samples a batch holds, and the random numbers behind them."""
+
+import zlib
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+Rng = np.random.Generator
+Sample = dict[str, np.ndarray]
+"""Clips by name, each (T, H, W, C) uint8."""
+
+SPEEDS = (0.5, 1, 2, 3, 4, 5)
+
+
+def seeded(*key: int | str) -> Rng:
+    """Return a generator that depends on the key alone."""
+    return np.random.default_rng([zlib.crc32(k.encode()) if isinstance(k, str) else k for k in key])
+
+
+class Crop(NamedTuple):
+    """The centre, height × width, of a sample resized to a square of the longer of the two."""
+
+    height: int
+    width: int
+
+    @staticmethod
+    def sides(size: int) -> list[int]:
+        """Return the equally likely sides of a random crop: [size/2, size), to multiples of 16."""
+        return [side // 16 * 16 for side in range(size // 2, size)]
+
+    @classmethod
+    def draw(cls, rng: Rng, size: int) -> "Crop":
+        return cls(*rng.choice(cls.sides(size), 2).tolist())
+
+
+class SampleSet(Protocol):
+    """An indexed set of clips."""
+
+    size: int
+    """The side of the square that the augmentation is defined on."""
+
+    def __len__(self) -> int: ...
+
+    def load(self, index: int, rng: Rng, crop: Crop) -> Sample: ...
+
+    def describe(self, index: int) -> str:
+        """Name the files behind a sample, for messages."""
+        ...
+
+
+class Draw(NamedTuple):
+    """One sample of a set, with the epoch that seeds its augmentation."""
+
+    epoch: int
+    sample: int
+
+
+class Request(NamedTuple):
+    """All that determines a batch."""
+
+    set_name: str
+    seed: int
+    draws: tuple[Draw, ...]
+    crop: Crop
+
+
+def shuffled(seed: int, set_name: str, length: int, positions: Sequence[int]) -> tuple[Draw, ...]:
+    """Look positions up in an endless series of epochs, each in an order of its own."""
+    places = (divmod(position, length) for position in positions)
+    return tuple(Draw(e, int(_order(seed, set_name, e, length)[i])) for e, i in places)
+
+
+@lru_cache(maxsize=16)
+def _order(seed: int, set_name: str, epoch: int, length: int) -> np.ndarray:
+    return seeded(seed, set_name, "order", epoch).permutation(length)
+
+
+def frame_offsets(rng: Rng, frames: int, speeds: Sequence[float]) -> np.ndarray:
+    """Draw a speed, a shift and a direction, and return each frame's distance from the start."""
+    offsets = (np.arange(frames) * rng.choice(speeds)).astype(int) + rng.integers(frames)
+    return offsets[::-1] if rng.random() < 0.5 else offsets

@@ -1,0 +1,1 @@
+"""The trainer. `command.main` is the way in, and `trainer.Trainer` is the loop."""

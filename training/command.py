@@ -1,0 +1,52 @@
+"""The `train` command: parse, join the job, run."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+import psutil
+
+from mattekd.console import abort, show_messages
+from mattekd.errors import MattekdError
+from mattekd.training.flags import parse_flags
+from mattekd.training.launch import Launch, find_launchers, read_launch
+from mattekd.training.settings import Settings
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Train as the flags say. On any error, exit with one message and status 1."""
+    started, launchers = time.time(), find_launchers()
+    try:
+        stages = parse_flags(argv)
+        launch = read_launch(next(iter(stages.values())))
+    except MattekdError as error:
+        abort(str(error))
+    show_messages(launch.rank)
+    _train(stages, launch, launchers, started)
+
+
+def _train(
+    stages: Mapping[str | None, Settings],
+    launch: Launch,
+    launchers: list[psutil.Process],
+    started: float,
+) -> None:
+    # Imported late, so that --help and a wrong flag are answered before torch has loaded.
+    from mattekd.training.cluster import Cluster
+    from mattekd.training.failures import explain
+    from mattekd.training.stages import run_stages
+    from mattekd.training.stopping import Stopper
+
+    first = next(iter(stages.values()))
+    rank = launch.rank if launch.world_size > 1 else None
+    try:
+        cluster = Cluster(launch, first.distributed_timeout)
+    except MattekdError as error:
+        abort(str(error), rank)
+    deadline = None if first.max_minutes is None else started + 60 * first.max_minutes
+    stopper = Stopper(cluster, launchers, deadline)
+    try:
+        with stopper.catching_signals():
+            run_stages(stages, cluster, stopper)
+            cluster.close()
+    except Exception as error:
+        abort(explain(error, cluster.watchdog), rank)

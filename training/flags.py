@@ -1,0 +1,93 @@
+"""The trainer's command line."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from mattekd.dataset.index import natural_order
+from mattekd.errors import MattekdError, suggestion
+from mattekd.training.recipes import kind_of, locate, parse_value, read_recipe
+from mattekd.training.settings import SECTIONS, Settings, flag
+
+_METAVARS = {int: "N", float: "X", str: "TEXT"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise MattekdError(f"{message[0].upper()}{message[1:]}.")
+
+
+def parse_flags(argv: Sequence[str] | None) -> dict[str | None, Settings]:
+    """Return each stage's settings by name. A plain run is one stage, named None.
+
+    Later wins: defaults, the recipe, flags.
+    """
+    namespace, unknown = _parser().parse_known_args(argv)
+    if unknown:
+        known = ["--config", "--stages", *(flag(option.name) for option in fields(Settings))]
+        word = unknown[0].partition("=")[0]
+        raise MattekdError(f"'{word}' is not a flag.{suggestion(word, known)}")
+    given = vars(namespace)
+    recipe = read_recipe(locate(given["config"])) if "config" in given else {}
+    flags: dict[str, Any] = {
+        name: value if isinstance(value, bool) else parse_value(name, value, flag(name))
+        for name in (option.name for option in fields(Settings))
+        if (value := given.get(name)) is not None
+    }
+    if "stages" not in given:
+        return {None: Settings(**recipe | flags)}
+    stages = _stage_files(given["stages"])
+    return {path.stem: Settings(**read_recipe(path) | recipe | flags) for path in stages}
+
+
+def _stage_files(paths: Sequence[str]) -> list[Path]:
+    files: list[Path] = []
+    for path in map(locate, paths):
+        inside = [p for p in path.glob("[!.]*") if p.suffix.lower() in (".yaml", ".yml")]
+        if path.is_dir() and not inside:
+            raise MattekdError(f"--stages: {path} holds no recipe.")
+        files += sorted(inside, key=lambda p: natural_order(p.name)) or [path]
+    if len({file.stem for file in files}) < len(files):
+        raise MattekdError(
+            "--stages: each recipe needs a name of its own, which names its folders."
+        )
+    return files
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        usage="deepspeed train_ds.py [--config RECIPE] [flags]",
+        description="Train or distil a video matting network. A switch --x is undone by --no-x.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,  # An abbreviation would break when a later release adds a flag.
+    )
+    parser.add_argument("--config", metavar="RECIPE", help="Settings in YAML. Flags win over it.")
+    parser.add_argument(
+        "--stages",
+        nargs="+",
+        metavar="RECIPE",
+        help="Recipes, or a folder of them, to run in order, each from the last one's weights. "
+        "--config and flags apply to all.",
+    )
+    # Launchers add these. The environment has the same rank, and DeepSpeed is always on.
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+    parser.add_argument("--deepspeed", action="store_true", help=argparse.SUPPRESS)
+    for section in SECTIONS:
+        group = parser.add_argument_group(section.__doc__)
+        for option in fields(section):
+            name, about, choices = option.name, option.metadata["about"], option.metadata["choices"]
+            dashed = name.replace("_", "-")
+            if kind_of(name) is bool:
+                group.add_argument(flag(name), action="store_true", help=about)
+                group.add_argument(
+                    f"--no-{dashed}", dest=name, action="store_false", help=argparse.SUPPRESS
+                )
+                continue
+            group.add_argument(
+                *dict.fromkeys([flag(name), f"--{dashed}"]),
+                metavar="|".join(choices) or _METAVARS[kind_of(name)],
+                help=about if option.default is None else f"{about} Default: {option.default}.",
+            )
+    return parser

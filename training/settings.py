@@ -1,0 +1,235 @@
+"""Every setting of a run. Flags, recipe keys, `--help` and docs/settings.md all come from here."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+from mattekd.errors import MattekdError, suggestion
+
+
+class Rule(NamedTuple):
+    """What a setting's value must be."""
+
+    holds: Callable[[Any], bool]
+    wording: str
+
+
+def _at_least(low: int) -> Rule:
+    return Rule(lambda value: low <= value < math.inf, f"at least {low}")
+
+
+_POSITIVE = Rule(lambda value: 0 < value < math.inf, "above 0")
+_SHARE = Rule(lambda value: 0 < value <= 1, "above 0 and at most 1")
+
+
+def _option(default: Any, about: str, rule: Rule | None = None, *, of: tuple[str, ...] = ()) -> Any:
+    return field(default=default, metadata={"about": about, "rule": rule, "choices": of})
+
+
+def flag(name: str) -> str:
+    """Return a setting's flag."""
+    return "--deepspeed_config" if name == "deepspeed_config" else f"--{name.replace('_', '-')}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Network:
+    """Network"""
+
+    model_variant: str = _option(
+        "mobilenetv3", "The network to train.", of=("mobilenetv3", "resnet50", "bimobilenet")
+    )
+    checkpoint: str | None = _option(
+        None, "Weights to start from, with a new optimizer: a state dict or an engine checkpoint."
+    )
+    backbone_weights: str | None = _option(
+        None,
+        "imagenet, none or a file. By default imagenet for a float variant and none for the "
+        "binary one. Not used with --checkpoint.",
+    )
+    sync_bn: str = _option(
+        "global", "The ranks that share BatchNorm's statistics.", of=("global", "node", "off")
+    )
+    freeze_bn: bool = _option(False, "Use BatchNorm's stored statistics, and keep them.")
+    bn_momentum: float | None = _option(
+        None, "The momentum of every BatchNorm. By default each layer's own.", _SHARE
+    )
+    activation_checkpointing: bool = _option(
+        False, "Save memory by running each block again in the backward pass."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Data:
+    """Data"""
+
+    dataset: str = _option("videomatte", "The foregrounds.", of=("videomatte", "imagematte"))
+    prefix: str = _option("data", "The folder that holds the sets.")
+    resolution_lr: int = _option(
+        512, "The sample size of the low-resolution passes.", _at_least(64)
+    )
+    seq_length_lr: int = _option(15, "Their frames a clip.", _at_least(1))
+    train_hr: bool = _option(False, "Add the high-resolution pass, which trains the refiner.")
+    resolution_hr: int = _option(2048, "Its sample size.", _at_least(64))
+    seq_length_hr: int = _option(6, "Its frames a clip.", _at_least(1))
+    downsample_ratio: float = _option(0.25, "Its scale below the refiner.", _SHARE)
+    batch_size_per_gpu: int | None = _option(
+        None, "Clips a rank takes at once. By default the DeepSpeed JSON's, or 1.", _at_least(1)
+    )
+    num_workers: int = _option(8, "Loader processes a rank, for all sets together.", _at_least(0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Paths:
+    """Sets that are not in their usual place under --prefix"""
+
+    videomatte_dir: str | None = _option(None, "In place of VideoMatte240K_JPEG_SD.")
+    videomatte_hd_dir: str | None = _option(None, "In place of VideoMatte240K_JPEG_HD.")
+    imagematte_dir: str | None = _option(None, "In place of ImageMatte.")
+    background_images_dir: str | None = _option(None, "In place of Backgrounds.")
+    background_videos_dir: str | None = _option(None, "In place of BackgroundVideos.")
+    coco_images_dir: str | None = _option(None, "In place of coco/train2017.")
+    coco_panoptic_dir: str | None = _option(
+        None, "In place of coco/annotations/panoptic_train2017."
+    )
+    coco_annotations: str | None = _option(
+        None, "In place of coco/annotations/panoptic_train2017.json."
+    )
+    supervisely_dir: str | None = _option(None, "In place of SuperviselyPersonDataset.")
+    youtubevis_frames_dir: str | None = _option(None, "In place of YouTubeVIS/train/JPEGImages.")
+    youtubevis_annotations: str | None = _option(
+        None, "In place of YouTubeVIS/train/instances.json."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Optimisation:
+    """Optimisation"""
+
+    learning_rate_backbone: float = _option(1e-4, "A rate of 0 freezes a part.", _at_least(0))
+    learning_rate_aspp: float = _option(2e-4, "The ASPP's rate.", _at_least(0))
+    learning_rate_decoder: float = _option(2e-4, "With both projections.", _at_least(0))
+    learning_rate_refiner: float = _option(0.0, "Used with --train-hr only.", _at_least(0))
+    lr_schedule: str = _option(
+        "constant",
+        "How all rates fall over the horizon.",
+        of=("constant", "step", "polynomial", "cosine"),
+    )
+    warmup_steps: int = _option(0, "Iterations over which the rates rise linearly.", _at_least(0))
+    schedule_steps: int | None = _option(
+        None, "The horizon in iterations. By default --epoch-start to --epoch-end.", _at_least(1)
+    )
+    lr_step_interval: int | None = _option(
+        None, "step: iterations between drops. By default a third of the horizon.", _at_least(1)
+    )
+    lr_step_factor: float = _option(0.1, "step: what each drop multiplies by.", _SHARE)
+    lr_power: float = _option(0.9, "polynomial: the exponent.", _POSITIVE)
+    gradient_accumulation_steps: int | None = _option(
+        None, "Batches a pass sums for one step. By default the JSON's, or 1.", _at_least(1)
+    )
+    deepspeed_config: str | None = _option(
+        None, "DeepSpeed JSON: precision, ZeRO, clipping. By default fp16 on a GPU, else fp32."
+    )
+    disable_mixed_precision: bool = _option(False, "Train in fp32, whatever the JSON says.")
+    seed: int | None = _option(None, "By default random, and recorded.", _at_least(0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Distillation:
+    """Distillation"""
+
+    distill: bool = _option(False, "Learn from a teacher as well as from the labels.")
+    teacher_checkpoint: str | None = _option(
+        None, "By default the published RVM MobileNetV3 (GPL-3.0), which is downloaded."
+    )
+    teacher_deepspeed_config: str | None = _option(
+        None, "The teacher's JSON. By default the student's precision, in ZeRO 0."
+    )
+    distill_weight: float = _option(1.0, "Scales the distillation loss.", _at_least(0))
+    learning_rate_adapters: float = _option(1e-3, "The rate of the 1×1 adapters.", _at_least(0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Length:
+    """Starting and stopping"""
+
+    epoch_start: int = _option(0, "The first epoch.", _at_least(0))
+    epoch_end: int = _option(16, "The epoch to stop before.", _at_least(1))
+    max_steps: int | None = _option(
+        None, "End this many iterations after --epoch-start, resumed or not.", _at_least(1)
+    )
+    max_minutes: float | None = _option(None, "Save and stop this long after the start.", _POSITIVE)
+    resume: str | None = _option(
+        None, "An engine checkpoint to carry on from, or auto: the newest, if there is one."
+    )
+    max_skipped_steps: int = _option(
+        10, "End the job when a pass skips this many steps in a row.", _at_least(1)
+    )
+    dry_run: bool = _option(False, "Try each pass, report memory and time, and write nothing.")
+    distributed_addr: str = _option("localhost", "Rank 0's host. A launcher's setting wins.")
+    distributed_port: int = _option(
+        12388, "Its port. A launcher's setting wins.", Rule(lambda p: 0 < p < 65536, "1 to 65535")
+    )
+    distributed_timeout: float = _option(
+        600.0, "Seconds without progress after which the job ends.", _POSITIVE
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Output:
+    """Logs, validation and checkpoints"""
+
+    log_dir: str = _option("log", "For TensorBoard, metrics.jsonl and the resolved settings.")
+    checkpoint_dir: str = _option("checkpoint", "For engine checkpoints and plain weights.")
+    run_name: str | None = _option(
+        None,
+        "Write to a subfolder NAME-<date>-<time> of both.",
+        Rule(lambda name: "/" not in name, "a name without a slash"),
+    )
+    log_train_loss_interval: int = _option(20, "Iterations between scalars.", _at_least(1))
+    log_train_images_interval: int = _option(500, "Iterations between images.", _at_least(1))
+    checkpoint_save_interval: int = _option(500, "Iterations between saves.", _at_least(1))
+    keep_checkpoints: int = _option(3, "Engine checkpoints to keep.", _at_least(1))
+    validation_interval: int | None = _option(
+        None, "Iterations between validations. By default after each epoch.", _at_least(1)
+    )
+    disable_validation: bool = _option(False, "Never validate.")
+    disable_progress_bar: bool = _option(False, "Show no progress bar.")
+
+
+SECTIONS = (_Network, _Data, _Paths, _Optimisation, _Distillation, _Length, _Output)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(_Output, _Length, _Distillation, _Optimisation, _Paths, _Data, _Network):
+    """A run's settings, checked."""
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, name = getattr(self, option.name), flag(option.name)
+            rule, choices = option.metadata["rule"], option.metadata["choices"]
+            if choices and value not in choices:
+                raise MattekdError(
+                    f"{name} must be one of {', '.join(choices)}, not '{value}'."
+                    + suggestion(str(value), choices)
+                )
+            if rule and value is not None and not rule.holds(value):
+                raise MattekdError(f"{name} must be {rule.wording}, not {value}.")
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
+        if self.epoch_end <= self.epoch_start:
+            raise MattekdError(
+                f"--epoch-end ({self.epoch_end}) must be above --epoch-start ({self.epoch_start})."
+            )
+        if not self.distill and (self.teacher_checkpoint or self.teacher_deepspeed_config):
+            raise MattekdError("A teacher is given, but distillation is off. Add --distill.")
+        if self.train_hr and self.resolution_hr * self.downsample_ratio < 64:
+            raise MattekdError(
+                f"--resolution-hr ({self.resolution_hr}) times --downsample-ratio "
+                f"({self.downsample_ratio}) must be at least 64."
+            )
+        refines = self.train_hr and self.downsample_ratio < 1
+        always = self.learning_rate_backbone, self.learning_rate_aspp, self.learning_rate_decoder
+        if not any(always) and not (refines and self.learning_rate_refiner):
+            raise MattekdError("Every --learning-rate-* in use is 0, so nothing would be trained.")

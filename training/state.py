@@ -1,0 +1,32 @@
+"""The part of a checkpoint that is not tensors."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from mattekd.training.plan import Progress
+
+
+@dataclass
+class RunState:
+    """Its fields are keys of checkpoint.json: changing one changes the stored format."""
+
+    progress: Progress
+    horizon: int
+    """The length of the rate schedule, fixed when the run begins."""
+    best: dict[str, float] = field(default_factory=dict)
+    skipped_steps: int = 0
+    validation_due: bool = False
+    """Saves come before validation, so a checkpoint can still owe one."""
+    loss_scale: dict[str, float] | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    layout: dict[str, Any] = field(default_factory=dict)
+    """The ranks and the engine that wrote it, to tell the user when they change."""
+    saved_at: float = 0
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "RunState":
+        return cls(**{**stored, "progress": Progress(**stored["progress"])})

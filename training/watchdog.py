@@ -1,0 +1,108 @@
+"""Ending a job that has stopped making progress, and finding the rank that is to blame."""
+
+import json
+import socket
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from mattekd.console import abort
+from mattekd.errors import listing
+
+_TICK_SECONDS = 0.5
+_SILENT_SECONDS = 2.5
+
+
+class Watchdog:
+    """Tells the other ranks what this one is doing, and ends it if that stops changing."""
+
+    def __init__(self, store: dist.Store, rank: int, world_size: int, timeout: float) -> None:
+        self._store, self._rank, self._world_size, self._timeout = store, rank, world_size, timeout
+        self._notes, self.activity = 0, "starting"
+        self._failure: str | None = None
+        self._closed = threading.Event()
+        # Two threads, because a call to the store blocks for as long as rank 0 is stalled.
+        self._threads = [threading.Thread(target=f, daemon=True) for f in (self._watch, self._tell)]
+        for thread in self._threads:
+            thread.start()
+
+    def note(self, activity: str) -> None:
+        """Record progress. All ranks make the same notes, so the one with the fewest is behind."""
+        self._notes, self.activity = self._notes + 1, activity
+
+    def report_failure(self, message: str) -> None:
+        """Leave the reason for this rank's exit where the others will look for it."""
+        self._failure = message
+        if self._world_size > 1:
+            time.sleep(2 * _TICK_SECONDS)
+
+    def explain_lost_contact(self) -> str:
+        """Name the rank whose exit broke a collective."""
+        early = self._blame(only_failures=True)
+        if early is None:
+            time.sleep(_SILENT_SECONDS + _TICK_SECONDS)
+        return f"Lost contact with another rank. {early or self._blame()}"
+
+    def close(self) -> None:
+        self._closed.set()
+        for thread in self._threads:
+            thread.join(2 * _TICK_SECONDS)
+
+    def _watch(self) -> None:
+        seen, idle, before = self._notes, 0.0, time.monotonic()
+        while not self._closed.wait(_TICK_SECONDS):
+            now = time.monotonic()
+            # A long gap between ticks means that the scheduler had suspended the job.
+            idle = idle + min(now - before, 4 * _TICK_SECONDS) if seen == self._notes else 0.0
+            seen, before = self._notes, now
+            if idle >= self._timeout - _TICK_SECONDS:
+                limit = f"No progress within --distributed-timeout ({self._timeout:g} s)"
+                if self._world_size == 1:
+                    abort(f"{limit}, while {self.activity}.", None)
+                abort(f"{limit}. {self._blame()}", self._rank)
+
+    def _tell(self) -> None:
+        host = socket.gethostname()
+        with suppress(RuntimeError):  # Rank 0 has gone; the main thread will find that out.
+            while self._world_size > 1 and not self._closed.is_set():
+                status = {
+                    "who": f"{self._rank} on {host}",
+                    "time": time.time(),
+                    "notes": self._notes,
+                    "activity": self.activity,
+                    "failure": self._failure,
+                }
+                self._store.set(f"status/{self._rank}", json.dumps(status))
+                self._closed.wait(_TICK_SECONDS)
+
+    def _blame(self, only_failures: bool = False) -> str | None:
+        statuses = self._statuses()
+        if not statuses:
+            return "Rank 0 does not answer."
+        if failed := [status for status in statuses if status["failure"]]:
+            return f"Rank {failed[0]['who']} failed: {failed[0]['failure']}"
+        if only_failures:
+            return None
+        quietest = min(statuses, key=lambda status: status["time"])
+        if max(status["time"] for status in statuses) - quietest["time"] > _SILENT_SECONDS:
+            return f"Rank {quietest['who']} died or was stopped while {quietest['activity']}."
+        fewest = min(status["notes"] for status in statuses)
+        behind = [status for status in statuses if status["notes"] == fewest]
+        who = listing([status["who"] for status in behind], limit=4)
+        return f"Furthest behind is rank {who}, which is {behind[0]['activity']}."
+
+    def _statuses(self) -> list[dict[str, Any]]:
+        statuses: list[dict[str, Any]] = []
+
+        def read() -> None:
+            with suppress(RuntimeError):
+                keys = [f"status/{rank}" for rank in range(self._world_size)]
+                statuses.extend([json.loads(value) for value in self._store.multi_get(keys)])
+
+        reader = threading.Thread(target=read, daemon=True)
+        reader.start()
+        reader.join(2 * _TICK_SECONDS)
+        return statuses
