@@ -105,12 +105,22 @@ class _BatchNorm(nn.BatchNorm2d):
         return _SharedNormalisation.apply(x, *affine, mean, variance, self.eps, count, policy.group)
 
 
+def _sum_over(group: dist.ProcessGroup, values: Tensor) -> Tensor:
+    if values.is_cuda:
+        dist.all_reduce(values, group=group)
+        return values
+    # gloo's all-reduce takes several round trips, and these few numbers need only one.
+    sent = values.expand(group.size(), *values.shape).contiguous()
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    return received.sum(0)
+
+
 def _shared_moments(x: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
     # In float64, or E[x²] − E[x]² would lose a small variance beside a large mean.
     moments = torch.stack(torch.batch_norm_update_stats(x.float(), None, None, 0)).double()
     moments[1] += moments[0].square()
-    dist.all_reduce(moments, group=group)
-    mean, square = moments / group.size()
+    mean, square = _sum_over(group, moments) / group.size()
     return mean.float(), (square - mean.square()).clamp_(min=0).float()
 
 
@@ -141,8 +151,7 @@ class _SharedNormalisation(torch.autograd.Function):
         )
         by_x = None
         if ctx.needs_input_grad[0]:
-            sums = torch.stack([by_weight, by_bias])
-            dist.all_reduce(sums, group=ctx.group)
+            sums = _sum_over(ctx.group, torch.stack([by_weight, by_bias]))
             gain = weight * inverse_std
             slope, offset = -gain * sums / ctx.count
             slope = slope * inverse_std

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -38,6 +39,9 @@ class Cluster:
         self.nodes = [
             [r for r, node in enumerate(nodes) if node == n] for n in dict.fromkeys(nodes)
         ]
+        self.cores = (
+            len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        )
         if not self.on_gpu and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(torch.get_num_threads() // nodes.count(launch.node), 1))
 

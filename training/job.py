@@ -76,7 +76,7 @@ def build_job(
         resumed.checkpoint.optimizer if resumed else {},
     )
     cleanup.callback(learner.close)
-    loader = Loader(sets, settings.num_workers, pin=cluster.on_gpu)
+    loader = Loader(sets, min(settings.num_workers, cluster.cores), pin=cluster.on_gpu)
     cleanup.callback(loader.close)
     slots = iteration_of(settings, config.batch_size, sets)
     plan = Plan(settings, seed, slots, sets, config.accumulation, cluster.rank, cluster.world_size)

@@ -92,7 +92,7 @@ def _load_adapters(layer_loss: LayerLoss | None, saved: Mapping[str, Tensor]) ->
     layer_loss.load_state_dict(own | fitting)
     if len(fitting) < len(own):
         log.warning(
-            "%d of %d adapters were not saved with these weights for this teacher, and start afresh.",
+            "%d of %d adapters start afresh: they were not saved with these weights and teacher.",
             len(own) - len(fitting),
             len(own),
         )

@@ -1,4 +1,4 @@
-"""The one package that imports DeepSpeed. It holds every workaround; docs/deepspeed.md lists them."""
+"""The one package that imports DeepSpeed. It holds the workarounds of docs/deepspeed.md."""
 
 from mattekd.training.engine.runtime import DEEPSPEED_VERSION, check_config, frozen_engine
 from mattekd.training.engine.student import Engine, ParameterGroup

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from mattekd.errors import MattekdError
 from mattekd.training.ds_config import EngineConfig
 
 DEEPSPEED_VERSION: str = deepspeed.__version__
+
+# DeepSpeed's own calls, which a user can do nothing about.
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
 if get_accelerator().device_name() == "cpu":
     # It would spend a minute compiling this op, which training never uses.

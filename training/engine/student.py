@@ -78,7 +78,7 @@ class Engine:
         return {group["name"]: group["lr"] for group in self._adam.param_groups}
 
     def learn(self, loss: Tensor, active: Sequence[str]) -> Step | None:
-        """Add a loss's gradients; after the last batch of an accumulation, step the active groups."""
+        """Add a loss's gradients; at the end of an accumulation, step the active groups."""
         # A non-finite loss can have finite gradients. Spoiling one gets it to all ranks for free.
         witness = next(iter(self.groups[active[0]].parameters.values()))
         zero_or_nan = loss.detach() * 0
