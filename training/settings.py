@@ -76,7 +76,9 @@ class _Data:
     batch_size_per_gpu: int | None = _option(
         None, "Clips a rank takes at once. By default the DeepSpeed JSON's, or 1.", _at_least(1)
     )
-    num_workers: int = _option(8, "Loader processes a rank, for all sets together; one a core at most.", _at_least(0))
+    num_workers: int = _option(
+        8, "Loader processes a rank, for all sets together; one a core at most.", _at_least(0)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

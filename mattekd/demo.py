@@ -1,0 +1,83 @@
+"""`mattekd demo`: the whole job in miniature, on generated data and with no download."""
+
+import logging
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageDraw
+from torchvision.transforms.functional import to_pil_image
+
+from mattekd.dataset import index, synthetic
+from mattekd.dataset.loader import Loader, to_device
+from mattekd.dataset.matting import MattingSet
+from mattekd.dataset.sampling import Crop, Draw, Request
+from mattekd.errors import MattekdError
+from mattekd.evaluation import pha_mad
+from mattekd.model import load_network
+
+log = logging.getLogger(__name__)
+
+_SIZE, _TILE, _LABEL_WIDTH = 64, 128, 72
+
+
+def run_demo(output: Path, steps: int) -> None:
+    """Train, distil, convert and draw. An interrupted demo carries on where it was."""
+    data = output / "data"
+    if not data.exists():
+        log.info("Generating data in %s", data)
+        synthetic.generate(output / "data.partial", size=_SIZE, clips=64)
+        (output / "data.partial").rename(data)
+    teacher, student = output / "teacher.pth", output / "student.pth"
+    for weights, flags in (
+        (teacher, ["--model-variant=mobilenetv3"]),
+        (student, ["--model-variant=bimobilenet", "--distill", f"--teacher-checkpoint={teacher}"]),
+    ):
+        run = output / weights.stem
+        _mattekd(
+            *("train", "--config=recipes/demo.yaml", f"--prefix={data}", *flags),
+            *(f"--max-steps={steps}", f"--schedule-steps={steps}"),
+            *(f"--log-dir={run / 'log'}", f"--checkpoint-dir={run / 'checkpoint'}"),
+        )
+        _mattekd("convert", "--", str(run / "checkpoint"), str(weights))
+    _draw(data, {"teacher": teacher, "student": student}, output / "result.png")
+
+
+def _mattekd(*arguments: str) -> None:
+    log.info("\n$ mattekd %s", shlex.join(arguments))
+    with subprocess.Popen([sys.executable, "-m", "mattekd", *arguments]) as process:
+        try:
+            process.wait()
+        except KeyboardInterrupt:  # The trainer has had it too, and is saving.
+            process.wait()
+            raise MattekdError("Interrupted. Run the demo again to carry on.") from None
+    if process.returncode != 0:
+        raise MattekdError(f"The demo's step `mattekd {arguments[0]}` failed.")
+
+
+@torch.no_grad()
+def _draw(data: Path, networks: dict[str, Path], picture: Path) -> None:
+    folder = data / "VideoMatte240K_JPEG_SD/valid"
+    people = index.paired_clips(folder / "fgr", folder / "pha")
+    scenes = [index.clips_in(data / "BackgroundVideos/valid")]
+    samples = MattingSet(people, scenes, stills=False, training=False, size=_SIZE, frames=2)
+    draws = tuple(Draw(0, i) for i in range(0, len(samples), len(samples) // 8))
+    (loaded,) = Loader({"demo": samples}, 0).load([Request("demo", 0, draws, Crop(_SIZE, _SIZE))])
+    batch = to_device(loaded, torch.device("cpu"))
+    rows = {"input": batch["bgr"].lerp(batch["fgr"], batch["pha"]), "truth": batch["pha"]}
+    for name, weights in networks.items():
+        rows[name] = load_network(weights)(rows["input"])[1]
+        log.info(
+            "The %s's MAD on these clips: %.1f", name, pha_mad(rows[name], rows["truth"]).mean()
+        )
+
+    sheet = Image.new("RGB", (_LABEL_WIDTH + _TILE * len(draws), _TILE * len(rows)), "white")
+    for row, (name, clips) in enumerate(rows.items()):
+        ImageDraw.Draw(sheet).text((6, _TILE * row + _TILE // 2), name, "black", font_size=16)
+        for column, clip in enumerate(clips):
+            tile = to_pil_image(clip[-1]).resize((_TILE - 2, _TILE - 2))
+            sheet.paste(tile, (_LABEL_WIDTH + _TILE * column, _TILE * row))
+    sheet.save(picture)
+    log.info("Input, truth, teacher and student are in %s", picture)

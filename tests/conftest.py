@@ -1,0 +1,94 @@
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+# Before torch is imported. No test may download from the real hosts, or read the user's cache.
+os.environ["MATTEKD_DOWNLOAD_MIRROR"] = "http://127.0.0.1:9"
+os.environ["TORCH_HOME"] = tempfile.mkdtemp(prefix="mattekd-tests-")
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+import pytest
+import torch
+
+from mattekd.dataset import synthetic
+from mattekd.model import MattingNetwork
+from mattekd.storage.weights import write_weights
+from mattekd.training.cluster import Cluster
+from mattekd.training.flags import parse_flags
+from mattekd.training.job import build_job
+from mattekd.training.launch import read_launch
+from tests import processes
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _empty_torch_home():
+    yield
+    shutil.rmtree(os.environ["TORCH_HOME"], ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_tidy():
+    torch.manual_seed(0)
+    yield
+    processes.kill_leftovers()
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """All seven sets: 12 training samples of two frames, and 3 for validation."""
+    root = tmp_path_factory.mktemp("data")
+    synthetic.generate(root, size=64, clips=4, frames=6)
+    return root
+
+
+@pytest.fixture
+def own_data(data, tmp_path):
+    """A copy that a test may spoil."""
+    return Path(shutil.copytree(data, tmp_path / "data"))
+
+
+@pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    """A mobilenetv3 file whose BatchNorm statistics fit its random weights."""
+    torch.manual_seed(1)
+    network = MattingNetwork("mobilenetv3")
+    for module in network.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1
+    with torch.no_grad():
+        network(torch.rand(4, 2, 3, 128, 128), downsample_ratio=0.5)
+    path = tmp_path_factory.mktemp("teacher") / "teacher.pth"
+    write_weights(path, network.state_dict())
+    return path
+
+
+@pytest.fixture
+def flags(data, tmp_path):
+    """Return the flags of a tiny run in tmp_path/<run>, with these settings on top."""
+    return lambda run="run", **settings: processes.tiny_flags(data, tmp_path / run, **settings)
+
+
+@pytest.fixture
+def distilling(teacher):
+    return {"distill": True, "teacher_checkpoint": teacher}
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    joined = Cluster(read_launch(parse_flags([])[None]), timeout=86400)
+    yield joined
+    joined.close()
+
+
+@pytest.fixture
+def make_job(cluster, flags):
+    """Return a function that builds a job in this process, with the real engine."""
+    with ExitStack() as cleanup:
+        yield lambda **settings: build_job(
+            parse_flags(flags(**settings))[None], cluster, None, cleanup
+        )

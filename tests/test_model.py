@@ -1,0 +1,168 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+import torchvision
+
+from mattekd import MattekdError
+from mattekd.model import MattingNetwork
+from mattekd.model.layers import BinaryConv2d, Sign
+from mattekd.model.refiners import FastGuidedFilter
+from mattekd.training.batchnorm import BatchNormPolicy, convert_batchnorm
+from tests.jobs import changed
+from tests.parity import VARIANTS, seeded_network
+from tests.parity.seeded import seeded_frames
+from tests.processes import ROOT
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def network(request):
+    return seeded_network(request.param, seed=5).requires_grad_(False)
+
+
+def test_parameter_counts(network):
+    counts = {"mobilenetv3": 3_748_633, "resnet50": 26_890_461, "bimobilenet": 4_265_293}
+    trainable = (p for name, p in network.named_parameters() if "channel_threshold" not in name)
+    assert sum(p.numel() for p in network.parameters()) >= counts[network.variant]
+    assert counts[network.variant] in (
+        sum(p.numel() for p in trainable),
+        sum(p.numel() for p in network.parameters()),
+    )
+
+
+@pytest.mark.parametrize("options", [(1, False), (0.75, False), (1, True)])
+def test_each_clip_of_a_batch_gives_what_it_gives_alone(network, options):
+    src = seeded_frames("src", (2, 2, 3, 64, 48), seed=3)
+    together = network(src, *[None] * 4, *options)
+    for clip in range(2):
+        alone = network(src[clip : clip + 1], *[None] * 4, *options)
+        torch.testing.assert_close([x[clip : clip + 1] for x in together], alone)
+
+
+def test_frame_by_frame_gives_what_the_clip_gives(network):
+    src = seeded_frames("src", (1, 2, 3, 33, 50), seed=4)
+    fgr, pha, *last = network(src)
+    rec = [torch.zeros(1, 1, 1, 1)] * 4
+    for t in range(2):
+        frame_fgr, frame_pha, *rec = network(src[:, t], *rec)
+        torch.testing.assert_close((frame_fgr, frame_pha), (fgr[:, t], pha[:, t]))
+    torch.testing.assert_close(rec, last)
+
+
+@pytest.mark.parametrize("size", [(16, 16), (16, 48), (17, 31)])
+def test_small_frames(network, size):
+    fgr, pha, *rec = network(seeded_frames("src", (1, 1, 3, *size), seed=1))
+    assert (fgr.shape[-3:], pha.shape[-3:]) == ((3, *size), (1, *size))
+    assert rec[3].shape[-2:] == tuple(-(-side // 16) for side in size)
+    assert pha.isfinite().all()
+
+
+def test_sign_keeps_zero_and_passes_gradients_up_to_one():
+    x = torch.tensor([-1.5, -1, -0.2, 0, 0.2, 1, 1.5], requires_grad=True)
+    y = Sign()(x)
+    y.backward(torch.full_like(y, 3))
+    assert y.tolist() == [-1, -1, -1, 0, 1, 1, 1]
+    assert x.grad.tolist() == [0, 3, 3, 3, 3, 3, 0]
+
+
+def test_binary_weights_are_centred_and_scaled():
+    conv = BinaryConv2d(4, 1, 1)
+    conv.weight.data = torch.tensor([0.5, 1, 3, -0.5]).view(
+        1, 4, 1, 1
+    )  # Centred: -0.5, 0, 2, -1.5.
+    weight = conv.binary_weight()
+    weight.backward(torch.tensor([4.0, 8, 100, 100]).view_as(weight))
+    assert weight.flatten().tolist() == [-1, 0, 1, -1]
+    assert conv.weight.grad.flatten().tolist() == [1, 5, -3, -3]
+    assert not conv.channel_threshold.requires_grad
+
+
+def test_binary_weights_are_centred_in_fp32():
+    conv = BinaryConv2d(3, 1, 1).bfloat16()
+    conv.weight.data = torch.tensor([256, 256, 258]).view(1, 3, 1, 1).bfloat16()
+    assert conv.binary_weight().sign().flatten().tolist() == [-1, -1, 1]
+
+
+@pytest.mark.parametrize(
+    ("variant", "conv", "bn", "momentum"),
+    [
+        ("mobilenetv3", "backbone.features.0.0", "backbone.features.0.1", 0.01),
+        ("mobilenetv3", "decoder.decode1.conv.0", "decoder.decode1.conv.1", 0.1),
+        ("resnet50", "backbone.conv1", "backbone.bn1", 0.1),
+        ("bimobilenet", "decoder.decode4.conv.2", "decoder.decode4.conv.3", 0.1),
+    ],
+)
+@torch.no_grad()
+def test_running_statistics(variant, conv, bn, momentum):
+    network, seen = MattingNetwork(variant), []
+    convert_batchnorm(network, BatchNormPolicy())
+    network.get_submodule(conv).register_forward_hook(lambda _m, _i, output: seen.append(output))
+    network(torch.rand(1, 3, 3, 32, 32))
+    variance, mean = torch.var_mean(*seen, dim=(0, 2, 3))
+    layer = network.get_submodule(bn)
+    torch.testing.assert_close(layer.running_mean, momentum * mean)
+    torch.testing.assert_close(layer.running_var, 1 - momentum + momentum * variance)
+    assert layer.num_batches_tracked == 1
+
+
+def test_bf16_statistics_do_not_stall():
+    layers = torch.nn.Sequential(torch.nn.BatchNorm2d(1, momentum=0.01))
+    convert_batchnorm(layers, BatchNormPolicy())
+    for parameter in layers.parameters():
+        parameter.data = parameter.data.bfloat16()
+    for _ in range(800):
+        layers(torch.full((2, 1, 2, 2), 3, dtype=torch.bfloat16))
+    assert layers[0].running_mean.item() == pytest.approx(3, abs=0.01)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_guided_filter_works_in_fp32(dtype):
+    smooth = (0.7 + 0.01 * torch.rand(1, 3, 16, 16)).to(dtype)
+    y = torch.rand(1, 4, 16, 16).to(dtype)
+    refiner = FastGuidedFilter()
+    with torch.autocast("cpu", dtype):
+        result = refiner(smooth, smooth, y, None)
+    torch.testing.assert_close(result, refiner(smooth.float(), smooth.float(), y.float(), None))
+
+
+@torch.no_grad()
+def test_outputs_have_the_dtype_of_the_input():
+    network = MattingNetwork("bimobilenet").eval().bfloat16()
+    for dtype in (torch.float32, torch.bfloat16):
+        fgr, pha, *_ = network(torch.rand(1, 3, 32, 32, dtype=dtype), downsample_ratio=0.5)
+        assert fgr.dtype == pha.dtype == dtype
+
+
+def test_a_torchvision_classifier_loads_as_a_backbone(tmp_path):
+    classifier = torchvision.models.mobilenet_v3_large()
+    torch.save(classifier.state_dict(), tmp_path / "classifier.pth")
+    network = MattingNetwork("mobilenetv3", pretrained_backbone=tmp_path / "classifier.pth")
+    assert not changed(network.backbone.features.state_dict(), classifier.features.state_dict())
+
+
+def test_bimattings_classifier_loads_as_a_backbone(tmp_path):
+    weights = MattingNetwork("bimobilenet").backbone.state_dict()
+    saved = {f"module.{k}": v for k, v in (weights | {"fc.weight": torch.ones(9, 1024)}).items()}
+    torch.save({"epoch": 3, "state_dict": saved}, tmp_path / "imagenet.pth.tar")
+    network = MattingNetwork("bimobilenet", pretrained_backbone=tmp_path / "imagenet.pth.tar")
+    assert not changed(network.backbone.state_dict(), weights)
+    with pytest.raises(MattekdError, match="does not fit the mobilenetv3 backbone"):
+        MattingNetwork("mobilenetv3", pretrained_backbone=tmp_path / "imagenet.pth.tar")
+    with pytest.raises(MattekdError, match="No hub has ImageNet weights"):
+        MattingNetwork("bimobilenet", pretrained_backbone=True)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(ValueError, match="Did you mean 'mobilenetv3'"):
+        MattingNetwork("mobilenet3")
+    with pytest.raises(ValueError, match=r"not \(1, 32, 32, 3\)"):
+        MattingNetwork()(torch.rand(1, 32, 32, 3))
+
+
+def test_the_checkouts_short_import_gives_the_same_class_without_deepspeed():
+    code = (
+        "import sys, model, mattekd.model, mattekd.cli, mattekd.evaluation;"
+        "print(model.MattingNetwork is mattekd.model.MattingNetwork, 'deepspeed' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT) == b"True False\n"
