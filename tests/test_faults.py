@@ -140,11 +140,8 @@ def test_a_killed_worker_is_reported(flags, tmp_path):
 
 
 def train_in_little_memory(flags):
-    if torch.cuda.is_available():
-        torch.cuda.set_per_process_memory_fraction(0.005)
-    else:
-        limit = psutil.Process().memory_info().vms + (1500 << 20)
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    limit = psutil.Process().memory_info().vms + (1500 << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     command.main(flags)
 
 

@@ -7,7 +7,12 @@ import sys
 
 import psutil
 import pytest
+import torch
 
+from mattekd import MattekdError
+from mattekd.training import cluster
+from mattekd.training.launch import read_launch
+from mattekd.training.settings import Settings
 from tests.jobs import latest
 from tests.processes import PATIENCE, ROOT, free_port, launch, metrics, running, train, wait_until
 
@@ -76,3 +81,22 @@ def test_flags_are_answered_before_torch_is_imported(flag, status):
     assert result.returncode == status
     assert "--distill" in result.stdout + result.stderr
     assert "torch" not in result.stderr
+
+
+def test_which_gpu_a_rank_takes(monkeypatch):
+    """With a stand-in for CUDA's device list, since tests have no GPUs."""
+    notices = []
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(cluster.log, "warning", lambda text, *values: notices.append(text % values))
+    for name, value in (("is_available", True), ("device_count", 4), ("set_device", None)):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+
+    def device(**variables):
+        return str(cluster._claim_device(read_launch(Settings(), variables)))
+
+    assert device(RANK="6", WORLD_SIZE="8", LOCAL_RANK="2") == "cuda:2"
+    assert not notices
+    assert device() == "cuda:0"
+    assert "uses 1 of 4 GPUs" in notices[0]
+    with pytest.raises(MattekdError, match="Local rank 4 has no GPU"):
+        device(RANK="4", WORLD_SIZE="8", LOCAL_RANK="4")

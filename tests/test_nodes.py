@@ -139,7 +139,7 @@ def test_two_nodes_train_stop_and_resume(nodes, flags, distilling, tmp_path, how
 
     shutil.rmtree(first / "ckpt")  # As if rank 0 had come back on another machine.
     train_on_both()
-    assert [len(checkpoints_in(node / "ckpt")) for node in (first, second)] == [1, 2]
+    assert [len(checkpoints_in(node / "ckpt")) for node in (first, second)] == [2, 2]
     assert [row["step"] for row in metrics(first)] == [0, 1]
     assert not metrics(second)
 

@@ -89,6 +89,7 @@ def test_bad_recipes(tmp_path, text, message):
         ("--teacher-checkpoint a.pth", "Add --distill"),
         ("--train-hr --resolution-hr 128", "at least 64"),
         ("--config nowhere.yaml", "Cannot read nowhere.yaml"),
+        ("--stages recipes/rvm --resume run/ckpt", "use --resume auto"),
         ("--seed", "expected one argument"),
     ],
 )

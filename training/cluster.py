@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -34,7 +34,7 @@ class Cluster:
         backend = "nccl" if self.on_gpu else "gloo"
         dist.init_process_group(backend, None, limit, self.world_size, self.rank, store)
         # On the CPU, so that a message never waits for the GPU's queue.
-        self._control = dist.new_group(backend="gloo", timeout=limit)
+        self._control = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=limit))
         nodes = self.gather(launch.node)
         self.nodes = [
             [r for r, node in enumerate(nodes) if node == n] for n in dict.fromkeys(nodes)
@@ -91,7 +91,7 @@ class Cluster:
             return None
         # A group of its own, since DeepSpeed's reductions overlap with the backward pass.
         teams = self.nodes if scope == "node" else [list(range(self.world_size))]
-        group, _ = dist.new_subgroups_by_enumeration(teams)
+        group = cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(teams)[0])
         return group if group.size() > 1 else None
 
     def close(self) -> None:
@@ -101,7 +101,8 @@ class Cluster:
 
 
 def _claim_device(launch: Launch) -> torch.device:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    usable = os.environ.get("DS_ACCELERATOR") != "cpu" and torch.cuda.is_available()
+    gpus = torch.cuda.device_count() if usable else 0
     # With --gpus-per-task, Slurm shows each rank its own GPU only.
     index = 0 if gpus == 1 and "SLURM_LOCALID" in os.environ else launch.local_rank
     os.environ["LOCAL_RANK"] = str(index)  # DeepSpeed reads its device from here.

@@ -38,6 +38,8 @@ def parse_flags(argv: Sequence[str] | None) -> dict[str | None, Settings]:
     }
     if "stages" not in given:
         return {None: Settings(**recipe | flags)}
+    if (recipe | flags).get("resume") not in (None, "auto"):
+        raise MattekdError("With --stages, use --resume auto: each stage has its own checkpoints.")
     stages = _stage_files(given["stages"])
     return {path.stem: Settings(**read_recipe(path) | recipe | flags) for path in stages}
 

@@ -65,6 +65,9 @@ def build_job(
     with cluster.together("loading weights"):
         teacher = load_teacher(settings)
         student = build_student(settings, seed, teacher, resumed.checkpoint if resumed else None)
+    for module in filter(None, (student, teacher)):
+        # DeepSpeed shares neither buffers nor fp32 values, and the nodes' files may differ.
+        module.load_state_dict(cluster.broadcast(module.state_dict()))
     _warn_of_surprises(settings, config, cluster)
 
     cluster.watchdog.note("starting DeepSpeed")

@@ -103,8 +103,9 @@ class Learner:
             self.teacher.destroy()
 
     def _targets(self, src: Tensor, current: Pass) -> Outputs | None:
-        if self.teacher is None or self.student.layer_loss is None:
+        if self.student.layer_loss is None:
             return None
+        assert self.teacher is not None
         paths = [pair.teacher for pair in self.student.layer_loss.pairs_in(current.mode)]
         return self.teacher(src, current.downsample_ratio, current.mode is Mode.SEGMENTATION, paths)
 

@@ -12,7 +12,7 @@ from mattekd.training.batchnorm import BatchNormPolicy
 def recompute_blocks(network: MattingNetwork, policy: BatchNormPolicy) -> None:
     """Keep only each block's input for the backward pass, which runs the block again."""
     for block in (*network.backbone.blocks(), *network.decoder.children(), network.refiner):
-        block.forward = partial(  # type: ignore[method-assign]
+        block.forward = partial(
             checkpoint,
             block.forward,
             use_reentrant=False,  # The re-entrant kind would leave the backbone untrained.

@@ -21,6 +21,7 @@ class Resumed(NamedTuple):
     folder: Path
     checkpoint: Checkpoint
     state: RunState
+    on_this_node: bool = True
 
 
 def in_subfolder(settings: Settings, name: str) -> Settings:
@@ -68,12 +69,13 @@ def find_resumed(settings: Settings, cluster: Cluster) -> Resumed | None:
         return None
     if damage:
         log.warning("%s Using another node's copy.", damage)
-    found = cluster.broadcast(found, offers.index(max(filter(None, offers))))
+    latest = max(filter(None, offers))
+    found = cluster.broadcast(found, offers.index(latest))
     assert found is not None
     if auto and settings.checkpoint and found.state.settings["epoch_start"] != settings.epoch_start:
         log.info("%s is from a run with another --epoch-start: using --checkpoint.", found.folder)
         return None
-    return found
+    return found._replace(on_this_node=offers[cluster.rank] == latest)
 
 
 def report_changes(before: RunState, now: RunState) -> None:

@@ -39,12 +39,15 @@ class RunFolder:
         self._cluster, self._keep = cluster, settings.keep_checkpoints
         self._writes = self._elect()
         self._latest: Path | None = None
-        self._strangers: list[Path] = []
+        self._strangers: list[Path] = []  # What this run would replace, and is not its own past.
         with cluster.together(f"opening {self.path}"):
             if self._writes:
                 self._lock(cleanup)
                 atomic.sweep(self.path)
-                self._strangers = self._find_strangers(settings, resumed)
+                if resumed is not None and resumed.folder.resolve().parent == self.path.resolve():
+                    self._take_up(resumed)
+                else:
+                    self._take_over(settings, resumed)
 
     def save(self, checkpoint: Checkpoint, step: int, epoch: int) -> None:
         """Write `epoch-N.pth` and an engine checkpoint, then drop the oldest ones."""
@@ -100,25 +103,32 @@ class RunFolder:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise MattekdError(f"Another running job writes to {self.path}.") from error
 
-    def _find_strangers(self, settings: Settings, resumed: Resumed | None) -> list[Path]:
-        """Return the files that this run would replace, and that are not its own past."""
-        checkpoints = checkpoints_in(self.path)
-        if resumed is not None and resumed.folder.resolve().parent == self.path.resolve():
-            step = resumed.state.progress.step
-            self._latest = next((c for c in checkpoints if step_of(c) == step), None)
-            checkpoints = [c for c in checkpoints if (step_of(c) or 0) > step]
-            if not checkpoints:
-                return []
+    def _take_up(self, resumed: Resumed) -> None:
+        """Carry on from a checkpoint of this folder's own run."""
+        progress = resumed.state.progress
+        first_stranger = progress.step + 1 if resumed.on_this_node else progress.step
+        if later := [c for c in checkpoints_in(self.path) if (step_of(c) or 0) >= first_stranger]:
+            self._strangers = [*later, *self._plain_files_from(progress.epoch)]
+        self._latest = resumed.folder
+        if not resumed.on_this_node:  # The next stage, or the next resume, will look for it here.
+            self._set_strangers_aside()
+            self._latest = write_checkpoint(self.path, progress.step, resumed.checkpoint)
+
+    def _take_over(self, settings: Settings, resumed: Resumed | None) -> None:
+        """Begin in a folder whose files, if it has any, are another run's."""
         epoch = resumed.state.progress.epoch if resumed else settings.epoch_start
-        numbered = ((file, re.match(r"epoch-(\d+)\.", file.name)) for file in self.path.iterdir())
-        epochs = [file for file, match in numbered if match and int(match[1]) >= epoch]
-        strangers = [*checkpoints, *epochs, *self.path.glob("best-*")]
-        if strangers and settings.resume is None and settings.checkpoint is None:
+        self._strangers = [*checkpoints_in(self.path), *self._plain_files_from(epoch)]
+        if self._strangers and settings.resume is None and settings.checkpoint is None:
             raise MattekdError(
                 f"{self.path} holds an earlier run. Carry it on with --resume auto, or choose "
                 "another --checkpoint-dir or a --run-name."
             )
-        return strangers
+
+    def _plain_files_from(self, epoch: int) -> list[Path]:
+        """Return the plain files that training from this epoch on would replace."""
+        numbered = ((file, re.match(r"epoch-(\d+)\.", file.name)) for file in self.path.iterdir())
+        epochs = [file for file, match in numbered if match and int(match[1]) >= epoch]
+        return [*epochs, *self.path.glob("best-*")]
 
     def _set_strangers_aside(self) -> None:
         # Not before the first save: a job that is restarted until then still needs them in place.

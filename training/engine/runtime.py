@@ -51,7 +51,7 @@ def initialize(module: nn.Module, config: EngineConfig, adam: torch.optim.Adam |
 
 def frozen_engine(module: nn.Module, config: EngineConfig) -> Any:
     """Wrap a module that is not trained. The result is called as the module is."""
-    return initialize(module, config, None).eval()
+    return initialize(module.eval(), config, None)
 
 
 def _explain(error: Exception) -> str:
