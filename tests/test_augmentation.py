@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as reference
 
@@ -105,12 +104,11 @@ def test_colour_matches_torchvision(seed):
         picture(seed),
         seeded(seed).uniform((0.7, 0.7, 0.7, -0.15), (1.3, 1.3, 1.3, 0.15)),
     )
-    expected = image / 255
-    for name, value in zip(("brightness", "contrast", "saturation", "hue"), setting, strict=True):
-        expected = getattr(reference, f"adjust_{name}")(expected, value)
-    clip = as_clip(image)
-    photometric.adjust_colour(clip, setting)
-    assert np.abs(clip - as_clip(255 * expected)).max() < 3
+    for step, name in enumerate(("brightness", "contrast", "saturation", "hue")):
+        expected = getattr(reference, f"adjust_{name}")(image / 255, setting[step])
+        clip = as_clip(image)
+        photometric.adjust_colour(clip, setting, order=[step])
+        assert np.abs(clip - as_clip(255 * expected)).max() < 1, name  # One 8-bit level.
 
 
 def test_sharpness_matches_torchvision():
@@ -130,13 +128,17 @@ def test_noise_is_grey_half_the_time_and_unbiased():
     assert 10 < max(clip.std() for clip in clips) < 0.2 * 255
 
 
-def test_blur_treats_its_clips_alike():
-    colour = np.repeat(as_clip(picture(0)), 4, axis=0)
-    alpha, sharp = colour[..., :1].copy(), colour.copy()
-    photometric.move_blur(seeded(3), [colour, alpha], zoom=1)
+def test_blur_matches_torchvision_on_colour_and_alpha():
+    image, rng = picture(0), seeded(1)
+    colour = np.repeat(as_clip(image), 4, axis=0)
+    alpha = colour[..., :1].copy()
+    photometric.move_blur(seeded(1), [colour, alpha], zoom=1)
     assert (colour[..., :1] == alpha).all()
-    roughness = [torch.tensor(clip).float().diff(dim=2).abs().mean() for clip in (colour, sharp)]
-    assert roughness[0] < roughness[1] / 2
+    sigmas = easing.motion(rng, lambda: rng.uniform(0, 10, 1), 4)[:, 0].tolist()
+    assert min(sigmas) > 1
+    for frame, sigma in zip(colour, sigmas, strict=True):
+        expected = reference.gaussian_blur(image.float(), int(2 * sigma) | 1, sigma)
+        assert np.abs(frame - as_clip(expected)).max() < 1.5
 
 
 def test_a_pause_holds_one_frame_in_all_clips():

@@ -99,7 +99,7 @@ def test_the_loss_is_two_times_one_minus_the_correlation():
         for first in (0, 3)
         for c in range(4)
     ]
-    assert measured == pytest.approx(2 * (1 - sum(correlations) / 8), rel=1e-4)
+    assert measured.item() == pytest.approx(2 * (1 - sum(correlations).item() / 8), rel=1e-4)
 
 
 def test_hooks_see_outputs_from_before_an_in_place_operation():

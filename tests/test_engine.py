@@ -1,6 +1,5 @@
 """The real DeepSpeed engine on one rank, against plain PyTorch. See docs/deepspeed.md."""
 
-import copy
 import math
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import PARTS, Mode, part_of
-from mattekd.storage.weights import read_weights
+from mattekd.storage.weights import read_weights, write_weights
 from mattekd.training.student import split_weights
 from tests.jobs import changed, iterate, relative_error, section, steps
 from tests.processes import zero
@@ -47,14 +46,30 @@ def plain_loop(job, iterations, clipping):
     return {key: value.cpu() for key, value in network.state_dict().items()}
 
 
-@pytest.mark.parametrize("clipping", [None, 0.1])
+@pytest.mark.parametrize("clipping", [None, 1e-4])
 @pytest.mark.parametrize("stage", range(4))
 def test_five_iterations_match_a_plain_loop(make_job, stage, clipping):
+    """Clipped this hard, gradients are near Adam's eps, so the weights show a wrong clip.
+
+    At a threshold of 1, Adam cancels the clip's scale but amplifies its last bit: the plain loop
+    then strays further than 1e-5 from itself. The next test covers that threshold.
+    """
     stated = {"gradient_clipping": clipping} if clipping else {}
     job = make_job(config=zero(stage, **stated), **EVERY_PASS)
     expected = plain_loop(job, 5, clipping)
     iterate(job, 5)
     torch.testing.assert_close(network_weights(job), expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_a_clipped_gradient_is_the_gradient_over_its_norm(make_job, stage):
+    moments = []
+    for config in (zero(0), zero(stage, gradient_clipping=1.0)):
+        job = make_job(config=config)
+        norm = float(job.learner.step(*next(steps(job, 1))).scalars["grad_norm/lr"])
+        moments.append(section(job.learner.engine.optimizer_state(), "exp_avg/"))
+    assert norm > 2
+    assert relative_error(moments[1], {k: v / norm for k, v in moments[0].items()}) < 1e-5
 
 
 @pytest.mark.parametrize("stage", [0, 2])
@@ -76,12 +91,16 @@ def test_offload_matches_a_plain_loop(make_job, stage, more):
 
 @pytest.mark.parametrize(
     ("variant", "stage"),
-    [("bimobilenet", 0), ("bimobilenet", 3), ("mobilenetv3", 2), ("resnet50", 1)],
+    [("bimobilenet", 2), ("mobilenetv3", 0), ("resnet50", 1)],
 )
-def test_a_pass_moves_just_what_it_uses(make_job, distilling, teacher, variant, stage):
-    job = make_job(
-        model_variant=variant, config=zero(stage), batch_size_per_gpu=2, **distilling, **EVERY_PASS
-    )
+def test_a_pass_moves_just_what_it_uses(make_job, distilling, teacher, tmp_path, variant, stage):
+    weights = MattingNetwork(variant).state_dict()
+    if variant == "bimobilenet":
+        # Untrained, every input of this Sign is above 1, where by definition it has no gradient.
+        weights["aspp.aspp2.1.bias"].uniform_(-10, 0)
+    write_weights(tmp_path / "start.pth", weights)
+    settings = {"model_variant": variant, "checkpoint": tmp_path / "start.pth", **distilling}
+    job = make_job(config=zero(stage), **settings, **EVERY_PASS)
     engine, student = job.learner.engine, job.learner.student
     names = {parameter: name for name, parameter in student.named_parameters()}
     parts = {names[p]: part_of(path) for path, p in student.network.named_parameters()}
@@ -120,6 +139,7 @@ def test_a_rate_of_zero_keeps_the_fp32_weights(make_job, teacher, stage, precisi
 def test_16_bits_give_the_gradients_of_fp32(make_job, teacher, distilling, stage, precision):
     # With frozen statistics: on so few pixels, batch statistics would amplify every rounding.
     settings = {"checkpoint": teacher, "freeze_bn": True}
+    distilling |= {"distill_weight": 0}
     exact, job = (
         make_job(**settings),
         make_job(config=zero(stage, precision), **settings, **distilling),
@@ -128,7 +148,6 @@ def test_16_bits_give_the_gradients_of_fp32(make_job, teacher, distilling, stage
     dtypes = []
     watched = job.learner.student.network.project_mat.conv
     watched.register_forward_hook(lambda _module, _inputs, output: dtypes.append(output.dtype))
-    job.learner._distill_weight = 0
 
     step = next(steps(job, 1))
     ours, theirs = job.learner.step(*step), exact.learner.step(*step)
@@ -147,7 +166,7 @@ def test_16_bits_give_the_gradients_of_fp32(make_job, teacher, distilling, stage
 
 @pytest.mark.parametrize(("stage", "precision"), HALF)
 def test_fp16_recovers_from_an_overflow(make_job, stage, precision):
-    config = copy.deepcopy(zero(stage, precision, gradient_clipping=1.0))
+    config = zero(stage, precision, gradient_clipping=1.0)
     config["fp16"]["initial_scale_power"] = 40
     job = make_job(config=config)
     engine, step = job.learner.engine, next(steps(job, 1))

@@ -23,12 +23,7 @@ def network(request):
 
 def test_parameter_counts(network):
     counts = {"mobilenetv3": 3_748_633, "resnet50": 26_890_461, "bimobilenet": 4_265_293}
-    trainable = (p for name, p in network.named_parameters() if "channel_threshold" not in name)
-    assert sum(p.numel() for p in network.parameters()) >= counts[network.variant]
-    assert counts[network.variant] in (
-        sum(p.numel() for p in trainable),
-        sum(p.numel() for p in network.parameters()),
-    )
+    assert sum(p.numel() for p in network.parameters()) == counts[network.variant]
 
 
 @pytest.mark.parametrize("options", [(1, False), (0.75, False), (1, True)])

@@ -38,7 +38,9 @@ def test_two_ranks_with_a_clip_each_match_one_rank_with_two(
     alone = read_weights(tmp_path / "0.pth")
 
     for tag in section(alone, "train_lr"):
-        assert (ranks[0][tag] + ranks[1][tag]) / 2 == pytest.approx(alone[tag], rel=1e-4), tag
+        torch.testing.assert_close(
+            (ranks[0][tag] + ranks[1][tag]) / 2, alone[tag], rtol=1e-4, atol=0
+        )
     # After one step, Adam's first moment is a tenth of the gradient.
     assert relative_error(section(ranks[0], "exp_avg/"), section(alone, "exp_avg/")) < 1e-4
     for kind in ("running_mean", "running_var"):

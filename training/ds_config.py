@@ -213,6 +213,9 @@ def _choose_zero(config: Json) -> None:
     zero.pop("compute_grad_norm", None)  # The norm is logged, and tells of non-finite gradients.
     for key in ("reduce_bucket_size", "allgather_bucket_size"):
         zero.setdefault(key, _BUCKET_SIZE)
+    if stage == 3:
+        # Every pass voids the trace of module calls, and searching it anew takes quadratic time.
+        zero.setdefault("stage3_max_reuse_distance", 0)
     for key, least_stage in (("offload_optimizer", 1), ("offload_param", 3)):
         device = _get(zero, f"{key}.device")
         if device == "nvme" or _get(zero, f"{key}.ratio") not in (None, 1):
