@@ -14,6 +14,9 @@ def show_messages(rank: int = 0) -> None:
     logger = logging.getLogger("mattekd")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO if rank == 0 else logging.ERROR)
+    # These speak of one node's disk, which rank 0 may not see.
+    for name in ("mattekd.storage", "mattekd.training.run_folder"):
+        logging.getLogger(name).setLevel(min(logger.level, logging.WARNING))
 
 
 def abort(message: str, rank: int | None = None) -> NoReturn:
@@ -24,6 +27,24 @@ def abort(message: str, rank: int | None = None) -> NoReturn:
         where = "" if rank is None else f" (rank {rank})"
         os.write(2, f"mattekd: error{where}: {message}\n".encode(errors="backslashreplace"))
     os._exit(1)
+
+
+class ProgressBar(tqdm):
+    """A bar that outlives its pipe, as messages do, and does not flood a log file."""
+
+    def __init__(self, done: int, total: int, disable: bool) -> None:
+        seconds = 0.1 if sys.stderr.isatty() else 10
+        super().__init__(
+            initial=done, total=total, disable=disable, mininterval=seconds, dynamic_ncols=True
+        )
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        with suppress(OSError):
+            super().display(msg, pos)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
 
 
 class _Handler(logging.Handler):

@@ -2,6 +2,7 @@
 
 import math
 
+import deepspeed
 import pytest
 import torch
 
@@ -242,3 +243,8 @@ def test_the_json_optimizer_is_honoured(make_job):
     moments = section(job.learner.engine.optimizer_state(), "exp_avg/").values()
     norm = torch.cat([moment.flatten() for moment in moments]).norm()
     assert norm == pytest.approx(0.5 * float(outcome.scalars["grad_norm/lr"]), rel=1e-3)
+
+
+def test_the_unused_shared_memory_op_is_not_built(make_job):
+    make_job()
+    assert deepspeed.comm.comm.cdb.shm_comm_op is None

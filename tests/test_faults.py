@@ -107,16 +107,16 @@ def test_a_rank_that_dies_is_named(flags, tmp_path):
 
 @pytest.mark.parametrize(("stalled", "message"), [(1, "Rank 1 on"), (0, "Rank 0 does not answer")])
 def test_a_rank_that_stalls_is_named(flags, tmp_path, stalled, message):
-    job = under_way(flags, tmp_path, distributed_timeout=12)
+    job = under_way(flags, tmp_path, distributed_timeout=15)
     job.signal(signal.SIGSTOP, stalled)
-    assert f"No progress within --distributed-timeout (12 s). {message}" in job.fail(1 - stalled)
+    assert f"No progress within --distributed-timeout (15 s). {message}" in job.fail(1 - stalled)
 
 
 def test_a_read_that_hangs_ends_every_rank_and_worker(flags, data, own_data):
     for frame in own_data.glob("YouTubeVIS/train/JPEGImages/*/*"):
         frame.unlink()
         os.mkfifo(frame)
-    settings = flags(distributed_timeout=12, num_workers=1)
+    settings = flags(distributed_timeout=15, num_workers=1)
     job = Ranks(train_with_own_data, settings, [data, own_data], ranks=2)
     (worker,) = job.wait_for(psutil.Process(job.processes[1].pid).children)
     for rank in range(2):

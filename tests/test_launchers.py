@@ -20,7 +20,10 @@ from tests.processes import PATIENCE, ROOT, free_port, launch, metrics, running,
 def test_ranks_save_and_end_when_the_deepspeed_launcher_is_ended(flags, tmp_path):
     words = ["deepspeed", "--num_accelerators=2", f"--master_port={free_port()}", "--module"]
     settings = flags(
-        deepspeed_config="ds_configs/fp32_zero1_clip.json", num_workers=1, epoch_end=999
+        deepspeed_config="ds_configs/fp32_zero1_clip.json",
+        num_workers=1,
+        epoch_end=999,
+        disable_progress_bar=False,
     )
     # Through a pipe that then breaks, as when a terminal or an ssh connection goes.
     launcher = launch(

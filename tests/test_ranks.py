@@ -17,6 +17,9 @@ def take_a_step(job, folder):
     engine = job.learner.engine
     state = engine.weights() | engine.optimizer_state() | outcome.scalars
     torch.save({k: v.cpu() for k, v in state.items()}, folder / f"{job.cluster.rank}.pth")
+    job.learner.statistics.take_from_first_rank()
+    first, *others = job.cluster.gather([b.tolist() for b in job.learner.student.buffers()])
+    assert all(other == first for other in others)
 
 
 def statistics(state, kind="running"):

@@ -157,6 +157,11 @@ def test_batch_sizes_come_from_the_flags_or_the_json(resolve):
         sizes({"train_batch_size": 3})
 
 
+def test_comments_and_trailing_commas_are_read_as_deepspeed_reads_them(resolve):
+    text = '// Ours\n{"zero_optimization": {"stage": 2.0,}, "gradient_clipping": 5e-1, # Low\n}'
+    assert str(resolve(text)) == "fp32, ZeRO 2, clipping at 0.5"
+
+
 def test_buckets_fit_a_small_network(resolve):
     zero = resolve({"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}}).json
     assert zero["zero_optimization"]["reduce_bucket_size"] == 5e6
@@ -165,8 +170,9 @@ def test_buckets_fit_a_small_network(resolve):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"fp16": {},\n}', "line 2 is not valid JSON"),
+        ('{"fp16": {},\n"bf16" {}}', "line 2 is not valid JSON"),
         ('{"fp16": {}, "fp16": {}}', "given twice"),
+        ("", "must hold a JSON object"),
         ("[]", "must hold a JSON object"),
         ({"fp16": True}, "must be an object"),
         ({"fp16": {"enabled": "false"}}, "must be true, false"),

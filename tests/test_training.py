@@ -11,6 +11,7 @@ from deepspeed.utils import safe_get_full_fp32_param
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mattekd import cli
+from mattekd.console import show_messages
 from mattekd.model import MattingNetwork, load_network
 from mattekd.storage.weights import read_adapters, read_weights
 from mattekd.training.cluster import Cluster
@@ -23,7 +24,7 @@ from mattekd.training.trainer import Trainer
 from mattekd.training.validation import validate
 from tests.jobs import changed, latest
 from tests.parity import published_shapes
-from tests.processes import Ranks, metrics, tiny_flags, train, zero
+from tests.processes import ROOT, Ranks, metrics, tiny_flags, train, zero
 
 TERMS = ["pha_l1", "pha_laplacian", "pha_coherence", "fgr_l1", "fgr_coherence", "total"]
 
@@ -89,6 +90,13 @@ def test_a_run_writes_what_users_scripts_and_dashboards_expect(flags, distilling
     best = min(value for _, value in logged["valid_pha_mad"])
     assert latest(run).state["best"]["mad"] == pytest.approx(best)
 
+    # Format 1, as docs/checkpoints.md has it. A change here needs a new version and a migration.
+    manifest = json.loads((run / "ckpt/step-00000019/checkpoint.json").read_text())
+    assert (manifest["format"], manifest["version"]) == ("mattekd checkpoint", 1)
+    page = (ROOT / "docs/checkpoints.md").read_text()
+    for key in (*manifest, *manifest["sha256"], *manifest["state"], *manifest["state"]["progress"]):
+        assert f"`{key}`" in page
+
     saved = parse_flags(["--config", str(run / "log/settings.yaml")])[None]
     assert f"seed: {saved.seed}\n" in output
     assert saved.seed is not None
@@ -152,7 +160,8 @@ def test_adapters_come_from_beside_the_plain_weights(flags, make_job, distilling
 def test_convert(data, distilling, tmp_path, variant, stage, precision, name):
     settings = {"model_variant": variant, "config": zero(stage, precision), "max_steps": 1}
     run = tiny_flags(data, tmp_path, **settings, **distilling)
-    Ranks(train_and_probe, run, tmp_path / "probe.pth").succeed()
+    output = Ranks(train_and_probe, run, tmp_path / "probe.pth").succeed()
+    assert ("runs slowly on a CPU" in output) == (precision != "fp32")
     Ranks(cli.main, ["convert", str(tmp_path / "ckpt"), str(tmp_path / name)]).succeed()
 
     weights, probe = read_weights(tmp_path / name), read_weights(tmp_path / "probe.pth")
@@ -173,6 +182,7 @@ def train_and_probe(flags, path):
     """Train, and note the live engine's output, and its masters as DeepSpeed itself gives them."""
     settings = parse_flags(flags)[None]
     cluster = Cluster(read_launch(settings), 600)
+    show_messages()
     with ExitStack() as cleanup:
         job = build_job(settings, cluster, None, cleanup)
         folder = RunFolder(settings, cluster, None, cleanup)

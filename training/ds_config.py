@@ -1,11 +1,12 @@
 """Turning a user's DeepSpeed JSON into one that the trainer runs, or saying why it cannot."""
 
 import copy
-import json
 import logging
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
+
+import hjson
 
 from mattekd.errors import MattekdError, suggestion
 from mattekd.training.recipes import locate, read_text
@@ -118,13 +119,15 @@ def read_json(path: str) -> Json:
                 raise MattekdError(f'{path}: "{key}" is given twice.')
         return dict(pairs)
 
+    text = read_text(locate(path))
     try:
-        config = json.loads(read_text(locate(path)), object_pairs_hook=without_duplicates)
-    except json.JSONDecodeError as error:
+        # As DeepSpeed reads it: comments and trailing commas are allowed.
+        config = hjson.loads(text, object_pairs_hook=without_duplicates)
+    except hjson.HjsonDecodeError as error:
         raise MattekdError(
             f"{path}, line {error.lineno} is not valid JSON: {error.msg}."
         ) from error
-    if not isinstance(config, dict):
+    if not isinstance(config, dict) or "{" not in text:
         raise MattekdError(f"{path} must hold a JSON object.")
     if "bfloat16" in config:
         config.setdefault("bf16", config.pop("bfloat16"))

@@ -1,5 +1,6 @@
 """Putting a run together: configuration, data, networks, engines and the state to start from."""
 
+import json
 import logging
 import secrets
 from contextlib import ExitStack
@@ -107,6 +108,7 @@ def _starting_state(plan: Plan, config: EngineConfig, resumed: Resumed | None) -
         layout={
             "the number of ranks": plan.world_size,
             "the engine": str(config),
+            "Adam's options": json.dumps(config.adam),
             **{f"the size of set {name}": len(samples) for name, samples in plan.sets.items()},
         },
     )

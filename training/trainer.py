@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from tqdm import tqdm
-
+from mattekd.console import ProgressBar
 from mattekd.dataset.loader import Batch, to_device
 from mattekd.errors import MattekdError, listing
 from mattekd.storage.checkpoint import Checkpoint
@@ -35,13 +34,9 @@ class Trainer:
         self._batches: Iterator[Batch] | None = None
         self._skips_in_a_row: Counter[str] = Counter()
         done = job.state.progress.iterations
-        bar: tqdm = tqdm(
-            initial=done,
-            total=done + job.plan.remaining(job.state.progress),
-            disable=job.settings.disable_progress_bar or job.cluster.rank > 0,
-            dynamic_ncols=True,
-        )
-        self._bar = cleanup.enter_context(bar)
+        total = done + job.plan.remaining(job.state.progress)
+        hidden = job.settings.disable_progress_bar or job.cluster.rank > 0
+        self._bar = cleanup.enter_context(ProgressBar(done, total, hidden))
 
     def run(self) -> bool:
         """Return whether the run has reached its end."""

@@ -52,17 +52,21 @@ class Watchdog:
             thread.join(2 * _TICK_SECONDS)
 
     def _watch(self) -> None:
+        # A little early, to leave time for finding the cause and passing it on.
+        patience = max(self._timeout - 5 * _TICK_SECONDS, self._timeout / 2)
         seen, idle, before = self._notes, 0.0, time.monotonic()
         while not self._closed.wait(_TICK_SECONDS):
             now = time.monotonic()
             # A long gap between ticks means that the scheduler had suspended the job.
             idle = idle + min(now - before, 4 * _TICK_SECONDS) if seen == self._notes else 0.0
             seen, before = self._notes, now
-            if idle >= self._timeout - _TICK_SECONDS:
+            if idle >= patience:
                 limit = f"No progress within --distributed-timeout ({self._timeout:g} s)"
                 if self._world_size == 1:
                     abort(f"{limit}, while {self.activity}.", None)
-                abort(f"{limit}. {self._blame()}", self._rank)
+                message = f"{limit}. {self._blame()}"
+                self.report_failure(message)
+                abort(message, self._rank)
 
     def _tell(self) -> None:
         host = socket.gethostname()
