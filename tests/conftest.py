@@ -13,6 +13,14 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
+# Cores of their own for each xdist worker: gloo's ranks spin when another test's push them aside.
+if "PYTEST_XDIST_WORKER" in os.environ and sys.platform == "linux":
+    _cores, _share = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER"][2:])
+    os.sched_setaffinity(
+        0, _cores[_share :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or _cores
+    )
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 import pytest
 import torch
 

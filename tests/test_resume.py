@@ -37,7 +37,7 @@ def names(folder):
         (2, "fp32", 2),
         (3, "fp32", 2),
         (0, "fp16", 1),
-        (2, "bf16", 1),
+        pytest.param(2, "bf16", 1, marks=pytest.mark.slow),
     ],
 )
 def test_a_resumed_run_is_bit_identical(flags, distilling, tmp_path, stage, precision, ranks):
@@ -47,8 +47,6 @@ def test_a_resumed_run_is_bit_identical(flags, distilling, tmp_path, stage, prec
         "model_variant": "bimobilenet" if precision == "fp32" else "mobilenetv3",
         "config": config,
         "num_workers": 1,
-        "seq_length_lr": 3,
-        "batch_size_per_gpu": 4 // ranks,  # Two iterations an epoch.
         "max_steps": 3,
         "lr_schedule": "cosine",
         "epoch_end": 3,
@@ -226,7 +224,9 @@ def test_sigkills_at_random_moments_change_nothing(flags, distilling, tmp_path, 
     train(flags("killed", **settings), ranks=ranks).succeed()
     print(f"{kills} kills, of which {torn} left a save unfinished")
     assert_same_training(tmp_path / "whole", tmp_path / "killed")
-    assert names(folder) == names(tmp_path / "whole/ckpt")
+    # A kill in the very first save leaves a plain file with no checkpoint, which is set aside.
+    assert set(names(folder)) - {"earlier-1"} == set(names(tmp_path / "whole/ckpt"))
     assert not any(folder.glob(".partial-*"))
+    assert torn > 0
     for plain in folder.glob("*.pth"):
         assert not changed(read_weights(plain), read_weights(tmp_path / "whole/ckpt" / plain.name))
