@@ -5,6 +5,7 @@ import math
 import deepspeed
 import pytest
 import torch
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import PARTS, Mode, part_of
@@ -22,7 +23,12 @@ def network_weights(job):
     return split_weights(job.learner.engine.weights())[0]
 
 
-def plain_loop(job, iterations, clipping):
+def plain_loop(job, iterations, clipping=None):
+    """Step the job and a plain copy of its network side by side, and return the copy's weights.
+
+    The last bit of a norm depends on the order of its sum, and five iterations amplify that bit
+    past 1e-5. So the engine's norm is checked against torch's at every step, and then clips both.
+    """
     network = MattingNetwork(job.settings.model_variant)
     network.load_state_dict(network_weights(job))
     network.to(job.cluster.device)
@@ -41,24 +47,22 @@ def plain_loop(job, iterations, clipping):
             options = (None,) * 4, current.downsample_ratio, current.mode is Mode.SEGMENTATION
             prediction = network.predict(current.source(batch), *options)
             (current.loss(prediction, batch)["total"] / len(batches)).backward()
+        norm = job.learner.step(current, batches).scalars[f"grad_norm/{current.name}"]
         if clipping:
-            assert torch.nn.utils.clip_grad_norm_(network.parameters(), clipping) > clipping
+            gradients = [p.grad.double() for p in network.parameters() if p.grad is not None]
+            assert clipping < norm
+            assert float(norm) == pytest.approx(float(get_total_norm(gradients)), rel=1e-5)
+            clip_grads_with_norm_(network.parameters(), clipping, norm)
         adam.step()
     return {key: value.cpu() for key, value in network.state_dict().items()}
 
 
-@pytest.mark.parametrize("clipping", [None, 1e-4])
+@pytest.mark.parametrize("clipping", [None, 0.25])  # A power of two: dividing by it is exact.
 @pytest.mark.parametrize("stage", range(4))
 def test_five_iterations_match_a_plain_loop(make_job, stage, clipping):
-    """Clipped this hard, gradients are near Adam's eps, so the weights show a wrong clip.
-
-    At a threshold of 1, Adam cancels the clip's scale but amplifies its last bit: the plain loop
-    then strays further than 1e-5 from itself. The next test covers that threshold.
-    """
     stated = {"gradient_clipping": clipping} if clipping else {}
     job = make_job(config=zero(stage, **stated), **EVERY_PASS)
     expected = plain_loop(job, 5, clipping)
-    iterate(job, 5)
     torch.testing.assert_close(network_weights(job), expected, rtol=0, atol=1e-5)
 
 
@@ -76,8 +80,7 @@ def test_a_clipped_gradient_is_the_gradient_over_its_norm(make_job, stage):
 @pytest.mark.parametrize("stage", [0, 2])
 def test_accumulation_keeps_the_passes_apart(make_job, stage):
     job = make_job(config=zero(stage), gradient_accumulation_steps=2, **EVERY_PASS)
-    expected = plain_loop(job, 1, None)
-    iterate(job, 1)
+    expected = plain_loop(job, 1)
     torch.testing.assert_close(network_weights(job), expected, rtol=0, atol=1e-5)
 
 
@@ -85,8 +88,7 @@ def test_accumulation_keeps_the_passes_apart(make_job, stage):
 def test_offload_matches_a_plain_loop(make_job, stage, more):
     offload = {"stage": stage, "offload_optimizer": {"device": "cpu"}, **more}
     job = make_job(config={"zero_optimization": offload}, **EVERY_PASS)
-    expected = plain_loop(job, 2, None)
-    iterate(job, 2)
+    expected = plain_loop(job, 2)
     torch.testing.assert_close(network_weights(job), expected, rtol=0, atol=1e-5)
 
 

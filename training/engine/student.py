@@ -57,6 +57,7 @@ class Engine:
             **config.adam,
         )
         self._engine = initialize(module, config, self._adam)
+        self._engine.clip_fp32_gradients = lambda: None  # `_bare_step` has the norm, and clips.
         self.loss_scale = LossScale(self._engine, config)
         shapes = {name: value.shape for name, value in weights.items()}
         self._masters = Masters(self._engine, self._adam, [g.parameters for g in groups], shapes)
@@ -113,11 +114,14 @@ class Engine:
 
     def _bare_step(self) -> Step:
         """Step in ZeRO 0 with fp32 weights, where DeepSpeed checks nothing."""
-        gradients = [p.grad for p in self.module.parameters() if p.grad is not None]
+        parameters = list(self.module.parameters())
+        gradients = [p.grad for p in parameters if p.grad is not None]
         if self.loss_scale.value != 1:
             torch._foreach_div_(gradients, self.loss_scale.value)
-        norm = nn.utils.get_total_norm(gradients).item()
-        finite = math.isfinite(norm)
+        norm = nn.utils.get_total_norm(gradients)
+        if clipping := self._engine.gradient_clipping():
+            nn.utils.clip_grads_with_norm_(parameters, clipping, norm)
+        finite = bool(norm.isfinite())
         self.loss_scale.update(overflow=not finite)
         if not finite:
             self._active = ()
