@@ -27,7 +27,7 @@ def affine(pose: np.ndarray, size: Size) -> np.ndarray:
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
     turn = np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
     slant = np.array([[1, -np.tan(np.radians(shear)), 0], [0, 1, 0], [0, 0, 1]])
-    return _shift(across * size[0], down * size[1]) @ _scale(scale, scale) @ turn @ slant
+    return shift(across * size[0], down * size[1]) @ _scale(scale, scale) @ turn @ slant
 
 
 def mirror(rng: Rng, chance: float = 0.5) -> np.ndarray:
@@ -49,7 +49,7 @@ def random_crop(
         ratio = np.exp(rng.uniform(*np.log(aspect)))
         box = np.sqrt([pixels * ratio, pixels / ratio])
         if (box <= size).all():
-            return _scale(*(max(crop) / box)) @ _shift(*rng.uniform(-0.5, 0.5, 2) * (size - box))
+            return _scale(*(max(crop) / box)) @ shift(*rng.uniform(-0.5, 0.5, 2) * (size - box))
     return centred_crop(size, aspect, crop)
 
 
@@ -75,8 +75,8 @@ def warp_clip(
         magnification = np.sqrt(np.abs(np.linalg.det(matrices))).mean()
         scale = min(magnification, detail / min(size), 1)
     filtered = (max(round(size[0] * scale), 1), max(round(size[1] * scale), 1))
-    from_pixels = _scale(*np.divide(size, filtered)) @ _shift(*(1 - np.array(filtered)) / 2)
-    to_pixels = _shift((crop.width - 1) / 2, (crop.height - 1) / 2)
+    from_pixels = _scale(*np.divide(size, filtered)) @ shift(*(1 - np.array(filtered)) / 2)
+    to_pixels = shift((crop.width - 1) / 2, (crop.height - 1) / 2)
     interpolation = cv2.INTER_NEAREST if detail is None else cv2.INTER_LINEAR
 
     clip: list[np.ndarray] = []
@@ -97,5 +97,5 @@ def _scale(x: float, y: float) -> np.ndarray:
     return np.diag([x, y, 1.0])
 
 
-def _shift(x: float, y: float) -> np.ndarray:
+def shift(x: float, y: float) -> np.ndarray:
     return np.array([[1, 0, x], [0, 1, y], [0, 0, 1.0]])

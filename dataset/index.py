@@ -63,6 +63,24 @@ def clips_in(folder: Path) -> Clips:
     return Clips(folder, [clip for clip in clips if clip])
 
 
+def media_under(folder: Path, other_suffixes: tuple[str, ...]) -> list[str]:
+    """Return the images, and the files with these other suffixes, at any depth."""
+    suffixes, found, visited = (*_IMAGE_SUFFIXES, *other_suffixes), [], set()
+
+    def visit(prefix: str) -> None:
+        if (real := (folder / prefix).resolve()) in visited:  # A link may lead in a circle.
+            return
+        visited.add(real)
+        for entry in _entries(folder / prefix):
+            if entry.is_dir():
+                visit(f"{prefix}{entry.name}/")
+            elif entry.name.lower().endswith(suffixes):
+                found.append(prefix + entry.name)
+
+    visit("")
+    return found
+
+
 def paired_stills(first: Path, second: Path) -> tuple[Clips, Clips]:
     """Pair two folders' images by name."""
     left, right = _paired_images(first, second)

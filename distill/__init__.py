@@ -1,1 +1,1 @@
-"""Layer-wise distillation: which convolutions pair up, how they are read, and the loss."""
+"""Distillation: teachers, the taps that are read, and the terms that compare them."""

@@ -1,12 +1,15 @@
-"""Pairing a student's convolutions with a teacher's."""
+"""Pairing a student's taps with a teacher's."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import NamedTuple
 
 from torch import nn
 
+from mattekd.distill.taps import OUTPUTS, Tap, survey
+from mattekd.errors import MattekdError, suggestion
 from mattekd.model import MattingNetwork
-from mattekd.model.parts import PARTS, Mode, part_of
 
 # Blocks that have the same job and stride in every variant. The binary 1x1 twins have no partner.
 _COMMON_BLOCKS = (
@@ -19,43 +22,92 @@ _COMMON_BLOCKS = (
 )
 
 
-@dataclass(frozen=True)
-class Pair:
-    """Two convolutions, by module path, whose outputs should agree."""
+class Surveyed:
+    """A network with its taps."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self.network = network
+
+    @cached_property
+    def taps(self) -> dict[str, Tap]:
+        return survey(self.network)
+
+    def tap(self, name: str, owner: str) -> Tap:
+        if name not in self.taps:
+            raise MattekdError(
+                f"the {owner} has no tap '{name}'.{suggestion(name, self.taps)} "
+                "`mattekd taps` lists them."
+            )
+        return self.taps[name]
+
+
+class Pair(NamedTuple):
+    """Two taps whose outputs should agree."""
 
     student: str
     teacher: str
-    student_channels: int
-    teacher_channels: int
-    adapted: bool
-    """Whether the student's output goes through a learned 1x1 convolution first."""
-
-    def belongs_to(self, mode: Mode) -> bool:
-        return mode in PARTS[part_of(self.student)]
-
-    def __str__(self) -> str:
-        adapter = f"adapter {self.student_channels} → {self.teacher_channels}"
-        return f"{self.student} ← {self.teacher}" + (f" ({adapter})" if self.adapted else "")
+    aligned: bool
+    """Whether channel i can mean the same on both sides, with no adapter."""
 
 
-def find_pairs(student: MattingNetwork, teacher: MattingNetwork) -> list[Pair]:
-    """Pair one architecture layer with layer, and different ones by role and stride."""
-    ours, theirs = convolutions(student), convolutions(teacher)
-    adapted = student.variant != teacher.variant
-    paths = _by_role(student, teacher) if adapted else ((p, p) for p in ours if p in theirs)
-    return [Pair(s, t, ours[s].out_channels, theirs[t].out_channels, adapted) for s, t in paths]
+def find_pairs(
+    entries: Sequence[str | tuple[str, str]], student: Surveyed, teacher: Surveyed
+) -> list[Pair]:
+    """Resolve a term's `taps`."""
+    twins = len({type(side.network.backbone) for side in (student, teacher)}) == 1
+    partners: dict[str, str] = {}
+    for entry in entries:
+        for ours, theirs in _resolve(entry, student, teacher, twins):
+            student.tap(ours, "student")
+            teacher.tap(theirs, "teacher")
+            if partners.setdefault(ours, theirs) != theirs:
+                raise MattekdError(f"'{ours}' has two partners. Give each a term of its own.")
+    return [Pair(s, t, s == t and (twins or _is_output(s))) for s, t in partners.items()]
 
 
-def convolutions(network: nn.Module) -> dict[str, nn.Conv2d]:
-    """Return the float and the binary convolutions by path."""
-    return {path: m for path, m in network.named_modules() if isinstance(m, nn.Conv2d)}
+def matches(tap: str, pattern: str) -> bool:
+    """Match as a shell matches paths: `*` stays within one name, and `**` spans any number."""
+
+    def match(names: list[str], parts: list[str]) -> bool:
+        if not parts or not names:
+            return not names and not parts
+        if parts[0] == "**":
+            return match(names, parts[1:]) or match(names[1:], parts) or parts == ["**"]
+        return fnmatchcase(names[0], parts[0]) and match(names[1:], parts[1:])
+
+    return match(tap.split("."), pattern.split("."))
+
+
+def _is_output(tap: str) -> bool:
+    return tap in (*OUTPUTS, "refiner") or tap.startswith("project_")
+
+
+def _resolve(
+    entry: str | tuple[str, str], student: Surveyed, teacher: Surveyed, twins: bool
+) -> list[tuple[str, str]]:
+    if isinstance(entry, tuple):
+        return [entry]
+    if entry == "convolutions":
+        ours, theirs = student.network, teacher.network
+        if not (isinstance(ours, MattingNetwork) and isinstance(theirs, MattingNetwork)):
+            raise MattekdError("a foundation teacher has no convolutions. Its taps are f1 to f4.")
+        if twins:
+            return [(path, path) for path in _convolutions(ours) if path in teacher.taps]
+        return list(_by_role(ours, theirs))
+    found = [tap for tap in student.taps if matches(tap, entry)]
+    # With nothing in common, the name that is returned is then reported as missing.
+    common = [tap for tap in found if tap in teacher.taps] or found or [entry]
+    return [(tap, tap) for tap in common]
+
+
+def _convolutions(network: nn.Module) -> list[str]:
+    return [path for path, module in network.named_modules() if isinstance(module, nn.Conv2d)]
 
 
 def _by_role(student: MattingNetwork, teacher: MattingNetwork) -> Iterator[tuple[str, str]]:
     for ours, theirs in zip(student.backbone.last_convs, teacher.backbone.last_convs, strict=True):
         yield f"backbone.{ours}", f"backbone.{theirs}"
+    paths = _convolutions(student), _convolutions(teacher)
     for block in _COMMON_BLOCKS:
-        inside = (
-            [p for p in convolutions(n) if p.startswith(f"{block}.")] for n in (student, teacher)
-        )
+        inside = ([path for path in side if path.startswith(f"{block}.")] for side in paths)
         yield from zip(*inside, strict=False)  # The fast guided filter has no convolutions.

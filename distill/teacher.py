@@ -1,19 +1,19 @@
-"""The teacher: a trained network that never changes."""
+"""A teacher: a trained network that never changes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from mattekd.distill.hooks import Outputs, collect
-from mattekd.model import MattingNetwork
+from mattekd.distill.taps import Features, read_taps
+from mattekd.model.parts import Call
 
 
 class Teacher(nn.Module):
     """Frozen, always in eval mode, and without gradients."""
 
-    def __init__(self, network: MattingNetwork) -> None:
+    def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network.requires_grad_(False)
         self.eval()
@@ -22,12 +22,5 @@ class Teacher(nn.Module):
         return super().train(False)
 
     @torch.no_grad()
-    def forward(
-        self, src: Tensor, downsample_ratio: float, segmentation_pass: bool, paths: Sequence[str]
-    ) -> Outputs:
-        """Return what the modules at these paths make of `src`."""
-        with collect(self.network, paths) as outputs:
-            self.network(
-                src, downsample_ratio=downsample_ratio, segmentation_pass=segmentation_pass
-            )
-        return outputs
+    def forward(self, src: Tensor, call: Call, taps: Collection[str]) -> Features:
+        return read_taps(self.network, src, call, taps)[1]

@@ -47,9 +47,19 @@ def _parser() -> argparse.ArgumentParser:
 
     fetch = command("fetch", "Download published weights into $TORCH_HOME, for offline nodes.")
     fetch.add_argument(
-        "names", nargs="*", metavar="NAME", help="mobilenetv3, resnet50 or teacher; by default all."
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="mobilenetv3, resnet50 or teacher, by default all three; or a DINOv2 of the hub, "
+        "such as facebook/dinov2-small, which goes to $HF_HOME.",
     )
     fetch.set_defaults(run=_fetch)
+
+    taps = command("taps", "List the places in a network that distillation can read.")
+    taps.add_argument("network", help="A variant's name, a weights file, or a DINOv2.")
+    taps.add_argument("pattern", nargs="?", default="**", help="As in a term's taps.")
+    taps.add_argument("--resolution", type=int, default=512, help="Of the frame. Default: 512.")
+    taps.set_defaults(run=_taps)
 
     demo = command("demo", "Generate data, train a teacher, and distil a binary student from it.")
     demo.add_argument("--output", type=Path, default=Path("demo"), help="Default: demo.")
@@ -73,13 +83,21 @@ def _convert(arguments: argparse.Namespace) -> None:
 
 
 def _fetch(arguments: argparse.Namespace) -> None:
+    from mattekd.distill.foundation import fetch_foundation
     from mattekd.model.pretrained import IMAGENET, RVM_MOBILENETV3
 
     published = {**IMAGENET, "teacher": RVM_MOBILENETV3}
-    if unknown := [name for name in arguments.names if name not in published]:
+    if unknown := [name for name in arguments.names if name not in published and "/" not in name]:
         raise MattekdError(f"'{unknown[0]}' is none of {', '.join(published)}.")
     for name in arguments.names or published:
-        log.info("%s: %s", name, published[name].fetch())
+        place = published[name].fetch() if name in published else fetch_foundation(name)
+        log.info("%s: %s", name, place)
+
+
+def _taps(arguments: argparse.Namespace) -> None:
+    from mattekd.distill.listing import list_taps
+
+    log.info("%s", list_taps(arguments.network, arguments.pattern, arguments.resolution))
 
 
 def _demo(arguments: argparse.Namespace) -> None:

@@ -1,11 +1,23 @@
 """Errors that a user can act on, and the phrases they are made of."""
 
 import difflib
-from collections.abc import Collection, Iterable
+import importlib
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 
 class MattekdError(Exception):
     """A problem with the user's input or machine. Commands print it without a traceback."""
+
+
+@contextmanager
+def blaming(before: str, after: str = "") -> Iterator[None]:
+    """Put the setting or the advice that belongs to them round the block's errors."""
+    try:
+        yield
+    except MattekdError as error:
+        raise MattekdError(f"{before}{error}{after}") from error
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -25,3 +37,13 @@ def first_line(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def require(module: str, extra: str) -> Any:
+    """Import a library that only an extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MattekdError(
+            f'This needs {error.name}. In mattekd\'s folder, run: pip install ".[{extra}]"'
+        ) from error

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mattekd.model.ops import at_least_fp32
@@ -35,8 +36,11 @@ class _StraightThroughSign(torch.autograd.Function):
 class Sign(nn.Module):
     """The sign, with sign(0) = 0. Its gradient passes unchanged where |x| <= 1."""
 
+    binary = True
+    """If not, this is the clamp whose gradient the sign borrows."""
+
     def forward(self, x: Tensor) -> Tensor:
-        return _StraightThroughSign.apply(x)
+        return _StraightThroughSign.apply(x) if self.binary else F.hardtanh(x)
 
 
 def centre(weight: Tensor) -> Tensor:
@@ -48,6 +52,9 @@ def centre(weight: Tensor) -> Tensor:
 class BinaryConv2d(nn.Conv2d):
     """A convolution whose weights are ±a, with one scale a for each output channel."""
 
+    binary = True
+    """If not, the weights are only centred."""
+
     def __init__(
         self, inputs: int, outputs: int, kernel: int, stride: int = 1, bias: bool = False
     ) -> None:
@@ -58,6 +65,8 @@ class BinaryConv2d(nn.Conv2d):
     def binary_weight(self) -> Tensor:
         """Return the forward weight, whose gradient reaches the centred weight unscaled."""
         centred = centre(self.weight)
+        if not self.binary:
+            return centred.to(self.weight.dtype)
         scale = centred.abs().mean(dim=(1, 2, 3), keepdim=True)
         clipped = centred.clamp(-1, 1)
         binary = (scale * centred.sign()).detach() + (clipped - clipped.detach())

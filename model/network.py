@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from mattekd.errors import suggestion
 from mattekd.model.aspp import ASPP
 from mattekd.model.backbones import Backbone, BiMobileNet, MobileNetV3, ResNet50
 from mattekd.model.decoder import HIDDEN_CHANNELS, Decoder
+from mattekd.model.layers import BinaryConv2d, Sign
 from mattekd.model.ops import rescale, resize
 from mattekd.model.pretrained import load_backbone
 from mattekd.model.refiners import DeepGuidedFilter, FastGuidedFilter
@@ -20,13 +22,20 @@ class _Architecture(NamedTuple):
     backbone: Callable[[], Backbone]
     decoder_widths: tuple[int, int, int, int]
     binary: bool
+    bits: tuple[int, int] | None = None
+    """Of the weights and the activations, in a twin of `bimobilenet` that is not all binary."""
 
 
+_BINARY = _Architecture(BiMobileNet, (128, 80, 40, 32), binary=True)
 _ARCHITECTURES = {
     "mobilenetv3": _Architecture(MobileNetV3, (128, 80, 40, 32), binary=False),
     "resnet50": _Architecture(ResNet50, (256, 128, 64, 32), binary=False),
-    "bimobilenet": _Architecture(BiMobileNet, (128, 80, 40, 32), binary=True),
+    "bimobilenet": _BINARY,
+    "bimobilenet_float": _BINARY._replace(bits=(32, 32)),
+    "bimobilenet_float_weights": _BINARY._replace(bits=(32, 1)),
 }
+VARIANTS = tuple(_ARCHITECTURES)
+TWINS = {kind.bits: variant for variant, kind in _ARCHITECTURES.items() if kind.binary}
 _REFINERS = ("deep_guided_filter", "fast_guided_filter")
 _NO_STATE = (None, None, None, None)
 
@@ -59,7 +68,8 @@ class MattingNetwork(nn.Module):
     """A recurrent matting network, with the state-dict keys of RobustVideoMatting and BiMatting.
 
     Args:
-        variant: "mobilenetv3", "resnet50" or "bimobilenet".
+        variant: "mobilenetv3", "resnet50", "bimobilenet", or one of that network's twins:
+            "bimobilenet_float", and "bimobilenet_float_weights" with binary activations.
         refiner: "deep_guided_filter" or "fast_guided_filter".
         pretrained_backbone: True downloads ImageNet weights for a float backbone; a path loads
             a classifier's weights into any backbone.
@@ -72,12 +82,12 @@ class MattingNetwork(nn.Module):
         pretrained_backbone: bool | str | PathLike[str] = False,
     ) -> None:
         super().__init__()
-        for name, known in ((variant, tuple(_ARCHITECTURES)), (refiner, _REFINERS)):
+        for name, known in ((variant, VARIANTS), (refiner, _REFINERS)):
             if name not in known:
                 raise ValueError(
                     f"'{name}' is none of {', '.join(known)}.{suggestion(name, known)}"
                 )
-        backbone, widths, binary = _ARCHITECTURES[variant]
+        backbone, widths, binary, bits = _ARCHITECTURES[variant]
         self.variant = variant
         self.backbone = backbone()
         self.aspp = ASPP(self.backbone.channels[3], widths[0], binary)
@@ -86,9 +96,20 @@ class MattingNetwork(nn.Module):
         self.project_seg = _projection(1)
         deep = refiner == "deep_guided_filter"
         self.refiner = DeepGuidedFilter(binary) if deep else FastGuidedFilter()
+        if bits is not None:
+            self._make_twin(*bits)
         if pretrained_backbone:
             file = None if pretrained_backbone is True else pretrained_backbone
             load_backbone(self.backbone, variant, file)
+
+    def _make_twin(self, weight_bits: int, activation_bits: int) -> None:
+        # The one key that tells a twin's file from a binary network's.
+        self.register_buffer("bits", torch.tensor([weight_bits, activation_bits]))
+        for module in self.modules():
+            if isinstance(module, BinaryConv2d):
+                module.binary = weight_bits == 1
+            elif isinstance(module, Sign):
+                module.binary = activation_bits == 1
 
     def forward(
         self,

@@ -1,6 +1,7 @@
 """The parts of a network, told apart by the kinds of call that give them a gradient."""
 
 from enum import Enum
+from typing import NamedTuple
 
 
 class Mode(Enum):
@@ -9,20 +10,29 @@ class Mode(Enum):
     MATTING = "matting"
     REFINED_MATTING = "refined matting"
     SEGMENTATION = "segmentation"
+    BACKBONE = "backbone"
+
+
+class Call(NamedTuple):
+    """How a network is run on a batch."""
+
+    mode: Mode
+    downsample_ratio: float = 1
 
     @classmethod
-    def of(cls, downsample_ratio: float, segmentation_pass: bool) -> "Mode":
-        if segmentation_pass:
-            return cls.SEGMENTATION
-        return cls.MATTING if downsample_ratio == 1 else cls.REFINED_MATTING
+    def matting(cls, downsample_ratio: float) -> "Call":
+        return cls(
+            Mode.MATTING if downsample_ratio == 1 else Mode.REFINED_MATTING, downsample_ratio
+        )
 
 
 _MATTING = frozenset({Mode.MATTING, Mode.REFINED_MATTING})
+_WHOLE = _MATTING | {Mode.SEGMENTATION}
 
 PARTS: dict[str, frozenset[Mode]] = {
     "backbone": frozenset(Mode),
-    "aspp": frozenset(Mode),
-    "decoder": frozenset(Mode),
+    "aspp": _WHOLE,
+    "decoder": _WHOLE,
     # A segmentation pass runs the next two for the binary decoder's mask, which has no gradient.
     "coarse": _MATTING,
     "project_mat": _MATTING,
@@ -33,4 +43,4 @@ PARTS: dict[str, frozenset[Mode]] = {
 
 def part_of(path: str) -> str:
     """Return the part that a module or parameter of a MattingNetwork belongs to."""
-    return "coarse" if path.startswith("decoder.decode4.conv.") else path.partition(".")[0]
+    return "coarse" if f"{path}.".startswith("decoder.decode4.conv.") else path.partition(".")[0]

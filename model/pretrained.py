@@ -17,6 +17,7 @@ IMAGENET = {
     "resnet50": Download(f"{_TORCHVISION}/resnet50-0676ba61.pth", "0676ba61"),
 }
 RVM_MOBILENETV3 = Download(f"{_RVM}/rvm_mobilenetv3.pth", licence="GPL-3.0")
+OFFLINE_ADVICE = "Run `mattekd fetch` where there is a network, or give"
 
 
 def load_backbone(backbone: nn.Module, variant: str, file: str | PathLike[str] | None) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from mattekd.errors import MattekdError, listing
-from mattekd.model.network import MattingNetwork
+from mattekd.model.network import TWINS, MattingNetwork
 from mattekd.storage.weights import load_strictly, read_weights
 
 _TELLTALE_KEYS = {
@@ -19,7 +19,17 @@ _TELLTALE_KEYS = {
 
 def variant_of(weights: Mapping[str, Tensor]) -> str | None:
     """Recognise the variant from a state dict's keys."""
+    if "bits" in weights:
+        return TWINS.get(tuple(weights["bits"].flatten().tolist()))
     return next((variant for variant, key in _TELLTALE_KEYS.items() if key in weights), None)
+
+
+def for_twin(weights: Mapping[str, Tensor], network: MattingNetwork) -> dict[str, Tensor]:
+    """Return weights of `bimobilenet` or a twin as another of them loads them; others unchanged."""
+    if not {variant_of(weights), network.variant} <= set(TWINS.values()):
+        return dict(weights)
+    shared = {key: value for key, value in weights.items() if key != "bits"}
+    return shared | dict(network.named_buffers(recurse=False))
 
 
 def load_network(path: str | PathLike[str]) -> MattingNetwork:

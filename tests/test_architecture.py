@@ -12,7 +12,7 @@ MAY_IMPORT = {
     "dataset": {"dataset", "errors"},
     "storage": {"storage", "errors"},
     "model": {"model", "storage", "errors"},
-    "distill": {"distill", "model", "errors"},
+    "distill": {"distill", "model", "storage", "errors", "values"},
 }
 
 

@@ -44,7 +44,8 @@ def plain_loop(job, iterations, clipping=None):
     for current, batches in steps(job, iterations):
         adam.zero_grad()
         for batch in batches:
-            options = (None,) * 4, current.downsample_ratio, current.mode is Mode.SEGMENTATION
+            mode, ratio = current.call
+            options = (None,) * 4, ratio, mode is Mode.SEGMENTATION
             prediction = network.predict(current.source(batch), *options)
             (current.loss(prediction, batch)["total"] / len(batches)).backward()
         norm = job.learner.step(current, batches).scalars[f"grad_norm/{current.name}"]
@@ -107,22 +108,21 @@ def test_a_pass_moves_just_what_it_uses(make_job, distilling, teacher, tmp_path,
     engine, student = job.learner.engine, job.learner.student
     names = {parameter: name for name, parameter in student.named_parameters()}
     parts = {names[p]: part_of(path) for path, p in student.network.named_parameters()}
-    for pair in student.layer_loss.pairs:
-        parts |= {
-            names[p]: part_of(pair.student) for p in student.layer_loss.adapter(pair).parameters()
-        }
+    for link in student.distiller.links:
+        for parameter in student.distiller.adapter(link).parameters():
+            parts[names[parameter]] = part_of(link.pair.student)
     iterate(job, 1)  # Now every group has momentum, which would move it if it were not held.
 
     for current, batches in steps(job, 1):
         before = engine.weights() | engine.optimizer_state()
         job.learner.step(current, batches)
         moved = changed(before, engine.weights() | engine.optimizer_state())
-        used = {n for n, part in parts.items() if current.mode in PARTS[part]}
+        used = {n for n, part in parts.items() if current.call.mode in PARTS[part]}
         used -= {name for name in used if name.endswith("channel_threshold")}
         assert moved & parts.keys() == used, current.name
         assert {key.partition("/")[2] for key in moved if "/network" in key} <= used
 
-    frozen = job.learner.teacher.module.network
+    frozen = job.learner.teachers.engines["matting"].module.network
     assert not changed(read_weights(teacher), {k: v.cpu() for k, v in frozen.state_dict().items()})
     assert not frozen.training
     assert all(p.grad is None and not p.requires_grad for p in frozen.parameters())
@@ -192,7 +192,7 @@ def test_a_non_finite_loss_with_finite_gradients_is_skipped(make_job, stage, pre
     job = make_job(config=zero(stage, precision))
     engine, (current, (batch,)) = job.learner.engine, next(steps(job, 1))
     before = engine.optimizer_state()
-    prediction, _ = engine(current.source(batch), 1, False)
+    prediction = engine("answer", current.source(batch), current.call).prediction
     loss = current.loss(prediction, batch)["total"] + math.inf
     assert not engine.learn(loss, ["backbone", "decoder"]).applied
     assert not changed(before, engine.optimizer_state())
@@ -230,7 +230,7 @@ def test_the_teacher_has_a_config_of_its_own(make_job, flags, distilling, tmp_pa
     job = make_job(
         config=zero(1), teacher_deepspeed_config=tmp_path / "teacher/ds.json", **distilling
     )
-    teacher = job.learner.teacher
+    teacher = job.learner.teachers.engines["matting"]
     assert teacher.zero_optimization_stage() == (3 if config == zero(3) else 0)
     assert teacher.bfloat16_enabled() == ("bf16" in config)
     assert all(math.isfinite(v) for outcome in iterate(job, 1) for v in outcome.scalars.values())

@@ -62,7 +62,7 @@ def test_the_scope_of_batchnorm(flags, distilling, tmp_path, scope, teams):
     ranks = [read_weights(tmp_path / f"{rank}.pth") for rank in range(3)]
     shared = [statistics(state) for state in ranks]
     assert [[not changed(a, b) for b in shared].index(True) for a in shared] == teams
-    assert not changed(section(ranks[0], "layer_loss"), section(ranks[2], "layer_loss"))
+    assert not changed(section(ranks[0], "distiller"), section(ranks[2], "distiller"))
 
 
 def save_scores(job, path):

@@ -21,6 +21,7 @@ from mattekd.training.launch import read_launch
 from mattekd.training.run_folder import RunFolder
 from mattekd.training.stopping import Stopper
 from mattekd.training.trainer import Trainer
+from mattekd.training.student import split_weights
 from mattekd.training.validation import validate
 from tests.jobs import changed, latest
 from tests.parity import published_shapes
@@ -73,11 +74,12 @@ def test_a_run_writes_what_users_scripts_and_dashboards_expect(flags, distilling
     for tag in ("loss", "pha_mad", "pha_mse", "pha_dtssd", "fgr_mse"):
         assert steps[f"valid_{tag}"] == [16, 19]
     first = rows[0]
-    by_layer = [value for tag, value in first.items() if tag.startswith("distill_hr/")]
+    by_layer = [value for tag, value in first.items() if tag.startswith("distill_hr/layers/")]
     assert first["train_hr_distill"] == pytest.approx(sum(by_layer) / 21)
     terms = sum(first[f"train_lr_{term}"] for term in TERMS[:-1]) + first["train_lr_coarse"] / 4
     assert first["train_lr_total"] == first["rank_loss_lr/0"] == pytest.approx(terms)
     assert (first["learning_rate/refiner"], first["learning_rate/adapters"]) == (1e-4, 1e-3)
+    assert 0 < first["similarity_hr/layers/aspp.aspp1.2"] <= 1
     assert (first["loss_scale"], first["skipped_steps"]) == (1, 0)
     assert 0 < first["binary_flip_share"] < 0.1
     for tag in ("frames_per_second", "data_wait_seconds", "peak_memory_mib", "grad_norm/seg_video"):
@@ -86,6 +88,11 @@ def test_a_run_writes_what_users_scripts_and_dashboards_expect(flags, distilling
     assert set(board.Tags()["images"]) == {
         *(f"{p}_{name}" for p in ("train_lr", "train_hr", "valid") for name in mattes),
         *(f"seg_{p}_{n}" for p in ("video", "image") for n in ("pred_seg", "true_seg", "true_img")),
+        *(
+            f"distill_{p}/{name}"
+            for p in ("lr", "hr", "seg_video", "seg_image")
+            for name in ("layers", "student_above_matting")
+        ),
     }
     best = min(value for _, value in logged["valid_pha_mad"])
     assert latest(run).state["best"]["mad"] == pytest.approx(best)
@@ -144,7 +151,7 @@ def test_adapters_come_from_beside_the_plain_weights(flags, make_job, distilling
     settings = {"model_variant": "bimobilenet", **distilling}
     train(flags(max_steps=1, **settings)).succeed()
     job = make_job(checkpoint=tmp_path / "run/ckpt/epoch-0.pth", seed=5, **settings)
-    loaded = {k: v.cpu() for k, v in job.learner.student.layer_loss.state_dict().items()}
+    loaded = {k: v.cpu() for k, v in split_weights(job.learner.student.state_dict())[1].items()}
     assert not changed(loaded, latest(tmp_path / "run").adapters)
 
 

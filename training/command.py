@@ -7,7 +7,7 @@ import psutil
 
 from mattekd.console import abort, show_messages
 from mattekd.errors import MattekdError
-from mattekd.training.flags import parse_flags
+from mattekd.training.flags import parse_flags, plugins_in
 from mattekd.training.launch import Launch, find_launchers, read_launch
 from mattekd.training.settings import Settings
 
@@ -21,16 +21,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     except MattekdError as error:
         abort(str(error))
     show_messages(launch.rank)
-    _train(stages, launch, launchers, started)
+    _train(stages, plugins_in(argv), launch, launchers, started)
 
 
 def _train(
     stages: Mapping[str | None, Settings],
+    plugins: Sequence[str],
     launch: Launch,
     launchers: list[psutil.Process],
     started: float,
 ) -> None:
     # Imported late, so that --help and a wrong flag are answered before torch has loaded.
+    from mattekd.distill.terms import load_plugin
     from mattekd.training.cluster import Cluster
     from mattekd.training.failures import explain
     from mattekd.training.stages import run_stages
@@ -46,6 +48,9 @@ def _train(
     stopper = Stopper(cluster, launchers, deadline)
     try:
         with stopper.catching_signals():
+            with cluster.together("loading --plugin"):
+                for plugin in plugins:
+                    load_plugin(plugin)
             run_stages(stages, cluster, stopper)
             cluster.close()
     except Exception as error:

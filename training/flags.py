@@ -1,7 +1,7 @@
 """The trainer's command line."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,7 +11,7 @@ from mattekd.errors import MattekdError, suggestion
 from mattekd.training.recipes import kind_of, locate, parse_value, read_recipe
 from mattekd.training.settings import SECTIONS, Settings, flag
 
-_METAVARS = {int: "N", float: "X", str: "TEXT"}
+_METAVARS = {int: "N", float: "X", str: "TEXT", Mapping: "YAML"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,18 +19,30 @@ class _Parser(argparse.ArgumentParser):
         raise MattekdError(f"{message[0].upper()}{message[1:]}.")
 
 
+def plugins_in(argv: Sequence[str] | None) -> list[str]:
+    """Return the values of --plugin. It is no setting, so that a recipe cannot run code."""
+    return vars(_parser().parse_known_args(argv)[0]).get("plugin", [])
+
+
 def parse_flags(argv: Sequence[str] | None) -> dict[str | None, Settings]:
     """Return each stage's settings by name. A plain run is one stage, named None.
 
-    Later wins: defaults, the recipe, flags.
+    Later wins: defaults, the recipes, flags.
     """
     namespace, unknown = _parser().parse_known_args(argv)
     if unknown:
-        known = ["--config", "--stages", *(flag(option.name) for option in fields(Settings))]
+        known = [
+            "--config",
+            "--stages",
+            "--plugin",
+            *(flag(option.name) for option in fields(Settings)),
+        ]
         word = unknown[0].partition("=")[0]
         raise MattekdError(f"'{word}' is not a flag.{suggestion(word, known)}")
     given = vars(namespace)
-    recipe = read_recipe(locate(given["config"])) if "config" in given else {}
+    recipe: dict[str, Any] = {}
+    for path in given.get("config", []):
+        recipe |= read_recipe(locate(path))
     flags: dict[str, Any] = {
         name: value if isinstance(value, bool) else parse_value(name, value, flag(name))
         for name in (option.name for option in fields(Settings))
@@ -65,7 +77,18 @@ def _parser() -> argparse.ArgumentParser:
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,  # An abbreviation would break when a later release adds a flag.
     )
-    parser.add_argument("--config", metavar="RECIPE", help="Settings in YAML. Flags win over it.")
+    parser.add_argument(
+        "--config",
+        action="append",
+        metavar="RECIPE",
+        help="Settings in YAML. May be repeated: a later one wins, and flags win over all.",
+    )
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        metavar="FILE.py",
+        help="Python to run first, which registers distillation terms. May be repeated.",
+    )
     parser.add_argument(
         "--stages",
         nargs="+",

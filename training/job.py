@@ -13,12 +13,13 @@ from mattekd.training.data import open_sets
 from mattekd.training.ds_config import EngineConfig, student_config, teacher_config
 from mattekd.training.engine import check_config
 from mattekd.training.learner import Learner
-from mattekd.training.networks import build_student, download_weights, load_teacher
+from mattekd.training.networks import build_student, download_backbone
 from mattekd.training.passes import iteration_of
 from mattekd.training.plan import Plan
 from mattekd.training.resume import Resumed, report_changes
 from mattekd.training.settings import Settings
 from mattekd.training.state import RunState
+from mattekd.training.teachers import Teachers, teacher_sources
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ def build_job(
         for_teacher = teacher_config(settings, config, cluster.on_gpu)
         check_config(config, settings.deepspeed_config)
         check_config(for_teacher, settings.teacher_deepspeed_config)
+        sources = teacher_sources(settings)
     seed = settings.seed
     if seed is None:
         seed = (
@@ -57,16 +59,22 @@ def build_job(
         batch_size_per_gpu=config.batch_size,
         gradient_accumulation_steps=config.accumulation,
     )
+    has_labeller = not all(source.is_foundation for source in sources.values())
     with cluster.together("listing the data"):
-        sets = open_sets(settings)
+        sets = open_sets(settings, has_labeller)
     _require_same_data(cluster.gather({name: len(samples) for name, samples in sets.items()}))
+    slots = iteration_of(settings, config.batch_size, sets, has_labeller)
+    passes = [each for slot in slots for each in slot]
     with cluster.together("downloading weights"):
         if cluster.leads_node:
-            download_weights(settings, resumed is not None)
+            if resumed is None:
+                download_backbone(settings)
+            for source in sources.values():
+                source.fetch()
     with cluster.together("loading weights"):
-        teacher = load_teacher(settings)
-        student = build_student(settings, seed, teacher, resumed.checkpoint if resumed else None)
-    for module in filter(None, (student, teacher)):
+        teachers = {name: source.load() for name, source in sources.items()}
+        student = build_student(settings, seed, teachers, passes, resumed and resumed.checkpoint)
+    for module in (student, *teachers.values()):
         # DeepSpeed shares neither buffers nor fp32 values, and the nodes' files may differ.
         module.load_state_dict(cluster.broadcast(module.state_dict()))
     _warn_of_surprises(settings, config, cluster)
@@ -75,14 +83,14 @@ def build_job(
     learner = Learner(
         settings,
         cluster,
+        passes,
         (student, config),
-        None if teacher is None else (teacher, for_teacher),
+        Teachers(teachers, for_teacher),
         resumed.checkpoint.optimizer if resumed else {},
     )
     cleanup.callback(learner.close)
     loader = Loader(sets, min(settings.num_workers, cluster.cores), pin=cluster.on_gpu)
     cleanup.callback(loader.close)
-    slots = iteration_of(settings, config.batch_size, sets)
     plan = Plan(settings, seed, slots, sets, config.accumulation, cluster.rank, cluster.world_size)
     state = _starting_state(plan, config, resumed)
     learner.engine.loss_scale.load(state.loss_scale)
@@ -125,6 +133,8 @@ def _starting_state(plan: Plan, config: EngineConfig, resumed: Resumed | None) -
 def _warn_of_surprises(settings: Settings, config: EngineConfig, cluster: Cluster) -> None:
     if config.precision != "fp32" and not cluster.on_gpu:
         log.warning("%s runs slowly on a CPU: good for trying a config only.", config.precision)
+    if settings.unlabeled and not (settings.wants("unlabeled") or settings.trains_codebook):
+        log.warning("--unlabeled is not used: --passes leaves it out.")
     if settings.train_hr and settings.learning_rate_refiner == 0:
         log.warning("--learning-rate-refiner is 0, so --train-hr will not train the refiner.")
     if settings.checkpoint and settings.backbone_weights:

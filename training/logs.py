@@ -43,9 +43,9 @@ def announce(job: Job) -> None:
     log.info("Versions: %s", ", ".join(f"{name} {number}" for name, number in versions().items()))
     given = {name: value for name, value in asdict(job.settings).items() if value is not None}
     log.info("Settings:\n%s", "\n".join(f"  {name}: {value}" for name, value in given.items()))
-    if (layer_loss := job.learner.student.layer_loss) is not None:
-        pairs = "\n".join(f"  {pair}" for pair in layer_loss.pairs)
-        log.info("%d distillation pairs (student ← teacher):\n%s", len(layer_loss.pairs), pairs)
+    if (distiller := job.learner.student.distiller) is not None:
+        count, pairs = len(distiller.links), distiller.describe()
+        log.info("%d distillation pairs (student ← teacher):\n%s", count, pairs)
     log.info("Samples: %s", ", ".join(f"{name} {len(found)}" for name, found in plan.sets.items()))
     log.info(
         "%d rank(s) on %d node(s), %s; %s; %d iterations an epoch; seed %d",

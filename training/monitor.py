@@ -30,7 +30,9 @@ class Monitor:
     def __init__(self, job: Job) -> None:
         self._job = job
         modules = job.learner.student.named_modules()
-        self._binary = [f"{path}.weight" for path, m in modules if isinstance(m, BinaryConv2d)]
+        self._binary = [
+            f"{path}.weight" for path, m in modules if isinstance(m, BinaryConv2d) and m.binary
+        ]
         self._bits = self._read_bits()
         self._iterations, self._frames = 0, 0
         self._seconds = {"iteration": 0.0, "data": 0.0}

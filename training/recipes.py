@@ -2,6 +2,7 @@
 
 import re
 import typing
+from collections.abc import Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,23 @@ import yaml
 import mattekd
 from mattekd.errors import MattekdError, first_line, suggestion
 from mattekd.training.settings import Settings
+from mattekd.values import convert
 
 _VERSION = 1
+_DEEPEST = 4
 _OPTIONS = {option.name: option for option in fields(Settings)}
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "some text"}
+
+
+def shipped(path: str | Path) -> Path:
+    """Return the installed copy of a file under `recipes/` or `ds_configs/`."""
+    return Path(mattekd.__file__).parent / path
 
 
 def locate(path: str) -> Path:
     """Return the path; or, for a missing `recipes/…` or `ds_configs/…`, the installed copy."""
     given = Path(path).expanduser()
-    shipped = Path(mattekd.__file__).parent / given
     if not given.exists() and given.parts[:1] in (("recipes",), ("ds_configs",)):
-        return shipped if shipped.exists() else given
+        return shipped(given) if shipped(given).exists() else given
     return given
 
 
@@ -48,13 +53,9 @@ def kind_of(name: str) -> type:
 
 def parse_value(name: str, text: str, where: str) -> Any:
     """Convert the text of a flag or a recipe key to its setting's type."""
-    kind = kind_of(name)
-    try:
-        if not text.strip():
-            raise ValueError
-        return _BOOLEANS[text.lower()] if kind is bool else kind(text)
-    except (KeyError, ValueError):
-        raise MattekdError(f"{where} must be {_KINDS[kind]}, not '{text}'.") from None
+    if kind_of(name) is Mapping:
+        return _mapping(_compose(text, where), where)
+    return convert(text, kind_of(name), where)
 
 
 def read_recipe(path: Path) -> dict[str, Any]:
@@ -67,16 +68,19 @@ def read_recipe(path: Path) -> dict[str, Any]:
             raise MattekdError(f"{where} is not a setting.{suggestion(name.lower(), _OPTIONS)}")
         if name in values:
             raise MattekdError(f"{where} is given twice.")
-        if not isinstance(node, yaml.ScalarNode):
-            raise MattekdError(f"{where} takes a single value.")
+        value = _plain(node, where)
         if name == "version":
-            if node.value != str(_VERSION):
-                raise MattekdError(f"{where} is {node.value}, and this release reads {_VERSION}.")
-        elif node.tag.endswith(":null") and _OPTIONS[name].default is None:
+            if value != str(_VERSION):
+                raise MattekdError(f"{where} is {value}, and this release reads {_VERSION}.")
+        elif value is None and _OPTIONS[name].default is None:
             values[name] = None
+        elif kind_of(name) is Mapping:
+            values[name] = _mapping(node, where)
         else:
-            text = "" if node.tag.endswith(":null") else node.value
-            values[name] = parse_value(name, text, where)
+            listed = name == "passes" and isinstance(value, list)
+            values[name] = convert(
+                ",".join(map(str, value)) if listed else value, kind_of(name), where
+            )
     return values
 
 
@@ -85,14 +89,41 @@ def as_recipe(settings: Settings) -> str:
 
 
 def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
-    # Nodes and not values, since YAML reads 1e-4 as text and `off` as false, and drops duplicates.
-    try:
-        root = yaml.compose(read_text(path), Loader=yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise MattekdError(f"{path}{line} is not valid YAML: {error.problem}.") from error
-    except yaml.YAMLError as error:
-        raise MattekdError(f"{path} is not valid YAML: {first_line(error)}.") from error
+    root = _compose(read_text(path), str(path))
     if not isinstance(root, yaml.MappingNode):
         raise MattekdError(f"{path} is not a recipe: it must hold lines of `setting: value`.")
     return root.value
+
+
+def _compose(text: str, where: str) -> yaml.Node | None:
+    # Nodes and not values, since YAML reads 1e-4 as text and `off` as false, and drops duplicates.
+    try:
+        return yaml.compose(text, Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise MattekdError(f"{where}{line} is not valid YAML: {error.problem}.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise MattekdError(f"{where} is not valid YAML: {first_line(error)}.") from error
+
+
+def _mapping(node: yaml.Node | None, where: str) -> dict[str, Any]:
+    if not (isinstance(node, yaml.MappingNode) and node.value):
+        raise MattekdError(f"{where} must map names to values, as in {{name: value}}.")
+    return _plain(node, where)
+
+
+def _plain(node: yaml.Node, where: str, depth: int = 0) -> Any:
+    """Return dicts and lists, with text or None for every single value."""
+    if depth > _DEEPEST:  # An alias may even contain itself.
+        raise MattekdError(f"{where} is nested too deeply.")
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item, where, depth + 1) for item in node.value]
+    mapping = {}
+    for key_node, value in node.value:
+        key = convert(_plain(key_node, where, depth + 1), str, f"{where}: a key")
+        if key in mapping:
+            raise MattekdError(f"{where}: '{key}' is given twice.")
+        mapping[key] = _plain(value, where, depth + 1)
+    return mapping

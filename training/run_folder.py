@@ -37,6 +37,7 @@ class RunFolder:
         self.path = Path(settings.checkpoint_dir).expanduser()
         self.stop_file = self.path / "STOP"
         self._cluster, self._keep = cluster, settings.keep_checkpoints
+        self._trains_network = not settings.trains_codebook
         self._writes = self._elect()
         self._latest: Path | None = None
         self._strangers: list[Path] = []  # What this run would replace, and is not its own past.
@@ -55,7 +56,8 @@ class RunFolder:
             if self._writes:
                 self._set_strangers_aside()
                 # Plain weights first: a resume will not come back to write them.
-                self._write_plain(checkpoint, f"epoch-{epoch}")
+                if self._trains_network:
+                    self._write_plain(checkpoint, f"epoch-{epoch}")
                 self._latest = write_checkpoint(self.path, step, checkpoint)
         with self._cluster.together("removing old checkpoints"):
             if self._writes:

@@ -1,11 +1,14 @@
 """Every setting of a run. Flags, recipe keys, `--help` and docs/settings.md all come from here."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+from mattekd.distill.spec import PASS_FAMILIES, parse_terms
 from mattekd.errors import MattekdError, suggestion
+from mattekd.values import convert
 
 
 class Rule(NamedTuple):
@@ -37,7 +40,12 @@ class _Network:
     """Network"""
 
     model_variant: str = _option(
-        "mobilenetv3", "The network to train.", of=("mobilenetv3", "resnet50", "bimobilenet")
+        "mobilenetv3",
+        "The network to train.",
+        of=(
+            *("mobilenetv3", "resnet50", "bimobilenet"),
+            *("bimobilenet_float", "bimobilenet_float_weights"),
+        ),
     )
     checkpoint: str | None = _option(
         None, "Weights to start from, with a new optimizer: a state dict or an engine checkpoint."
@@ -65,6 +73,14 @@ class _Data:
 
     dataset: str = _option("videomatte", "The foregrounds.", of=("videomatte", "imagematte"))
     prefix: str = _option("data", "The folder that holds the sets.")
+    unlabeled: str | None = _option(
+        None, "A folder of pictures and videos, for a pass in which the teacher gives the labels."
+    )
+    passes: str | None = _option(
+        None,
+        f"Any of {', '.join(PASS_FAMILIES)}, joined by commas; or codebook. "
+        "By default all that there is data for.",
+    )
     resolution_lr: int = _option(
         512, "The sample size of the low-resolution passes.", _at_least(64)
     )
@@ -144,11 +160,33 @@ class _Distillation:
     teacher_checkpoint: str | None = _option(
         None, "By default the published RVM MobileNetV3 (GPL-3.0), which is downloaded."
     )
+    foundation_teacher: str | None = _option(
+        None, "A DINOv2 that teaches the backbone: a folder, or a name like facebook/dinov2-small."
+    )
+    extra_teachers: Mapping | None = _option(
+        None, "Further teachers by name: each a matting network's weights, or a DINOv2's folder."
+    )
     teacher_deepspeed_config: str | None = _option(
-        None, "The teacher's JSON. By default the student's precision, in ZeRO 0."
+        None, "The teachers' JSON. By default the student's precision, in ZeRO 0."
+    )
+    distill_terms: Mapping | None = _option(
+        None, "The terms by name. By default, those that did best for each kind of teacher."
     )
     distill_weight: float = _option(1.0, "Scales the distillation loss.", _at_least(0))
     learning_rate_adapters: float = _option(1e-3, "The rate of the 1×1 adapters.", _at_least(0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Codebook:
+    """The concept codebook, which --passes codebook trains"""
+
+    codebook: str = _option("codebook.npy", "The file to write. If it exists, nothing is trained.")
+    codebook_size: int = _option(2048, "The number of concepts.", _at_least(2))
+    codebook_tap: str = _option("f4", "The teacher's tap that gives the tokens.")
+    codebook_cell: int = _option(
+        4, "One token is kept from each square of this side.", _at_least(1)
+    )
+    learning_rate_codebook: float = _option(1e-3, "Multiplied by the number of ranks.", _POSITIVE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,11 +237,11 @@ class _Output:
     disable_progress_bar: bool = _option(False, "Show no progress bar.")
 
 
-SECTIONS = (_Network, _Data, _Paths, _Optimisation, _Distillation, _Length, _Output)
+SECTIONS = (_Network, _Data, _Paths, _Optimisation, _Distillation, _Codebook, _Length, _Output)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(_Output, _Length, _Distillation, _Optimisation, _Paths, _Data, _Network):
+class Settings(_Output, _Length, _Codebook, _Distillation, _Optimisation, _Paths, _Data, _Network):
     """A run's settings, checked."""
 
     def __post_init__(self) -> None:
@@ -217,15 +255,67 @@ class Settings(_Output, _Length, _Distillation, _Optimisation, _Paths, _Data, _N
                 )
             if rule and value is not None and not rule.holds(value):
                 raise MattekdError(f"{name} must be {rule.wording}, not {value}.")
+        self._check_passes()
+        self._check_teachers()
         self._check_combinations()
+
+    @property
+    def named_passes(self) -> list[str]:
+        """The words of --passes."""
+        return (self.passes or "").replace(",", " ").split()
+
+    @property
+    def trains_codebook(self) -> bool:
+        return "codebook" in self.named_passes
+
+    @property
+    def needs_teacher(self) -> bool:
+        return self.distill or self.trains_codebook or self.wants("unlabeled")
+
+    def wants(self, family: str) -> bool:
+        """Whether to run a family of passes, if its data is there."""
+        asked = self.passes is None or family in self.named_passes
+        return asked and (family != "unlabeled" or self.unlabeled is not None)
+
+    def _check_passes(self) -> None:
+        known = [*PASS_FAMILIES, "codebook"]
+        for word in self.named_passes or filter(None, [self.passes]):
+            if word not in known:
+                raise MattekdError(
+                    f"--passes: '{word}' is none of {', '.join(known)}.{suggestion(word, known)}"
+                )
+        if self.trains_codebook and len(self.named_passes) > 1:
+            raise MattekdError("--passes: the codebook is trained alone, before the student.")
+        if "unlabeled" in self.named_passes and self.unlabeled is None:
+            raise MattekdError("--passes unlabeled needs --unlabeled DIR.")
+
+    def _check_teachers(self) -> None:
+        teachers = ("teacher_checkpoint", "foundation_teacher", "extra_teachers")
+        for name in (*teachers, "teacher_deepspeed_config"):
+            if getattr(self, name) and not self.needs_teacher:
+                raise MattekdError(
+                    f"{flag(name)} is given, but distillation is off. Add --distill."
+                )
+        if self.distill_terms is not None and not self.distill:
+            raise MattekdError("distill_terms are given, but distillation is off. Add --distill.")
+        extras = self.extra_teachers or {}
+        for name, path in extras.items():
+            if not re.fullmatch(r"[\w-]+", name) or name in ("matting", "foundation"):
+                raise MattekdError(f"extra_teachers: '{name}' cannot be used as a name.")
+            convert(path, str, f"extra_teachers: {name}")
+        known = ["matting", *(["foundation"] if self.foundation_teacher else []), *extras]
+        for term in parse_terms(self.distill_terms or {}):
+            if term.teacher not in (None, *known):
+                raise MattekdError(
+                    f"Distillation term '{term.name}': the teachers are {', '.join(known)}, not "
+                    f"'{term.teacher}'. See --foundation-teacher and --extra-teachers."
+                )
 
     def _check_combinations(self) -> None:
         if self.epoch_end <= self.epoch_start:
             raise MattekdError(
                 f"--epoch-end ({self.epoch_end}) must be above --epoch-start ({self.epoch_start})."
             )
-        if not self.distill and (self.teacher_checkpoint or self.teacher_deepspeed_config):
-            raise MattekdError("A teacher is given, but distillation is off. Add --distill.")
         if self.train_hr and self.resolution_hr * self.downsample_ratio < 64:
             raise MattekdError(
                 f"--resolution-hr ({self.resolution_hr}) times --downsample-ratio "
@@ -233,5 +323,5 @@ class Settings(_Output, _Length, _Distillation, _Optimisation, _Paths, _Data, _N
             )
         refines = self.train_hr and self.downsample_ratio < 1
         always = self.learning_rate_backbone, self.learning_rate_aspp, self.learning_rate_decoder
-        if not any(always) and not (refines and self.learning_rate_refiner):
+        if not (any(always) or self.trains_codebook or (refines and self.learning_rate_refiner)):
             raise MattekdError("Every --learning-rate-* in use is 0, so nothing would be trained.")

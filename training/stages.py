@@ -4,7 +4,9 @@ import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
+from mattekd.distill.codebook import read_codebook, write_codebook
 from mattekd.training.cluster import Cluster
 from mattekd.training.dry_run import dry_run
 from mattekd.training.job import build_job
@@ -29,10 +31,27 @@ def run_stages(stages: Mapping[str | None, Settings], cluster: Cluster, stopper:
             log.info("Stage %s", stage)
         if handed_on is not None:
             settings = replace(settings, checkpoint=handed_on, backbone_weights=None)
-        if not _run_stage(settings, cluster, stopper):
+        if settings.trains_codebook and _codebook_exists(settings, cluster):
+            log.info("%s exists, so it is not trained again.", settings.codebook)
+        elif not _run_stage(settings, cluster, stopper):
             return
-        if not settings.dry_run:
+        if not (settings.dry_run or settings.trains_codebook):
             handed_on = settings.checkpoint_dir
+
+
+def _codebook_exists(settings: Settings, cluster: Cluster) -> bool:
+    """Return whether any node has the file. If so, all are given it."""
+    path = Path(settings.codebook).expanduser()
+    with cluster.together("reading --codebook"):
+        own = read_codebook(path) if cluster.leads_node and path.exists() else None
+    holders = cluster.gather(own is not None)
+    if not any(holders):
+        return False
+    vectors = cluster.broadcast(own, holders.index(True))
+    with cluster.together("writing --codebook"):
+        if cluster.leads_node and own is None and vectors is not None:
+            write_codebook(path, vectors)
+    return True
 
 
 def _run_stage(settings: Settings, cluster: Cluster, stopper: Stopper) -> bool:

@@ -1,71 +1,105 @@
-"""The module that the engine trains: the network and, when distilling, the adapters."""
+"""The module that the engine trains: the network, and whatever learns beside it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from mattekd.distill.hooks import Outputs, collect
-from mattekd.distill.loss import LayerLoss
+from mattekd.distill.codebook import Codebook
+from mattekd.distill.distiller import Distiller, Link
+from mattekd.distill.taps import Features, read_taps
 from mattekd.model import MattingNetwork, Prediction
-from mattekd.model.parts import PARTS, Mode, part_of
+from mattekd.model.parts import PARTS, Call, part_of
 from mattekd.training.engine import ParameterGroup
+from mattekd.training.passes import Pass
 from mattekd.training.settings import Settings
+
+
+class Lesson(NamedTuple):
+    """What the teachers make of one batch of a pass."""
+
+    pass_name: str
+    teachers: Mapping[str, Features]
+    matte: Tensor | None
+
+
+class Answer(NamedTuple):
+    prediction: Prediction
+    features: Features
+    losses: dict[Link, Tensor]
 
 
 class Student(nn.Module):
     """Adapters are in here because DeepSpeed synchronises only what its engine wraps."""
 
-    def __init__(self, network: MattingNetwork, layer_loss: LayerLoss | None) -> None:
+    def __init__(self, network: MattingNetwork) -> None:
         super().__init__()
-        self.network, self.layer_loss = network, layer_loss
+        self.network = network
+        self.distiller: Distiller | None = None
+        self.codebook: Codebook | None = None
 
-    def forward(
-        self,
-        src: Tensor,
-        downsample_ratio: float,
-        segmentation_pass: bool,
-        targets: Outputs | None = None,
-    ) -> tuple[Prediction, dict[str, Tensor]]:
-        """Return the prediction and, given the teacher's outputs, each pair's loss."""
-        options = (None,) * 4, downsample_ratio, segmentation_pass
-        if self.layer_loss is None or targets is None:
-            return self.network.predict(src, *options), {}
-        mode = Mode.of(downsample_ratio, segmentation_pass)
-        with collect(self.network, [p.student for p in self.layer_loss.pairs_in(mode)]) as outputs:
-            prediction = self.network.predict(src, *options)
-        return prediction, self.layer_loss(outputs, targets, mode, len(src))
+    def links_in(self, pass_name: str) -> list[Link]:
+        return [] if self.distiller is None else self.distiller.links_in(pass_name)
 
-    def groups(self, settings: Settings) -> dict[str, tuple[ParameterGroup, frozenset[Mode]]]:
-        """Return the groups whose rate is above 0, each with the kinds of call that train it."""
+    def forward(self, method: str, *arguments: object) -> object:
+        """Call a method by name, since an engine calls nothing but `forward`."""
+        return getattr(self, method)(*arguments)
+
+    def answer(self, src: Tensor, call: Call, lesson: Lesson | None = None) -> Answer:
+        links = self.links_in(lesson.pass_name) if lesson else []
+        taps = dict.fromkeys(link.pair.student for link in links)
+        prediction, features = read_taps(self.network, src, call, taps)
+        if self.distiller is None or lesson is None:
+            return Answer(prediction, features, {})
+        losses = self.distiller(lesson.pass_name, features, lesson.teachers, lesson.matte)
+        return Answer(prediction, features, losses)
+
+    def cluster(self, maps: Tensor, cell: int, seed: int) -> tuple[Tensor, Tensor]:
+        assert self.codebook is not None
+        return self.codebook(maps, cell, seed)
+
+    def groups(
+        self, settings: Settings, passes: Sequence[Pass], ranks: int
+    ) -> list[tuple[ParameterGroup, frozenset[str]]]:
+        """Return the groups that have a rate and a use, each with the passes that train it."""
+        names = {parameter: name for name, parameter in self.named_parameters()}
+        groups: dict[str, tuple[ParameterGroup, frozenset[str]]] = {}
+        for group, rate, used_in, parameter in self._members(settings, passes, ranks):
+            if rate > 0 and used_in and parameter.requires_grad:
+                members, _ = groups.setdefault(group, (ParameterGroup(group, rate, {}), used_in))
+                members.parameters[names[parameter]] = parameter
+        return list(groups.values())
+
+    def _members(
+        self, settings: Settings, passes: Sequence[Pass], ranks: int
+    ) -> Iterator[tuple[str, float, frozenset[str], nn.Parameter]]:
+        everywhere = frozenset(each.name for each in passes)
+        if self.codebook is not None:
+            rate = settings.learning_rate_codebook * ranks
+            yield "codebook", rate, everywhere, self.codebook.vectors
+            return
         rates = dict.fromkeys(PARTS, settings.learning_rate_decoder) | {
             "backbone": settings.learning_rate_backbone,
             "aspp": settings.learning_rate_aspp,
             "refiner": settings.learning_rate_refiner,
         }
-        names = {parameter: name for name, parameter in self.named_parameters()}
-        groups: dict[str, tuple[ParameterGroup, frozenset[Mode]]] = {}
-
-        def add(group: str, rate: float, modes: frozenset[Mode], parameter: nn.Parameter) -> None:
-            if rate > 0 and parameter.requires_grad:
-                members, _ = groups.setdefault(group, (ParameterGroup(group, rate, {}), modes))
-                members.parameters[names[parameter]] = parameter
-
         for path, parameter in self.network.named_parameters():
             part = part_of(path)
-            add(part, rates[part], PARTS[part], parameter)
-        if self.layer_loss is not None:
-            for pair in self.layer_loss.pairs:
-                part = part_of(pair.student)
-                group = "adapters" if PARTS[part] == frozenset(Mode) else f"{part}_adapters"
-                for parameter in self.layer_loss.adapter(pair).parameters():
-                    add(group, settings.learning_rate_adapters, PARTS[part], parameter)
-        return groups
+            used_in = frozenset(each.name for each in passes if each.call.mode in PARTS[part])
+            yield part, rates[part], used_in, parameter
+        if self.distiller is not None:
+            for link in self.distiller.links:
+                suffix = "" if link.passes == everywhere else f"_{'+'.join(sorted(link.passes))}"
+                for parameter in self.distiller.adapter(link).parameters():
+                    yield (
+                        f"adapters{suffix}",
+                        settings.learning_rate_adapters,
+                        link.passes,
+                        parameter,
+                    )
 
 
 def split_weights(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Split a Student's state dict into the network's and the adapters'."""
-    network, adapters = (
-        {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-        for prefix in ("network.", "layer_loss.")
-    )
-    return network, adapters
+    """Split a Student's state dict into the network's, and the rest under their full names."""
+    network = {k.removeprefix("network."): v for k, v in state.items() if k.startswith("network.")}
+    return network, {key: v for key, v in state.items() if not key.startswith("network.")}

@@ -5,13 +5,15 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 
 from mattekd.console import ProgressBar
 from mattekd.dataset.loader import Batch, to_device
+from mattekd.distill.codebook import write_codebook
 from mattekd.errors import MattekdError, listing
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.training.job import Job
-from mattekd.training.learner import Outcome
+from mattekd.training.learner import Moment, Outcome
 from mattekd.training.logs import Logs
 from mattekd.training.monitor import Monitor
 from mattekd.training.passes import Pass
@@ -65,6 +67,8 @@ class Trainer:
                 *(state.progress.step, self._stopper.reason),
             )
             return False
+        if settings.trains_codebook:
+            self._write_codebook()
         log.info("Finished at step %d. Weights are in %s.", state.progress.step, self._folder.path)
         return True
 
@@ -80,10 +84,16 @@ class Trainer:
         outcomes, logged = {}, {}
         with self._monitor.timing("iteration"):
             for slot, current in zip(self._plan.slots, self._plan.passes(progress), strict=True):
-                pictured = due(settings.log_train_images_interval, len(slot))
-                outcomes[current] = self._step(current, pictured and job.cluster.rank == 0)
+                moment = Moment(
+                    progress.iterations,
+                    self._state.horizon,
+                    logged=due(settings.log_train_loss_interval, len(slot)),
+                    pictured=due(settings.log_train_images_interval, len(slot))
+                    and job.cluster.rank == 0,
+                )
+                outcomes[current] = self._step(current, moment)
                 self._logs.images(progress.step, outcomes[current].images)
-                if due(settings.log_train_loss_interval, len(slot)):
+                if moment.logged:
                     logged[current] = outcomes[current]
         self._monitor.count(outcomes)
         if logged:
@@ -95,11 +105,11 @@ class Trainer:
             self._logs.scalars(progress.step, scalars)
         self._bar.update()
 
-    def _step(self, current: Pass, with_images: bool) -> Outcome:
+    def _step(self, current: Pass, moment: Moment) -> Outcome:
         learner = self._job.learner
         curable = learner.engine.loss_scale.can_fall
         batches = (self._next_batch(current) for _ in range(self._plan.accumulation))
-        outcome = learner.step(current, batches, with_images)
+        outcome = learner.step(current, batches, moment)
         if not outcome.skipped:
             self._skips_in_a_row[current.name] = 0
             return outcome
@@ -155,6 +165,14 @@ class Trainer:
 
     def _save(self, epoch: int) -> None:
         self._folder.save(self._checkpoint(), self._state.progress.step, epoch)
+
+    def _write_codebook(self) -> None:
+        path = Path(self._settings.codebook).expanduser()
+        vectors = self._job.learner.engine.weights()["codebook.vectors"]
+        with self._job.cluster.together("writing --codebook"):
+            if self._job.cluster.leads_node:
+                write_codebook(path, vectors)
+        log.info("The codebook is in %s.", path)
 
     def _checkpoint(self) -> Checkpoint:
         job, state, engine = self._job, self._state, self._job.learner.engine

@@ -11,6 +11,7 @@ from mattekd import evaluation
 from mattekd.dataset.loader import Batch, to_device
 from mattekd.dataset.sampling import Crop, Draw, Request
 from mattekd.model import Prediction
+from mattekd.model.parts import Call
 from mattekd.training.job import Job
 from mattekd.training.passes import MattingPass
 
@@ -27,7 +28,10 @@ class Validation(NamedTuple):
 def validate(job: Job, interrupted: Callable[[], bool]) -> Validation | None:
     """Return the means over all samples, or None if `interrupted`, which all ranks ask together."""
     settings, cluster, samples = job.settings, job.cluster, job.plan.sets["valid"]
-    current = MattingPass("valid", 1, settings.downsample_ratio if settings.train_hr else 1)
+    refined = "hr" in job.plan.sets
+    frames = settings.seq_length_hr if refined else settings.seq_length_lr
+    call = Call.matting(settings.downsample_ratio if refined else 1)
+    current = MattingPass("valid", 1, frames, call)
     # ZeRO 3 needs as many calls on every rank, so the last round is filled up and not counted.
     rounds = math.ceil(len(samples) / cluster.world_size)
     indices = range(cluster.rank, rounds * cluster.world_size, cluster.world_size)
@@ -42,7 +46,7 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> Validation | None:
             return None
         cluster.watchdog.note("validating")
         batch = to_device(loaded, cluster.device)
-        prediction = job.learner.predict(current.source(batch), current.downsample_ratio)
+        prediction = job.learner.predict(current.source(batch), call)
         if index < len(samples):
             rows.append(_score(current, prediction, batch))
         if index in pictured:

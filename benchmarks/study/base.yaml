@@ -1,0 +1,20 @@
+# What every set-up of the study shares.
+version: 1
+model_variant: bimobilenet
+backbone_weights: none
+dataset: imagematte
+passes: matting
+resolution_lr: 96
+seq_length_lr: 2
+batch_size_per_gpu: 4
+num_workers: 0
+learning_rate_backbone: 1e-3
+learning_rate_aspp: 1e-3
+learning_rate_decoder: 1e-3
+lr_schedule: cosine
+epoch_end: 100000
+checkpoint_save_interval: 100
+keep_checkpoints: 1
+log_train_images_interval: 100000
+disable_progress_bar: true
+resume: auto

@@ -1,0 +1,96 @@
+"""Pictures and videos with no labels."""
+
+from pathlib import Path
+
+import numpy as np
+
+from mattekd.dataset.augmenter import (
+    PERSON_SCALE,
+    SCENE_SCALE,
+    STILL_CHANCES,
+    VIDEO_CHANCES,
+    Augmenter,
+)
+from mattekd.dataset.frames import Frame, open_frames
+from mattekd.dataset.index import Clips, Strings, media_under
+from mattekd.dataset.sampling import Crop, Rng, Sample
+from mattekd.dataset.video import VIDEO_SUFFIXES, VideoFrame, open_video
+from mattekd.errors import MattekdError
+
+_PASTE_CHANCE = 0.5
+
+
+class Footage:
+    """All pictures and videos under a folder, cut into pieces of `frames` frames."""
+
+    def __init__(self, root: Path, frames: int) -> None:
+        names = media_under(root, VIDEO_SUFFIXES)
+        if not names:
+            raise MattekdError(f"{root} holds no pictures or videos.")
+        self._root, self._names, self._frames = root, Strings(names), frames
+        self._lengths = np.array([self._video_length(root / name) for name in names])
+        self._ends = np.cumsum(np.maximum(-(-self._lengths // frames), 1))
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def frames(self, piece: int, offsets: np.ndarray) -> list[Frame]:
+        file = int(np.searchsorted(self._ends, piece, side="right"))
+        path, length = self._root / self._names[file], self._lengths[file]
+        if not length:
+            return [path] * len(offsets)
+        first = (piece - (self._ends[file - 1] if file else 0)) * self._frames
+        # Backwards from the end, since wrapping round would show the teacher a cut.
+        phases = (first + offsets) % (2 * length)
+        return [VideoFrame(path, int(n)) for n in np.minimum(phases, 2 * length - 1 - phases)]
+
+    @staticmethod
+    def _video_length(path: Path) -> int:
+        """Return 0 for a picture."""
+        if not path.name.lower().endswith(VIDEO_SUFFIXES):
+            return 0
+        with open_video(path) as video:
+            return max(len(video), 1)
+
+
+class UnlabeledSet:
+    """Samples of `img`; and, to cut its people out and paste them, `scene` and the flag `paste`."""
+
+    def __init__(
+        self, footage: Footage, backgrounds: list[Clips] | None, size: int, frames: int
+    ) -> None:
+        """With an empty list, scenes come from the footage itself. With None, there are none."""
+        self.size, self._footage, self._backgrounds = size, footage, backgrounds
+        self._moving = Augmenter(VIDEO_CHANCES, size, frames)
+        self._still = Augmenter(STILL_CHANCES, size, frames)
+
+    @property
+    def has_backgrounds(self) -> bool:
+        return bool(self._backgrounds)
+
+    def __len__(self) -> int:
+        return len(self._footage)
+
+    def describe(self, index: int) -> str:
+        return str(self._footage.frames(index, np.zeros(1, dtype=int))[0])
+
+    def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
+        frames = self._footage.frames(index, self._moving.offsets(rng))
+        augmenter = self._still if isinstance(frames[0], Path) else self._moving
+        paste = self._backgrounds is not None and rng.random() < _PASTE_CHANCE
+        person, backdrop = augmenter.tracks(rng)
+        scale = PERSON_SCALE if paste else SCENE_SCALE
+        (img,) = augmenter.place(rng, [open_frames(frames, "RGB")], person, scale, crop, roam=True)
+        scene = np.zeros_like(img)
+        if paste:
+            source = open_frames(self._scene(rng, augmenter), "RGB")
+            (scene,) = augmenter.place(rng, [source], backdrop, SCENE_SCALE, crop)
+        augmenter.change_pixels(rng, img, None, scene)
+        if self._backgrounds is None:
+            return {"img": img}
+        return {"img": img, "scene": scene, "paste": np.full((1, 1, 1, 1), 255 * paste, np.uint8)}
+
+    def _scene(self, rng: Rng, augmenter: Augmenter) -> list[Frame]:
+        if self._backgrounds:
+            return augmenter.draw_scene(rng, self._backgrounds)
+        return self._footage.frames(int(rng.integers(len(self))), augmenter.offsets(rng))

@@ -1,0 +1,105 @@
+"""Decoding frames of video files, through PyAV."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mattekd.dataset.images import Channels, Size
+from mattekd.errors import MattekdError, first_line, require
+
+VIDEO_SUFFIXES = (
+    *(".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".mpg", ".mpeg"),
+    *(".mts", ".m2ts", ".ts", ".wmv", ".flv", ".ogv", ".mxf", ".3gp"),
+)
+_SECONDS_WORTH_A_SEEK = 2
+
+
+class VideoFrame(NamedTuple):
+    """The picture that a video shows after `number` periods of its mean frame rate."""
+
+    path: Path
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.path} (frame {self.number})"
+
+
+class Video:
+    """The main picture stream of an open file."""
+
+    def __init__(self, path: Path, container: Any) -> None:
+        self.path, self.container = path, container
+        streams = [
+            s for s in container.streams.video if not s.disposition & s.disposition.attached_pic
+        ]
+        if not streams:
+            raise MattekdError(f"{path} has no moving picture.")
+        self.stream = streams[0]
+        self.rate: Fraction = self.stream.average_rate or self.stream.guessed_rate or Fraction(25)
+        self._start = (self.stream.start_time or 0) * self.stream.time_base
+
+    def __len__(self) -> int:
+        """Return the number of frames, from the header where it tells."""
+        if self.stream.frames:
+            return self.stream.frames
+        return sum(packet.size > 0 for packet in self.container.demux(self.stream))
+
+    def frames_at(self, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
+        """Yield each number with its decoded frame, in rising order. Past the end, the last."""
+        shown = upcoming = None
+        frames: Iterator[Any] = iter(())
+        for number in sorted(set(numbers)):
+            time = self._start + (number + Fraction(1, 2)) / self.rate
+            if shown is None or (upcoming and time - upcoming.time > _SECONDS_WORTH_A_SEEK):
+                frames = self._decode_from(time)
+                shown, upcoming = next(frames), next(frames, None)
+            while upcoming is not None and upcoming.time <= time:
+                shown, upcoming = upcoming, next(frames, None)
+            yield number, shown
+
+    def upright_size(self, frame: Any) -> Size:
+        """Return the size at which a player shows a frame."""
+        size = round(frame.width * (self.stream.sample_aspect_ratio or 1)), frame.height
+        return size[::-1] if frame.rotation % 180 else size
+
+    def _decode_from(self, time: Fraction) -> Iterator[Any]:
+        # A container with no index may land after the time, so go back until one does not.
+        for margin in itertools.chain([0], (4**power for power in itertools.count())):
+            target = time - margin
+            self.container.seek(int(max(target, 0) / self.stream.time_base), stream=self.stream)
+            frames = self.container.decode(self.stream)
+            first = next(frames, None)
+            if first is not None and first.time is None:
+                raise MattekdError(f"{self.path} has no time stamps. Put it in an MP4 or MKV.")
+            if first is not None and (first.time <= time or target <= 0):
+                return itertools.chain([first], frames)
+            if target <= 0:
+                break
+        raise MattekdError(f"Cannot read {self.path}: no frame decodes.")
+
+
+@contextmanager
+def open_video(path: Path) -> Iterator[Video]:
+    av = require("av", "video")
+    try:
+        # As a local file only: FFmpeg reads a name with a colon as a protocol, and follows lists.
+        options = {"protocol_whitelist": "file"}
+        with av.open(f"file:{path}", options=options, metadata_errors="ignore") as container:
+            yield Video(path, container)
+    except av.FFmpegError as error:
+        raise MattekdError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from error
+
+
+def to_pixels(frame: Any, channels: Channels, scale: float = 1) -> np.ndarray:
+    """Return a decoded frame upright as (H, W, C) uint8, shrunk by `scale`."""
+    width, height = (max(round(side * scale), 1) for side in (frame.width, frame.height))
+    pixel_format = {"RGB": "rgb24", "L": "gray"}[channels]
+    pixels = frame.to_ndarray(
+        width=width, height=height, format=pixel_format, interpolation="AREA", threads=1
+    )
+    return np.atleast_3d(np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90))))

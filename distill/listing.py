@@ -1,0 +1,40 @@
+"""`mattekd taps`: a table of a network's taps."""
+
+from pathlib import Path
+
+from torch import nn
+
+from mattekd.distill.foundation import Foundation, fetch_foundation, is_foundation
+from mattekd.distill.pairs import matches
+from mattekd.distill.taps import survey
+from mattekd.errors import MattekdError, suggestion
+from mattekd.model import MattingNetwork, load_network
+from mattekd.model.network import VARIANTS
+
+
+def list_taps(source: str, pattern: str, resolution: int) -> str:
+    if not 16 <= resolution <= 2048:
+        raise MattekdError(f"--resolution must be 16 to 2048, not {resolution}.")
+    network = _network(source)
+    kinds = {path: type(module).__name__.lstrip("_") for path, module in network.named_modules()}
+    rows = [
+        (name, kinds.get(name, ""), " × ".join(map(str, tap.shape)))
+        for name, tap in survey(network, resolution).items()
+        if matches(name, pattern)
+    ]
+    if not rows:
+        raise MattekdError(f"No tap of {source} matches '{pattern}'.")
+    rows.insert(0, ("tap", "module", "C × H × W"))
+    names, modules = (max(len(row[column]) for row in rows) for column in (0, 1))
+    return "\n".join(f"{name:{names}}  {kind:{modules}}  {shape}" for name, kind, shape in rows)
+
+
+def _network(source: str) -> nn.Module:
+    path = Path(source).expanduser()
+    if source in VARIANTS:
+        return MattingNetwork(source)
+    if is_foundation(path) or (not path.exists() and "dinov2" in source.lower()):
+        return Foundation(fetch_foundation(source))
+    if not path.exists():
+        raise MattekdError(f"{source} is not a file or a variant.{suggestion(source, VARIANTS)}")
+    return load_network(path)

@@ -1,0 +1,51 @@
+"""Looking at distillation: how alike a pair's features are, and pictures of both sides."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_PLACES = 2048
+_TILE = 96
+_PICTURED_PAIRS = 16
+
+
+@torch.no_grad()
+def similarity(student: Tensor, teacher: Tensor) -> Tensor:
+    """Return the linear CKA (Kornblith et al., 2019) of two clips of one size, from 0 to 1.
+
+    It needs no adapter, so it shows what the student itself has learned.
+    """
+
+    def centred(clips: Tensor) -> Tensor:
+        rows = clips.movedim(2, -1).flatten(0, -2)
+        rows = rows[:: math.ceil(len(rows) / _PLACES) | 1].float()  # Odd, to visit every column.
+        rows = rows - rows.mean(0)
+        return rows / rows.norm().clamp(min=1e-12)
+
+    with torch.autocast(student.device.type, enabled=False):
+        x, y = centred(student), centred(teacher)
+        return (x.T @ y).square().sum() / ((x.T @ x).norm() * (y.T @ y).norm()).clamp(min=1e-12)
+
+
+@torch.no_grad()
+def side_by_side(pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """Return (2, pairs, 1, h, w): students above teachers, as first principal components."""
+    columns = []
+    for pair in pairs[:: math.ceil(len(pairs) / _PICTURED_PAIRS)]:
+        with torch.autocast(pair[0].device.type, enabled=False):
+            ours, theirs = (_main_component(clips[0, -1].float()) for clips in pair)
+        ours = torch.where((ours * theirs).sum() < 0, -ours, ours)  # Its sign is arbitrary.
+        columns.append((0.5 + torch.cat([ours, theirs]) / 4).clamp(0, 1))
+    return torch.stack(columns, dim=1)
+
+
+def _main_component(frame: Tensor) -> Tensor:
+    centred = frame.flatten(1) - frame.flatten(1).mean(1, keepdim=True)
+    component = centred[centred.square().sum(1).argmax()]
+    for _ in range(8):  # Power iteration, which unlike an SVD survives a NaN.
+        component = F.normalize(centred @ component @ centred, dim=0)
+    picture = (component * len(component) ** 0.5).view(1, 1, *frame.shape[1:])
+    return F.interpolate(picture, (_TILE, _TILE))
