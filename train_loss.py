@@ -3,6 +3,8 @@
 They are computed in fp32 or better, whatever the precision of their arguments.
 """
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -70,26 +72,34 @@ def _coherence(error: Tensor) -> Tensor:
 
 
 def _laplacian(image: Tensor, levels: int) -> Tensor:
-    total = image.new_zeros(())
+    # Frames as channels: a depthwise convolution is fast, and is never lowered to TF32.
+    image = image.flatten(0, 1)[None]
+    terms = [image.new_zeros(())]
     for level in range(levels):
         height, width = (side - side % 2 for side in image.shape[-2:])
         if min(height, width) < 4:
             break
-        image = image[..., :height, :width]
+        if image.shape[-2:] != (height, width):
+            image = image[..., :height, :width]
         down = _blur(image, stride=2)
-        spread = torch.zeros_like(image)
-        spread[..., ::2, ::2] = 4 * down
-        total = total + 2**level * (image - _blur(spread, stride=1)).abs().mean()
+        spread = F.pad(down[..., None, :, None], (0, 1, 0, 0, 0, 1)).view(image.shape)
+        detail = image.sub(_blur(spread, stride=1), alpha=4)
+        terms.append(detail.abs().mean() * (2**level / levels))
         image = down
-    return total / levels
+    return torch.stack(terms).sum()
 
 
 def _blur(image: Tensor, stride: int) -> Tensor:
-    """Apply the 5x5 binomial filter, which is four 2x2 means in a row.
+    channels = image.shape[1]
+    kernel = _binomial_filter(image.device, image.dtype).expand(channels, 1, 5, 5)
+    with torch.autocast(image.device.type, enabled=False):
+        return F.conv2d(
+            F.pad(image, (2,) * 4, mode="reflect"), kernel, None, stride, 0, 1, channels
+        )
 
-    Unlike a convolution, pooling is never lowered to 16 bits by autocast or to TF32 by cuDNN.
-    """
-    image = F.pad(image, (2, 2, 2, 2), mode="reflect")
-    for step in (1, 1, 1, stride):
-        image = F.avg_pool2d(image, 2, stride=step)
-    return image
+
+@cache
+@torch.inference_mode(False)
+def _binomial_filter(device: torch.device, dtype: torch.dtype) -> Tensor:
+    row = torch.tensor([1, 4, 6, 4, 1], device=device, dtype=dtype) / 16
+    return row.outer(row)

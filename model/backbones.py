@@ -8,8 +8,9 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from mattekd.model.layers import BinaryConv2d, Shift, Sign
-from mattekd.model.ops import halve, normalize
+from mattekd.model.binary import JoinBranches
+from mattekd.model.layers import BinaryConv2d, PReLU, Shift, Sign
+from mattekd.model.ops import halve, normalize, split_channels
 
 
 class Backbone(nn.Module, ABC):
@@ -75,6 +76,10 @@ class ResNet50(Backbone):
         return [f1, f2, f3, self.layer4(self.layer3(f3))]
 
 
+def _activation(channels: int) -> tuple[Shift, PReLU, Shift]:
+    return Shift(channels, inplace=True), PReLU(channels), Shift(channels, inplace=True)
+
+
 class _BinaryBlock(nn.Module):
     """A binary 3x3 and binary 1x1 branches, each with a shortcut. Names are the published keys."""
 
@@ -85,7 +90,7 @@ class _BinaryBlock(nn.Module):
         self.move11 = Shift(inputs)
         self.binary_3x3 = BinaryConv2d(inputs, inputs, 3, stride)
         self.bn1 = nn.BatchNorm2d(inputs)
-        self.move12, self.prelu1, self.move13 = Shift(inputs), nn.PReLU(inputs), Shift(inputs)
+        self.move12, self.prelu1, self.move13 = _activation(inputs)
         self.move21 = Shift(inputs)
         width = min(inputs, outputs)
         self.branches = (
@@ -96,17 +101,17 @@ class _BinaryBlock(nn.Module):
         for conv, bn in self.branches:
             self.add_module(conv, BinaryConv2d(inputs, width, 1))
             self.add_module(bn, nn.BatchNorm2d(width))
-        self.move22, self.prelu2, self.move23 = Shift(outputs), nn.PReLU(outputs), Shift(outputs)
+        self.move22, self.prelu2, self.move23 = _activation(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        u = self.bn1(self.binary_3x3(self.sign(self.move11(x)))) + (halve(x) if self.strided else x)
+        u = self.bn1(self.binary_3x3(self.sign(self.move11(x))))
+        u += halve(x) if self.strided else x
         u = self.move13(self.prelu1(self.move12(u)))
         v = self.sign(self.move21(u))
         if self.narrows:
-            first, second = u.chunk(2, dim=1)
-            u = (first + second) / 2
-        branches = [getattr(self, bn)(getattr(self, conv)(v)) + u for conv, bn in self.branches]
-        joined = torch.cat(branches, dim=1) if len(branches) > 1 else branches[0]
+            u = torch.lerp(*split_channels(u), 0.5)
+        branches = [getattr(self, bn)(getattr(self, conv)(v)).add_(u) for conv, bn in self.branches]
+        joined = JoinBranches.apply(*branches) if len(branches) > 1 else branches[0]
         return self.move23(self.prelu2(self.move22(joined)))
 
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from mattekd.model.gru import ConvGRU, gated
 from mattekd.model.layers import bconv, binary_unit, float_unit
-from mattekd.model.ops import at_least_fp32, halve, rescale, resize
+from mattekd.model.ops import at_least_fp32, halve, join_channels, rescale, resize
 
 HIDDEN_CHANNELS = 16
 
@@ -22,7 +21,10 @@ def edge_mask(coarse_pha: Tensor) -> Tensor:
 
 def _upsample_and_join(x: Tensor, *skips: Tensor) -> Tensor:
     height, width = skips[0].shape[-2:]
-    return torch.cat([rescale(x, 2)[..., :height, :width], *skips], dim=1)
+    x = rescale(x, 2)
+    if x.shape[-2:] != (height, width):  # Even a slice that cuts nothing copies its gradient.
+        x = x[..., :height, :width]
+    return join_channels(x, *skips)
 
 
 def _fit(mask: Tensor | None, x: Tensor) -> Tensor | None:

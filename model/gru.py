@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor, nn
 
-from mattekd.model.layers import Shift, bconv
+from mattekd.model.layers import Shift, bconv, binarising_once
+from mattekd.model.ops import join_channels, join_frames, split_channels, split_frames
 
 
 def gated(wide: nn.Module, narrow: nn.Module | None, x: Tensor, mask: Tensor | None) -> Tensor:
     """Apply the 3x3 branch where the mask is set, plus the 1x1 branch if there is one."""
-    return wide(x) if narrow is None else wide(x) * mask + narrow(x)
+    if narrow is None or mask is None:
+        return wide(x)
+    return torch.addcmul(narrow(x), wide(x), mask)
 
 
 class ConvGRU(nn.Module):
@@ -20,7 +23,7 @@ class ConvGRU(nn.Module):
         def gate(outputs: int, kernel: int, activation: nn.Module) -> nn.Sequential:
             if not binary:
                 return nn.Sequential(nn.Conv2d(channels, outputs, kernel, padding=1), activation)
-            shift = [Shift(outputs)] if masked else []
+            shift = [Shift(outputs, inplace=True)] if masked else []
             return nn.Sequential(*bconv(channels, outputs, kernel, bias=True), *shift, activation)
 
         self.ih = gate(channels, 3, nn.Sigmoid())
@@ -32,14 +35,15 @@ class ConvGRU(nn.Module):
         self, x: Tensor, state: Tensor | None, frames: int, mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Take x (B·T, C, H, W) and mask (B·T, 1, H, W); return the output and the last state."""
-        bypass, recurrent = x.chunk(2, dim=1)
-        inputs = recurrent.unflatten(0, (-1, frames)).unbind(1)
-        masks = [None] * frames if mask is None else mask.unflatten(0, (-1, frames)).unbind(1)
+        bypass, recurrent = split_channels(x)
+        inputs = split_frames(recurrent, frames)
+        masks = [None] * frames if mask is None else split_frames(mask, frames)
         h = torch.zeros_like(inputs[0]) if state is None else state.to(x.dtype).expand_as(inputs[0])
         outputs = []
-        for frame, frame_mask in zip(inputs, masks, strict=True):
-            r, z = gated(self.ih, self.ih_1x1, torch.cat([frame, h], 1), frame_mask).chunk(2, dim=1)
-            candidate = gated(self.hh, self.hh_1x1, torch.cat([frame, r * h], 1), frame_mask)
-            h = (1 - z) * h + z * candidate
-            outputs.append(h)
-        return torch.cat([bypass, torch.stack(outputs, dim=1).flatten(0, 1)], dim=1), h
+        with binarising_once(self):
+            for frame, edges in zip(inputs, masks, strict=True):
+                r, z = split_channels(gated(self.ih, self.ih_1x1, join_channels(frame, h), edges))
+                candidate = gated(self.hh, self.hh_1x1, join_channels(frame, r * h), edges)
+                h = h.to(z.dtype).lerp(candidate, z)
+                outputs.append(h)
+        return join_channels(bypass, join_frames(outputs)), h

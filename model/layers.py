@@ -1,36 +1,29 @@
 """Basic layers: the float unit, and the 1-bit layers of BiMatting (Qin et al., 2023)."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mattekd.model.ops import at_least_fp32
+from mattekd.model.binary import BinariseWeight, ConvolveSigns, PReLUOnCPU, SignWithCodes, centre
+
+
+def _needs_gradient(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
 
 
 class Shift(nn.Module):
     """Adds a learned bias to each channel."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, inplace: bool = False) -> None:
         super().__init__()
         self.bias = nn.Parameter(torch.zeros(1, channels, 1, 1))
+        self.inplace = inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.bias
-
-
-class _StraightThroughSign(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        if ctx.needs_input_grad[0]:
-            ctx.save_for_backward(x.abs() <= 1)
-        return x.sign()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (passes,) = ctx.saved_tensors
-        return gradient * passes
+        return x.add_(self.bias) if self.inplace else x + self.bias
 
 
 class Sign(nn.Module):
@@ -40,13 +33,21 @@ class Sign(nn.Module):
     """If not, this is the clamp whose gradient the sign borrows."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _StraightThroughSign.apply(x) if self.binary else F.hardtanh(x)
+        if not self.binary:
+            return F.hardtanh(x)
+        if not _needs_gradient(x):
+            return x.sign()
+        signs, codes = SignWithCodes.apply(x)
+        # On the tensor, so that both stay ordinary modules, which hooks and ZeRO 3 can wrap.
+        signs.sign_codes = codes
+        return signs
 
 
-def centre(weight: Tensor) -> Tensor:
-    """Subtract each output channel's mean. A binary weight's bit is the sign of the result."""
-    weight = at_least_fp32(weight)
-    return weight - weight.mean(dim=(1, 2, 3), keepdim=True)
+class PReLU(nn.PReLU):
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and _needs_gradient(x):
+            return PReLUOnCPU.apply(x, self.weight)
+        return super().forward(x)
 
 
 class BinaryConv2d(nn.Conv2d):
@@ -61,19 +62,35 @@ class BinaryConv2d(nn.Conv2d):
         super().__init__(inputs, outputs, kernel, stride, padding=kernel // 2, bias=bias)
         # Nothing reads it, but published checkpoints have the key.
         self.channel_threshold = nn.Parameter(torch.zeros(1, inputs, 1, 1), requires_grad=False)
+        self.kept_weight: list[Tensor] | None = None
 
     def binary_weight(self) -> Tensor:
-        """Return the forward weight, whose gradient reaches the centred weight unscaled."""
-        centred = centre(self.weight)
-        if not self.binary:
-            return centred.to(self.weight.dtype)
-        scale = centred.abs().mean(dim=(1, 2, 3), keepdim=True)
-        clipped = centred.clamp(-1, 1)
-        binary = (scale * centred.sign()).detach() + (clipped - clipped.detach())
-        return binary.to(self.weight.dtype)
+        """Return the weight that the convolution uses."""
+        if self.binary:
+            return BinariseWeight.apply(self.weight)
+        return centre(self.weight).to(self.weight.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._conv_forward(x, self.binary_weight(), self.bias)
+        kept = [] if self.kept_weight is None else self.kept_weight
+        if not kept:  # Not earlier: under ZeRO 3 the weight is whole only within this call.
+            kept.append(self.binary_weight())
+        codes = getattr(x, "sign_codes", None)
+        if codes is None:
+            return self._conv_forward(x, kept[0], self.bias)
+        return ConvolveSigns.apply(x, codes, kept[0], self.bias, self.stride[0])
+
+
+@contextmanager
+def binarising_once(module: nn.Module) -> Iterator[None]:
+    """Let a module's binary convolutions keep their weights from call to call within the block."""
+    convolutions = [each for each in module.modules() if isinstance(each, BinaryConv2d)]
+    for convolution in convolutions:
+        convolution.kept_weight = []
+    try:
+        yield
+    finally:
+        for convolution in convolutions:
+            convolution.kept_weight = None
 
 
 def bconv(inputs: int, outputs: int, kernel: int, bias: bool = False) -> list[nn.Module]:
@@ -83,7 +100,7 @@ def bconv(inputs: int, outputs: int, kernel: int, bias: bool = False) -> list[nn
 
 def binary_unit(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:
     """Return the binary counterpart of `float_unit`."""
-    tail = [nn.BatchNorm2d(outputs), Shift(outputs), nn.PReLU(outputs)]
+    tail = [nn.BatchNorm2d(outputs), Shift(outputs, inplace=True), PReLU(outputs)]
     return [*bconv(inputs, outputs, kernel), *tail]
 
 

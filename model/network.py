@@ -13,7 +13,7 @@ from mattekd.model.aspp import ASPP
 from mattekd.model.backbones import Backbone, BiMobileNet, MobileNetV3, ResNet50
 from mattekd.model.decoder import HIDDEN_CHANNELS, Decoder
 from mattekd.model.layers import BinaryConv2d, Sign
-from mattekd.model.ops import rescale, resize
+from mattekd.model.ops import channels_last, rescale, resize
 from mattekd.model.pretrained import load_backbone
 from mattekd.model.refiners import DeepGuidedFilter, FastGuidedFilter
 
@@ -60,7 +60,7 @@ def _projection(outputs: int) -> nn.Sequential:
 
 
 def _foreground_and_alpha(output: Tensor, src: Tensor) -> tuple[Tensor, Tensor]:
-    residual, alpha = output.to(src.dtype).split([3, 1], dim=1)
+    residual, alpha = output.to(src.dtype).contiguous().split([3, 1], dim=1)
     return (residual + src).clamp(0, 1), alpha.clamp(0, 1)
 
 
@@ -144,7 +144,7 @@ class MattingNetwork(nn.Module):
         full = src.flatten(0, -4)
         base = full if downsample_ratio == 1 else rescale(full, downsample_ratio)
         # A 16-bit network may be given fp32 frames, which the refiner and the residual then keep.
-        image = base.to(next(self.project_mat.parameters()).dtype)
+        image = channels_last(base.to(next(self.project_mat.parameters()).dtype))
 
         *skips, deepest = self.backbone(image)
         features = [*skips, self.aspp(deepest)]

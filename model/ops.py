@@ -1,4 +1,8 @@
-"""Tensor helpers that the network's parts share."""
+"""Tensor helpers that the network's parts share.
+
+Activations are (N, C, H, W) with the channels last in memory, where convolutions are fastest.
+Splitting and joining go through that order, or torch would transpose them and their gradients.
+"""
 
 from collections.abc import Sequence
 
@@ -8,6 +12,29 @@ from torch import Tensor
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def split_channels(x: Tensor) -> list[Tensor]:
+    """Return the two halves."""
+    return [half.movedim(-1, 1) for half in x.movedim(1, -1).chunk(2, dim=-1)]
+
+
+def join_channels(*parts: Tensor) -> Tensor:
+    return torch.cat([part.movedim(1, -1) for part in parts], dim=-1).movedim(-1, 1)
+
+
+def split_frames(x: Tensor, frames: int) -> list[Tensor]:
+    """Turn (B·T, C, H, W) into T of (B, C, H, W)."""
+    by_frame = x.movedim(1, -1).unflatten(0, (-1, frames)).unbind(1)
+    return [frame.movedim(-1, 1) for frame in by_frame]
+
+
+def join_frames(frames: Sequence[Tensor]) -> Tensor:
+    return torch.stack([frame.movedim(1, -1) for frame in frames], 1).flatten(0, 1).movedim(-1, 1)
 
 
 def resize(x: Tensor, size: Sequence[int]) -> Tensor:
@@ -31,7 +58,7 @@ def normalize(rgb: Tensor) -> Tensor:
     """Standardise (N, 3, H, W) by ImageNet's statistics."""
     # Scalars, since a buffer would be rounded by .half() and a new tensor copied on every call.
     channels = zip(rgb.split(1, dim=1), _IMAGENET_MEAN, _IMAGENET_STD, strict=True)
-    return torch.cat([(channel - mean) / std for channel, mean, std in channels], dim=1)
+    return join_channels(*((channel - mean) / std for channel, mean, std in channels))
 
 
 def at_least_fp32(x: Tensor) -> Tensor:

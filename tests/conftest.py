@@ -31,7 +31,7 @@ from mattekd.training.cluster import Cluster
 from mattekd.training.flags import parse_flags
 from mattekd.training.job import build_job
 from mattekd.training.launch import read_launch
-from tests import processes
+from tests import processes, videos
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -74,6 +74,28 @@ def teacher(tmp_path_factory):
     path = tmp_path_factory.mktemp("teacher") / "teacher.pth"
     write_weights(path, network.state_dict())
     return path
+
+
+@pytest.fixture(scope="session")
+def dinov2(tmp_path_factory):
+    """The folder of a small DINOv2 with random weights."""
+    import transformers
+
+    torch.manual_seed(2)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "patch_size": 14}
+    folder = tmp_path_factory.mktemp("dinov2")
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def footage(data, tmp_path_factory):
+    """A video of ten frames, and four pictures in a subfolder."""
+    root = tmp_path_factory.mktemp("footage")
+    videos.write_video(root / "clip.mp4", videos.counting_frames(10))
+    shutil.copytree(data / "SuperviselyPersonDataset/img", root / "trip/day 1")
+    (root / "trip/again").symlink_to(root)
+    return root
 
 
 @pytest.fixture

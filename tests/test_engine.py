@@ -39,7 +39,8 @@ def plain_loop(job, iterations, clipping=None):
             {"params": network.aspp.parameters(), "lr": 2e-4},
             {"params": [p for part in decoder for p in part.parameters()], "lr": 2e-4},
             {"params": network.refiner.parameters(), "lr": 2e-4},
-        ]
+        ],
+        fused=True,
     )
     for current, batches in steps(job, iterations):
         adam.zero_grad()

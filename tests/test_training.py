@@ -20,8 +20,8 @@ from mattekd.training.job import build_job
 from mattekd.training.launch import read_launch
 from mattekd.training.run_folder import RunFolder
 from mattekd.training.stopping import Stopper
-from mattekd.training.trainer import Trainer
 from mattekd.training.student import split_weights
+from mattekd.training.trainer import Trainer
 from mattekd.training.validation import validate
 from tests.jobs import changed, latest
 from tests.parity import published_shapes

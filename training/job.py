@@ -13,6 +13,7 @@ from mattekd.training.data import open_sets
 from mattekd.training.ds_config import EngineConfig, student_config, teacher_config
 from mattekd.training.engine import check_config
 from mattekd.training.learner import Learner
+from mattekd.training.memory import reuse_freed_memory
 from mattekd.training.networks import build_student, download_backbone
 from mattekd.training.passes import iteration_of
 from mattekd.training.plan import Plan
@@ -80,6 +81,8 @@ def build_job(
     _warn_of_surprises(settings, config, cluster)
 
     cluster.watchdog.note("starting DeepSpeed")
+    if not cluster.on_gpu:
+        reuse_freed_memory()
     learner = Learner(
         settings,
         cluster,

@@ -1,7 +1,5 @@
 """The training scalars: losses over all ranks, and the health of the run."""
 
-import resource
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,18 +8,12 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from mattekd.model.layers import BinaryConv2d, centre
+from mattekd.model.binary import centre
+from mattekd.model.layers import BinaryConv2d
 from mattekd.training.job import Job
 from mattekd.training.learner import Outcome
+from mattekd.training.memory import peak_memory
 from mattekd.training.passes import Pass
-
-
-def peak_memory(device: torch.device) -> float:
-    """Return this rank's peak in MiB: of tensors on a GPU, of the whole process on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**20
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
 
 
 class Monitor:

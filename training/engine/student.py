@@ -55,6 +55,7 @@ class Engine:
         self._adam = torch.optim.Adam(
             [{"name": g.name, "lr": g.rate, "params": list(g.parameters.values())} for g in groups],
             **config.adam,
+            fused=True,
         )
         self._engine = initialize(module, config, self._adam)
         self._engine.clip_fp32_gradients = lambda: None  # `_bare_step` has the norm, and clips.

@@ -1,0 +1,29 @@
+"""A rank's memory: its peak, and how fast a CPU rank gets it."""
+
+import ctypes
+import resource
+import sys
+from contextlib import suppress
+
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def peak_memory(device: torch.device) -> float:
+    """Return this rank's peak in MiB: of tensors on a GPU, of the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep what is freed, as torch does on a GPU.
+
+    By default each large tensor is mapped anew, and its page faults cost more than its arithmetic.
+    """
+    with suppress(AttributeError):  # Another C library.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
