@@ -46,10 +46,15 @@ def coarse_matting_loss(
     return matting_loss(coarse_fgr, coarse_pha, shrink(true_fgr), shrink(true_pha), lvl=1)["total"]
 
 
-def segmentation_loss(pred_seg: Tensor, true_seg: Tensor) -> Tensor:
-    """Return the mean binary cross-entropy of logits against a mask, both (B, T, 1, H, W)."""
+def segmentation_loss(pred_seg: Tensor, true_seg: Tensor, counted: Tensor | None = None) -> Tensor:
+    """Return the mean binary cross-entropy of logits against a mask, all (B, T, 1, H, W).
+
+    Pixels where `counted` is false add nothing, but still count in the mean's divisor, so that the
+    loss does not depend on how a batch is spread over ranks.
+    """
     logits = _at_least_fp32(pred_seg)
-    return F.binary_cross_entropy_with_logits(logits, true_seg.to(logits.dtype))
+    weights = None if counted is None else counted.to(logits.dtype)
+    return F.binary_cross_entropy_with_logits(logits, true_seg.to(logits.dtype), weights)
 
 
 def _at_least_fp32(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from mattekd.dataset.frames import Frame, Source
 from mattekd.dataset.index import Clips
 from mattekd.dataset.sampling import SPEEDS, Crop, Rng, frame_offsets
 
-PERSON_SCALE, SCENE_SCALE = (0.5, 1), (1, 1.5)
+PERSON_SCALE, SCENE_SCALE, PICTURE_SCALE = (0.5, 1), (1, 1.5), (0.8, 1.25)
 Tracks = list[np.ndarray]
 """Motions to apply in turn, each the poses (T, 5) of a clip."""
 
@@ -75,7 +75,7 @@ class Augmenter:
         """Draw the frames of a background, from one of several equally likely kinds."""
         kind = backgrounds[int(rng.integers(len(backgrounds)))]
         scene = int(rng.integers(len(kind)))
-        return [*kind.frames(scene, rng.integers(kind.lengths[scene]) + self.offsets(rng))]
+        return kind.frames(scene, rng.integers(kind.lengths[scene]) + self.offsets(rng))
 
     def tracks(self, rng: Rng) -> tuple[Tracks, Tracks]:
         """Draw how the person and the scene move."""

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mattekd.dataset.images import Channels, Size, decoder, image_size
-from mattekd.dataset.video import VideoFrame, open_video, to_pixels
+from mattekd.dataset.images import Channels, Size, image_size, read_image, require_size
+from mattekd.dataset.video import VideoFrame, open_video
 
 Frame = Path | VideoFrame
 
@@ -23,8 +23,8 @@ def open_frames(frames: Sequence[Frame], channels: Channels, size: Size | None =
     """Prepare to decode frames, which must have the given size, or else the first one's."""
     if isinstance(first := frames[0], Path):
         size = size or image_size(first)
-        return Source(frames, size, decoder(channels, size))
+        return Source(frames, size, lambda path, scale: read_image(path, channels, size, scale))
     with open_video(first.path) as video:
         decoded = dict(video.frames_at(f.number for f in frames if isinstance(f, VideoFrame)))
-        size = video.upright_size(decoded[first.number])
-    return Source(frames, size, lambda f, scale: to_pixels(decoded[f.number], channels, scale))
+        require_size(first.path, found := video.upright_size(decoded[first.number]), size)
+    return Source(frames, found, lambda f, scale: video.pixels(decoded[f.number], channels, scale))

@@ -1,6 +1,7 @@
 """Decoding image files to 8-bit arrays (H, W, C)."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
@@ -12,7 +13,13 @@ from mattekd.errors import MattekdError, first_line
 
 Size = tuple[int, int]
 """Width and height, as Pillow and OpenCV order them."""
-Channels = Literal["RGB", "L"]
+Channels = Literal["RGB", "matte", "levels", "alpha", "labels"]
+"""Colour; a matte, however it is stored; one that is never a mask of 0 and 1; the alpha channel;
+or a mask's numbers as they are."""
+
+MOST_PIXELS = 120_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
+_GREY_TOLERANCE = 24
 
 
 def image_size(path: Path) -> Size:
@@ -21,44 +28,124 @@ def image_size(path: Path) -> Size:
         return _upright_size(image)
 
 
-def read_image(path: Path, channels: Channels, size: Size, scale: float = 1) -> np.ndarray:
+def read_image(
+    path: Path, channels: Channels, size: Size | None = None, scale: float = 1
+) -> np.ndarray:
     """Decode an image that must have this size, upright, at no less than `scale` times it."""
     with _opened(path) as image:
-        if (found := _upright_size(image)) != size:
-            raise MattekdError(
-                f"{path} is {found[0]}×{found[1]}, but the images that it goes with are "
-                f"{size[0]}×{size[1]}."
-            )
+        require_size(path, _upright_size(image), size)
         # JPEG can skip detail while decoding. A factor that left a remainder would shift the image.
         width, height = image.size
         factor = next(
             (f for f in (8, 4, 2) if f * scale <= 1 and width % f == 0 and height % f == 0), 1
         )
-        image.draft(channels, (width // factor, height // factor))
+        image.draft("RGB" if channels == "RGB" else "L", (width // factor, height // factor))
+        lossy = image.format in ("JPEG", "MPO")
         ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I"):  # Pillow would clip 16-bit values, not scale them.
-            image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-        return np.atleast_3d(
-            np.asarray(image if image.mode == channels else image.convert(channels))
+        match channels:
+            case "RGB":
+                pixels = _colour(image)
+            case "levels":
+                pixels = _levels(image)
+            case "matte":
+                pixels = _matte(image, lossy)
+            case "alpha":
+                pixels = _alpha(image)
+            case "labels":
+                pixels = _labels(image)
+        return np.atleast_3d(pixels)
+
+
+def require_size(name: object, found: Size, size: Size | None) -> None:
+    if size not in (None, found):
+        assert size is not None
+        raise MattekdError(
+            f"{name} is {found[0]}×{found[1]}, but the images that it goes with are "
+            f"{size[0]}×{size[1]}."
         )
 
 
-def decoder(channels: Channels, size: Size) -> Callable[[Path, float], np.ndarray]:
-    """Return `read_image` for the frames of one clip."""
-    return lambda path, scale: read_image(path, channels, size, scale)
+def _colour(image: Image.Image) -> np.ndarray:
+    if _is_deep(image):
+        image = Image.fromarray(_to_8_bits(image))
+    elif image.mode == "P":
+        image = image.convert("RGBA")
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _alpha(image: Image.Image) -> np.ndarray:
+    if not image.has_transparency_data:
+        raise ValueError("it has no alpha channel, and there is no pha/ folder beside it")
+    return np.asarray(image.convert("RGBA").getchannel("A"))
+
+
+def _levels(image: Image.Image) -> np.ndarray:
+    if _is_deep(image):
+        return _to_8_bits(image, mask_too=True)
+    if image.has_transparency_data and (alpha := _alpha(image)).min() < 255:
+        return alpha
+    if image.mode not in ("L", "1", "LA"):
+        colours = _colour(image)
+        if np.ptp(colours, axis=2).max() > _GREY_TOLERANCE:
+            if image.mode != "P":
+                raise ValueError("a matte must be grey, and this is in colour")
+            return (np.asarray(image) > 0) * np.uint8(255)  # Objects by number, as in DAVIS.
+    return np.asarray(image if image.mode == "L" else image.convert("L"))
+
+
+def _matte(image: Image.Image, lossy: bool) -> np.ndarray:
+    values = _levels(image)
+    # In a JPEG, a few ones are the noise of an empty frame; many are a mask.
+    ones = values.max() <= (2 if lossy else 1) and (not lossy or (values == 1).mean() > 0.02)
+    return (values > 0) * np.uint8(255) if ones else values
+
+
+def _labels(image: Image.Image) -> np.ndarray:
+    if image.mode in ("L", "P") or image.mode.startswith("I"):
+        return np.asarray(image)
+    colours = _colour(image)
+    if np.ptp(colours, axis=2).any():
+        raise ValueError("it has colours, where numbered labels need a grey or a palette image")
+    return colours[..., 0]
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _to_8_bits(image: Image.Image, mask_too: bool = False) -> np.ndarray:
+    """Scale values of 16 or 32 bits, which Pillow would clip."""
+    values = np.nan_to_num(np.asarray(image))
+    top = values.max()
+    if image.mode == "F":
+        white = 1 if top < 2 else 255
+    else:
+        white = top if top == 255 or (top == 1 and mask_too) else 65535
+    return (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
+    too_large = f"it has more than {MOST_PIXELS // 10**6} million pixels"
     try:
-        with Image.open(path) as image:
-            yield image
+        # Pillow's warnings are of its own size limit, and of metadata that we do not need.
+        with warnings.catch_warnings(action="ignore"):
+            Image.init()
+            known = [name for name in _FORMATS if name in Image.OPEN]
+            with Image.open(path, formats=known) as image:
+                if image.width * image.height > MOST_PIXELS:
+                    raise ValueError(too_large)
+                yield image
+    except Image.DecompressionBombError as error:
+        raise MattekdError(f"Cannot read {path}: {too_large}.") from error
     except Image.UnidentifiedImageError as error:
         raise MattekdError(f"Cannot read {path}: it is damaged, or is not an image.") from error
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise MattekdError(f"Cannot read {path}: {first_line(error)}.") from error
 
 
 def _upright_size(image: Image.Image) -> Size:
-    on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return (image.height, image.width) if on_its_side else image.size
+    # A PNG's own method would decode it all, in case its EXIF came last.
+    exif = Image.Image.getexif(image)
+    on_its_side = exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (image.height, image.width) if on_its_side and image.format != "TIFF" else image.size

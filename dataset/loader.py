@@ -1,6 +1,7 @@
 """One pool of worker processes that loads batches of every set."""
 
 import gc
+import logging
 import os
 import signal
 import threading
@@ -16,8 +17,14 @@ from torch.utils.data import DataLoader, Dataset
 from mattekd.dataset.sampling import Request, SampleSet, seeded
 from mattekd.errors import MattekdError
 
-Batch = dict[str, Tensor]
+log = logging.getLogger(__name__)
 
+Batch = dict[str, Tensor]
+_Loaded = tuple[Batch | None, int, list[str]]
+"""The batch, or None if it could not be filled; its number of samples; and what went wrong."""
+
+_TRIES = 8
+_FORGIVEN = 3
 _GROUP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
@@ -32,11 +39,20 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
 class Loader:
     """Loads requested batches ahead of their use, in order, one series at a time."""
 
-    def __init__(self, sets: Mapping[str, SampleSet], workers: int, pin: bool = False) -> None:
+    def __init__(
+        self,
+        sets: Mapping[str, SampleSet],
+        workers: int,
+        pin: bool = False,
+        most_unreadable: float = 0,
+    ) -> None:
+        """Unreadable samples are replaced, until they are more than this share of those taken."""
+        self._most_unreadable, self._taken, self._replaced = most_unreadable, 0, 0
+        self._reported: set[str] = set()
         # Workers are the parallelism, and OpenCV's thread pool does not survive a fork.
         cv2.setNumThreads(0)
         self._requests = _Requests()
-        self._pool: DataLoader[Batch | MattekdError] | None = DataLoader(
+        self._pool: DataLoader[_Loaded] | None = DataLoader(
             _Batches(sets),
             batch_size=None,
             sampler=self._requests,
@@ -58,10 +74,27 @@ class Loader:
             batches = iter(self._pool)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        for batch in batches:
-            if isinstance(batch, MattekdError):
-                raise batch
+        for batch, samples, problems in batches:
+            self._account(samples, problems, filled=batch is not None)
+            assert batch is not None
             yield batch
+
+    def _account(self, samples: int, problems: list[str], filled: bool) -> None:
+        self._taken += samples
+        self._replaced += len(problems)
+        if problems and not self._most_unreadable:
+            raise MattekdError(problems[0])
+        # Early in a run, one unlucky file would be a large share.
+        if problems and (
+            not filled or self._replaced > _FORGIVEN + self._most_unreadable * self._taken
+        ):
+            raise MattekdError(
+                f"{problems[-1]} That makes {self._replaced} unreadable samples in {self._taken}, "
+                "past --max-unreadable-share. `mattekd check-data` lists all bad files."
+            )
+        for problem in set(problems) - self._reported:
+            log.warning("%s Another sample takes its place.", problem)
+        self._reported.update(problems)
 
     def close(self) -> None:
         """End the workers."""
@@ -83,20 +116,27 @@ class _Requests:
         return self.pending
 
 
-class _Batches(Dataset[Batch | MattekdError]):
+class _Batches(Dataset[_Loaded]):
     def __init__(self, sets: Mapping[str, SampleSet]) -> None:
         self._sets = sets
 
-    def __getitem__(self, request: Request) -> Batch | MattekdError:
+    def __getitem__(self, request: Request) -> _Loaded:
+        # Problems are returned: raised here, they would come back inside the worker's traceback.
         name, seed, draws, crop = request
-        try:
-            samples = [
-                self._sets[name].load(draw.sample, seeded(seed, name, *draw), crop)
-                for draw in draws
-            ]
-        except MattekdError as error:
-            return error  # Raised here, it would come back wrapped in the worker's traceback.
-        return {key: torch.from_numpy(np.stack([s[key] for s in samples])) for key in samples[0]}
+        source, samples, problems = self._sets[name], [], []
+        for draw in draws:
+            index, rng = draw.sample, seeded(seed, name, *draw)
+            for _ in range(_TRIES):
+                try:
+                    samples.append(source.load(index, rng, crop))
+                    break
+                except MattekdError as error:
+                    problems.append(str(error))
+                    index = int(rng.integers(len(source)))
+            else:
+                return None, len(draws), problems
+        batch = {key: torch.from_numpy(np.stack([s[key] for s in samples])) for key in samples[0]}
+        return batch, len(draws), problems
 
 
 def _prepare_worker(_worker_id: int) -> None:

@@ -29,6 +29,12 @@ def generate(root: Path, size: int = 96, clips: int = 32, frames: int = 8, seed:
     _write_segmentation_videos(rng, root / "YouTubeVIS/train", size, max(clips // 2, 1), frames)
 
 
+def example_clip(size: tuple[int, int], frames: int, seed: int = 0) -> np.ndarray:
+    """Return a figure on a scene, (T, H, W, 3), stretched to a width and a height."""
+    clip, _ = _composite(seeded(seed, "example"), 96, frames)
+    return np.stack([cv2.resize(frame, size, interpolation=cv2.INTER_CUBIC) for frame in clip])
+
+
 def _write_segmentation_stills(rng: Rng, root: Path, size: int, count: int) -> None:
     annotations = []
     for index in range(count):

@@ -12,9 +12,8 @@ from mattekd.dataset.augmenter import (
     Augmenter,
 )
 from mattekd.dataset.frames import Frame, open_frames
-from mattekd.dataset.index import Clips, Strings, media_under
+from mattekd.dataset.index import Clips, stills_in
 from mattekd.dataset.sampling import Crop, Rng, Sample
-from mattekd.dataset.video import VIDEO_SUFFIXES, VideoFrame, open_video
 from mattekd.errors import MattekdError
 
 _PASTE_CHANCE = 0.5
@@ -24,33 +23,21 @@ class Footage:
     """All pictures and videos under a folder, cut into pieces of `frames` frames."""
 
     def __init__(self, root: Path, frames: int) -> None:
-        names = media_under(root, VIDEO_SUFFIXES)
-        if not names:
+        self.clips, self._frames = stills_in(root), frames
+        if not len(self.clips):
             raise MattekdError(f"{root} holds no pictures or videos.")
-        self._root, self._names, self._frames = root, Strings(names), frames
-        self._lengths = np.array([self._video_length(root / name) for name in names])
-        self._ends = np.cumsum(np.maximum(-(-self._lengths // frames), 1))
+        self._ends = np.cumsum(-(-self.clips.lengths // frames))
 
     def __len__(self) -> int:
         return int(self._ends[-1])
 
     def frames(self, piece: int, offsets: np.ndarray) -> list[Frame]:
-        file = int(np.searchsorted(self._ends, piece, side="right"))
-        path, length = self._root / self._names[file], self._lengths[file]
-        if not length:
-            return [path] * len(offsets)
-        first = (piece - (self._ends[file - 1] if file else 0)) * self._frames
+        clip = int(np.searchsorted(self._ends, piece, side="right"))
+        first = (piece - (self._ends[clip - 1] if clip else 0)) * self._frames
         # Backwards from the end, since wrapping round would show the teacher a cut.
-        phases = (first + offsets) % (2 * length)
-        return [VideoFrame(path, int(n)) for n in np.minimum(phases, 2 * length - 1 - phases)]
-
-    @staticmethod
-    def _video_length(path: Path) -> int:
-        """Return 0 for a picture."""
-        if not path.name.lower().endswith(VIDEO_SUFFIXES):
-            return 0
-        with open_video(path) as video:
-            return max(len(video), 1)
+        period = 2 * self.clips.lengths[clip]
+        phases = (first + offsets) % period
+        return self.clips.frames(clip, np.minimum(phases, period - 1 - phases))
 
 
 class UnlabeledSet:
@@ -60,7 +47,7 @@ class UnlabeledSet:
         self, footage: Footage, backgrounds: list[Clips] | None, size: int, frames: int
     ) -> None:
         """With an empty list, scenes come from the footage itself. With None, there are none."""
-        self.size, self._footage, self._backgrounds = size, footage, backgrounds
+        self.size, self.footage, self._backgrounds = size, footage, backgrounds
         self._moving = Augmenter(VIDEO_CHANCES, size, frames)
         self._still = Augmenter(STILL_CHANCES, size, frames)
 
@@ -69,13 +56,13 @@ class UnlabeledSet:
         return bool(self._backgrounds)
 
     def __len__(self) -> int:
-        return len(self._footage)
+        return len(self.footage)
 
     def describe(self, index: int) -> str:
-        return str(self._footage.frames(index, np.zeros(1, dtype=int))[0])
+        return str(self.footage.frames(index, np.zeros(1, dtype=int))[0])
 
     def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
-        frames = self._footage.frames(index, self._moving.offsets(rng))
+        frames = self.footage.frames(index, self._moving.offsets(rng))
         augmenter = self._still if isinstance(frames[0], Path) else self._moving
         paste = self._backgrounds is not None and rng.random() < _PASTE_CHANCE
         person, backdrop = augmenter.tracks(rng)
@@ -93,4 +80,4 @@ class UnlabeledSet:
     def _scene(self, rng: Rng, augmenter: Augmenter) -> list[Frame]:
         if self._backgrounds:
             return augmenter.draw_scene(rng, self._backgrounds)
-        return self._footage.frames(int(rng.integers(len(self))), augmenter.offsets(rng))
+        return self.footage.frames(int(rng.integers(len(self))), augmenter.offsets(rng))

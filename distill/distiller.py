@@ -84,21 +84,20 @@ class Distiller(nn.Module):
         student: Features,
         teachers: Mapping[str, Features],
         matte: Tensor | None,
-    ) -> dict[Link, Tensor]:
-        """Return the loss of each of a pass's links. `matte` is the label, for its edges."""
+    ) -> dict[str, Tensor]:
+        """Return the loss of each of a pass's links by name. `matte` gives the edges."""
         links = self.links_in(pass_name)
         edged = matte is not None and any(link.spec.edge_weight for link in links)
         edges = matte_edges(matte) if edged and matte is not None else None
         losses = {}
         for link in links:
             ours, theirs = same_size(*features_of(link, student, teachers))
-            frames = ours.flatten(0, 1)
-            adapter = self.adapter(link)
-            dtype = next(adapter.parameters(), frames).dtype
-            ours = adapter(frames.to(dtype)).unflatten(0, ours.shape[:2])
+            if not isinstance(adapter := self.adapter(link), nn.Identity):
+                frames = ours.flatten(0, 1).to(next(adapter.parameters(), ours).dtype)
+                ours = adapter(frames).unflatten(0, ours.shape[:2])
             with torch.autocast(ours.device.type, enabled=False):
                 error = link.term.error(at_least_fp32(ours), at_least_fp32(theirs))
-                losses[link] = weighted_mean(error, edges, link.spec.edge_weight)
+                losses[link.name] = weighted_mean(error, edges, link.spec.edge_weight)
         return losses
 
     def describe(self) -> str:
@@ -167,14 +166,14 @@ def same_size(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return first, second
 
 
-def total_loss(losses: Mapping[Link, Tensor], share: float) -> Tensor:
+def total_loss(links: Sequence[Link], losses: Mapping[str, Tensor], share: float) -> Tensor:
     """Sum the terms, each the mean over its links times its weight at this share of the run."""
     by_term: dict[str, list[Link]] = {}
-    for link in losses:
+    for link in links:
         by_term.setdefault(link.spec.name, []).append(link)
     means = (
-        links[0].spec.weight_at(share) * torch.stack([losses[link] for link in links]).mean()
-        for links in by_term.values()
+        own[0].spec.weight_at(share) * torch.stack([losses[link.name] for link in own]).mean()
+        for own in by_term.values()
     )
     return torch.stack(list(means)).sum()
 

@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 from torchvision.transforms.functional import to_pil_image
 
 from mattekd.dataset import index, synthetic
+from mattekd.dataset.foregrounds import find_foregrounds
 from mattekd.dataset.loader import Loader, to_device
 from mattekd.dataset.matting import MattingSet
 from mattekd.dataset.sampling import Crop, Draw, Request
@@ -59,10 +60,9 @@ def _mattekd(*arguments: str) -> None:
 
 @torch.no_grad()
 def _draw(data: Path, networks: dict[str, Path], picture: Path) -> None:
-    folder = data / "VideoMatte240K_JPEG_SD/valid"
-    people = index.paired_clips(folder / "fgr", folder / "pha")
+    people = find_foregrounds(data / "VideoMatte240K_JPEG_SD/valid", stills=False)
     scenes = [index.clips_in(data / "BackgroundVideos/valid")]
-    samples = MattingSet(people, scenes, stills=False, training=False, size=_SIZE, frames=2)
+    samples = MattingSet(people, scenes, training=False, size=_SIZE, frames=2)
     draws = tuple(Draw(0, i) for i in range(0, len(samples), len(samples) // 8))
     (loaded,) = Loader({"demo": samples}, 0).load([Request("demo", 0, draws, Crop(_SIZE, _SIZE))])
     batch = to_device(loaded, torch.device("cpu"))

@@ -4,11 +4,10 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from itertools import pairwise
 
-import torch
 import torchvision
 from torch import Tensor, nn
 
-from mattekd.model.binary import JoinBranches
+from mattekd.model.binary import join_branches
 from mattekd.model.layers import BinaryConv2d, PReLU, Shift, Sign
 from mattekd.model.ops import halve, normalize, split_channels
 
@@ -109,9 +108,10 @@ class _BinaryBlock(nn.Module):
         u = self.move13(self.prelu1(self.move12(u)))
         v = self.sign(self.move21(u))
         if self.narrows:
-            u = torch.lerp(*split_channels(u), 0.5)
+            first, second = split_channels(u)
+            u = first.lerp(second, 0.5)
         branches = [getattr(self, bn)(getattr(self, conv)(v)).add_(u) for conv, bn in self.branches]
-        joined = JoinBranches.apply(*branches) if len(branches) > 1 else branches[0]
+        joined = join_branches(branches)
         return self.move23(self.prelu2(self.move22(joined)))
 
 

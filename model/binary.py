@@ -103,7 +103,13 @@ class PReLUOnCPU(torch.autograd.Function):
         return by_x, below.mul_(x).sum((0, 2, 3))
 
 
-class JoinBranches(torch.autograd.Function):
+def join_branches(branches: list[Tensor]) -> Tensor:
+    if len(branches) == 1:
+        return branches[0]
+    return _JoinBranches.apply(*branches) if branches[0].requires_grad else torch.cat(branches, 1)
+
+
+class _JoinBranches(torch.autograd.Function):
     """Concatenates channels, and hands back dense gradients: BatchNorm is slow on slices."""
 
     @staticmethod

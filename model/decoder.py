@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from mattekd.model.gru import ConvGRU, gated
 from mattekd.model.layers import bconv, binary_unit, float_unit
-from mattekd.model.ops import at_least_fp32, halve, join_channels, rescale, resize
+from mattekd.model.ops import at_least_fp32, crop, halve, join_channels, rescale, resize
 
 HIDDEN_CHANNELS = 16
 
@@ -14,17 +14,14 @@ HIDDEN_CHANNELS = 16
 def edge_mask(coarse_pha: Tensor) -> Tensor:
     """Mark the coarse matte's edges: what does not survive halving and doubling."""
     solid = at_least_fp32((coarse_pha > 0).to(coarse_pha.dtype))
-    height, width = solid.shape[-2:]
-    blurred = resize(resize(solid, (max(height // 2, 1), max(width // 2, 1))), (height, width))
+    size = solid.shape[-2:]
+    # max(side // 2, 1), as arithmetic that an export can follow.
+    blurred = resize(resize(solid, [side // 2 + 1 // side for side in size]), size)
     return ((blurred - solid).abs() >= 0.01).to(coarse_pha.dtype)
 
 
 def _upsample_and_join(x: Tensor, *skips: Tensor) -> Tensor:
-    height, width = skips[0].shape[-2:]
-    x = rescale(x, 2)
-    if x.shape[-2:] != (height, width):  # Even a slice that cuts nothing copies its gradient.
-        x = x[..., :height, :width]
-    return join_channels(x, *skips)
+    return join_channels(crop(rescale(x, 2), skips[0].shape[-2:]), *skips)
 
 
 def _fit(mask: Tensor | None, x: Tensor) -> Tensor | None:

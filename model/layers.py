@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mattekd.model.binary import BinariseWeight, ConvolveSigns, PReLUOnCPU, SignWithCodes, centre
+
+M = TypeVar("M", bound=nn.Module)
 
 
 def _needs_gradient(x: Tensor) -> bool:
@@ -91,6 +94,19 @@ def binarising_once(module: nn.Module) -> Iterator[None]:
     finally:
         for convolution in convolutions:
             convolution.kept_weight = None
+
+
+@torch.no_grad()
+def bake_binary_weights(network: M) -> M:
+    """Replace each binary convolution by a plain one with the same effect, for export."""
+    for parent in list(network.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, BinaryConv2d):
+                outputs, inputs, kernel, _ = child.weight.shape
+                plain = nn.Conv2d(inputs, outputs, kernel, child.stride[0], kernel // 2, bias=False)
+                plain.weight, plain.bias = nn.Parameter(child.binary_weight(), False), child.bias
+                setattr(parent, name, plain)
+    return network
 
 
 def bconv(inputs: int, outputs: int, kernel: int, bias: bool = False) -> list[nn.Module]:

@@ -14,26 +14,46 @@ _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
+def _is_traced() -> bool:
+    """An exporter or a compiler chooses the order in memory by itself."""
+    return torch.jit.is_tracing() or torch.compiler.is_compiling()
+
+
+def crop(x: Tensor, size: Sequence[int]) -> Tensor:
+    """Keep the top left. Even a slice that cuts nothing would copy its gradient."""
+    if not torch.jit.is_tracing() and x.shape[-2:] == size:
+        return x
+    return x[..., : size[0], : size[1]]
+
+
 def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
 def split_channels(x: Tensor) -> list[Tensor]:
     """Return the two halves."""
+    if _is_traced():
+        return list(x.chunk(2, dim=1))
     return [half.movedim(-1, 1) for half in x.movedim(1, -1).chunk(2, dim=-1)]
 
 
 def join_channels(*parts: Tensor) -> Tensor:
+    if _is_traced():
+        return torch.cat(parts, dim=1)
     return torch.cat([part.movedim(1, -1) for part in parts], dim=-1).movedim(-1, 1)
 
 
 def split_frames(x: Tensor, frames: int) -> list[Tensor]:
     """Turn (B·T, C, H, W) into T of (B, C, H, W)."""
+    if frames == 1:
+        return [x]
     by_frame = x.movedim(1, -1).unflatten(0, (-1, frames)).unbind(1)
     return [frame.movedim(-1, 1) for frame in by_frame]
 
 
 def join_frames(frames: Sequence[Tensor]) -> Tensor:
+    if len(frames) == 1:
+        return frames[0]
     return torch.stack([frame.movedim(1, -1) for frame in frames], 1).flatten(0, 1).movedim(-1, 1)
 
 

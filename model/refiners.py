@@ -74,6 +74,9 @@ class DeepGuidedFilter(_GuidedFilter):
             nn.Conv2d(HIDDEN_CHANNELS, 4, 1),
         )
 
+    def is_untrained(self) -> bool:
+        return bool((self.box_filter.weight == 1 / 9).all())
+
     def _mean(self, x: Tensor) -> Tensor:
         return self.box_filter(x)
 

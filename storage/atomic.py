@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from PIL import Image
+
 from mattekd.errors import MattekdError, first_line
 
 _PARTIAL = ".partial-"
@@ -14,13 +16,26 @@ _PARTIAL = ".partial-"
 
 def write_file(path: Path, content: bytes) -> None:
     """Create or replace a file."""
-    with _staged(path) as partial:
+    with staged(path) as partial:
         _write_through(partial, content)
+
+
+def write_picture(path: Path, picture: Image.Image) -> None:
+    """Write in the format that the suffix names."""
+    with staged(path) as partial:
+        save_picture(picture, partial, path)
+
+
+def save_picture(picture: Image.Image, partial: Path, path: Path) -> None:
+    kind = Image.registered_extensions().get(path.suffix.lower())
+    if kind not in ("PNG", "JPEG", "WEBP", "TIFF"):
+        raise MattekdError(f"{path} must end in .png, .jpg, .webp or .tif.")
+    picture.save(partial, kind, **({"quality": 95} if kind in ("JPEG", "WEBP") else {}))
 
 
 def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
     """Create a folder of files."""
-    with _staged(path) as partial:
+    with staged(path) as partial:
         partial.mkdir()
         for name, content in files.items():
             _write_through(partial / name, content)
@@ -39,7 +54,8 @@ def sweep(folder: Path) -> None:
 
 
 @contextmanager
-def _staged(path: Path) -> Iterator[Path]:
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a name to write to, which takes the place of `path` if the block ends well."""
     partial = _partial_beside(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,6 +66,24 @@ def _staged(path: Path) -> Iterator[Path]:
         raise MattekdError(
             f"Cannot write {path}: {first_line(error)}. What was saved before is unchanged."
         ) from error
+    finally:
+        _discard(partial)
+
+
+@contextmanager
+def staged_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder whose files go into `path`, beside any others, if the block ends well."""
+    partial = _partial_beside(path.resolve())
+    try:
+        if path.exists() and not path.is_dir():
+            raise NotADirectoryError(0, "it is not a folder")
+        partial.mkdir(parents=True)
+        yield partial
+        path.mkdir(exist_ok=True)
+        for entry in list(partial.iterdir()):
+            shutil.move(entry, path / entry.name)
+    except OSError as error:
+        raise MattekdError(f"Cannot write {path}: {first_line(error)}.") from error
     finally:
         _discard(partial)
 

@@ -12,6 +12,15 @@ MAY_IMPORT = {
     "dataset": {"dataset", "errors"},
     "storage": {"storage", "errors"},
     "model": {"model", "storage", "errors"},
+    "inference": {
+        "inference",
+        "model",
+        "dataset",
+        "evaluation",
+        "storage",
+        "errors",
+        "__version__",
+    },
     "distill": {"distill", "model", "storage", "errors", "values"},
 }
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from mattekd import MattekdError
 from mattekd.dataset import index, photometric
-from mattekd.dataset.annotations import Panoptic, VideoInstances
+from mattekd.dataset.annotations import Coco, VideoInstances
 from mattekd.dataset.images import image_size, read_image
 from mattekd.dataset.loader import Loader
 from mattekd.dataset.sampling import Crop, Draw, Request, seeded
@@ -88,9 +88,10 @@ def test_how_often_each_step_is_taken(data, monkeypatch, dataset, chances):
     )
     for name in names:
         monkeypatch.setattr(photometric, name, lambda *_, name=name: calls.update([name]))
-    samples, rng = sets_in(data, dataset=dataset)["lr"], seeded(0)
+    samples, rng, clip = sets_in(data, dataset=dataset)["lr"], seeded(0), np.zeros((1, 1, 1, 1))
+    augmenter = samples._still if dataset == "imagematte" else samples._moving
     for _ in range(40_000):
-        samples._change_pixels(rng, None, None, None, zoom=1)
+        augmenter.change_pixels(rng, clip, clip, clip)
     assert [calls[name] / 40_000 for name in names] == pytest.approx(chances, rel=0.12)
 
 
@@ -139,7 +140,7 @@ def test_coco_masks_cover_persons_backpacks_and_ties(tmp_path):
         ],
     }
     (tmp_path / "coco.json").write_text(json.dumps(content))
-    coco = Panoptic(tmp_path, tmp_path, tmp_path / "coco.json")
+    coco = Coco(tmp_path, tmp_path, tmp_path / "coco.json", ["person"])
     assert len(coco.images) == 1
     assert coco.images.frames(0, [0]) == [tmp_path / "a.jpg"]
     assert coco.mask(0, (4, 1)).tolist() == [[255, 255, 255, 0]]
@@ -161,7 +162,7 @@ def test_youtube_vis_masks_are_the_union_of_persons(tmp_path):
         ],
     }
     (tmp_path / "vis.json").write_text(json.dumps(content))
-    instances = VideoInstances(tmp_path, tmp_path / "vis.json")
+    instances = VideoInstances(tmp_path, tmp_path / "vis.json", ["person"])
     assert len(instances.videos) == 1
     assert (instances.mask(0, 0, (3, 2)) // 255).tolist() == [[0, 1, 0], [1, 0, 1]]
     assert not instances.mask(0, 1, (3, 2)).any()
@@ -174,17 +175,17 @@ def test_frames_pair_by_name_in_natural_order(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "pha/a/Thumbs.db").touch()
-    fgr, pha = index.paired_clips(tmp_path / "fgr", tmp_path / "pha")
+    fgr, pha = index.paired(tmp_path / "fgr", tmp_path / "pha", stills=False)
     assert [path.name for path in fgr.frames(0, range(3))] == ["9.jpg", "10.JPG", "9.jpg"]
     assert [path.name for path in pha.frames(0, range(2))] == ["9.png", "10.png"]
     (tmp_path / "pha/a/9.png").unlink()
     with pytest.raises(MattekdError, match="pha/a has no partner for 9 of"):
-        index.paired_clips(tmp_path / "fgr", tmp_path / "pha")
+        index.paired(tmp_path / "fgr", tmp_path / "pha", stills=False)
 
 
 def test_images_are_read_upright_in_8_bits_and_no_larger_than_needed(tmp_path):
     Image.fromarray(np.array([[0, 128 * 257, 65535]], np.uint16)).save(tmp_path / "deep.png")
-    assert read_image(tmp_path / "deep.png", "L", (3, 1)).flatten().tolist() == [0, 128, 255]
+    assert read_image(tmp_path / "deep.png", "matte", (3, 1)).flatten().tolist() == [0, 128, 255]
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.new("RGB", (64, 32)).save(tmp_path / "phone.jpg", exif=exif)
@@ -197,7 +198,8 @@ def test_images_are_read_upright_in_8_bits_and_no_larger_than_needed(tmp_path):
 def test_foregrounds_and_one_kind_of_background_are_enough(own_data, notices):
     remove(own_data, "BackgroundVideos", "coco", "SuperviselyPersonDataset", "YouTubeVIS")
     assert sets_in(own_data, train_hr=True).keys() == {"lr", "hr", "valid"}
-    hd, backgrounds, segmentation = notices()
+    backgrounds, few, hd, segmentation = notices()
+    assert "only 4 backgrounds" in few
     assert "VideoMatte240K_JPEG_HD is missing" in hd
     assert "never see a moving scene" in backgrounds
     assert "from 61 to 38" in segmentation
@@ -214,7 +216,7 @@ def test_the_hd_folder_serves_the_hr_pass(own_data, notices):
         True,
         True,
     ]
-    assert not notices()
+    assert not [notice for notice in notices() if "backgrounds" not in notice]
 
 
 def test_paths_can_be_set_one_by_one(data):
@@ -223,5 +225,5 @@ def test_paths_can_be_set_one_by_one(data):
     assert len(open_sets(Settings(dataset="imagematte", **paths))["lr"]) == 4
     with pytest.raises(MattekdError, match="--supervisely-dir: nowhere does not exist"):
         sets_in(data, supervisely_dir="nowhere")
-    with pytest.raises(MattekdError, match="Set --coco-panoptic-dir"):
+    with pytest.raises(MattekdError, match="Set --coco-annotations"):
         open_sets(Settings(dataset="imagematte", coco_images_dir=str(data), **paths))

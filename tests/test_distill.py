@@ -55,7 +55,7 @@ def test_any_two_variants_pair_up_and_fire(networks, ours, theirs):
         found = losses(student, teacher, torch.rand(1, 2, 3, 40, 34), name)
         assert torch.stack(list(found.values())).isfinite().all()
         fired |= found.keys()
-    assert fired == set(student.distiller.links)
+    assert fired == {link.name for link in student.distiller.links}
     convolutions = sum(isinstance(module, nn.Conv2d) for module in network.modules())
     assert len(fired) == (convolutions if ours == theirs else 21)
 
@@ -81,9 +81,10 @@ def test_a_teacher_with_the_fast_filter_has_no_refiner_pairs(networks):
 
 def test_the_distillation_loss_alone_gives_the_student_a_gradient(teacher):
     network, frozen = MattingNetwork("bimobilenet"), load_network(teacher)
-    found = losses(distilled(network, frozen), frozen, torch.rand(1, 2, 3, 64, 64))
-    total_loss(found, 0).backward()
-    for link in found:
+    student = distilled(network, frozen)
+    links = student.links_in("lr")
+    total_loss(links, losses(student, frozen, torch.rand(1, 2, 3, 64, 64)), 0).backward()
+    for link in links:
         assert network.get_submodule(link.pair.student).weight.grad.abs().sum() > 0, link.name
     assert all(parameter.grad is None for parameter in frozen.parameters())
 
@@ -102,7 +103,7 @@ def test_the_size_of_the_loss_does_not_depend_on_shape_or_pairs(teacher, variant
     frozen = load_network(teacher)
     student = distilled(MattingNetwork(variant), frozen)
     for shape in [(1, 1, 3, 64, 64), (2, 5, 3, 64, 64), (1, 2, 3, 192, 128)]:
-        loss = total_loss(losses(student, frozen, torch.rand(shape)), 0)
+        loss = total_loss(student.links_in("lr"), losses(student, frozen, torch.rand(shape)), 0)
         assert loss == pytest.approx(2, abs=0.2)
 
 

@@ -87,7 +87,11 @@ def test_a_run_writes_what_users_scripts_and_dashboards_expect(flags, distilling
     mattes = ("pred_fgr", "pred_pha", "true_fgr", "true_pha", "true_src")
     assert set(board.Tags()["images"]) == {
         *(f"{p}_{name}" for p in ("train_lr", "train_hr", "valid") for name in mattes),
-        *(f"seg_{p}_{n}" for p in ("video", "image") for n in ("pred_seg", "true_seg", "true_img")),
+        *(
+            f"seg_{p}_{n}"
+            for p in ("video", "image")
+            for n in ("pred_seg", "true_seg", "true_img", "overlay")
+        ),
         *(
             f"distill_{p}/{name}"
             for p in ("lr", "hr", "seg_video", "seg_image")

@@ -19,8 +19,9 @@ def write_video(
 ):
     """`times` are in milliseconds, and `sound` is the codec of a tone as long as the picture."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    options = {"g": "7", "crf": "4", "auto-alt-ref": "0"}
     with av.open(str(path), "w") as container:
-        stream = container.add_stream(codec, rate=rate, options={"g": "7", "crf": "4"})
+        stream = container.add_stream(codec, rate=rate, options=options)
         stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixels
         if rotation:
             stream.set_display_rotation(rotation)

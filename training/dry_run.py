@@ -8,8 +8,8 @@ import torch
 
 from mattekd.dataset.loader import to_device
 from mattekd.dataset.sampling import Crop
+from mattekd.memory import peak_memory
 from mattekd.training.job import Job
-from mattekd.training.memory import peak_memory
 from mattekd.training.passes import Pass
 
 log = logging.getLogger(__name__)

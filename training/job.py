@@ -8,13 +8,13 @@ from dataclasses import asdict, dataclass, replace
 
 from mattekd.dataset.loader import Loader
 from mattekd.errors import MattekdError
+from mattekd.memory import reuse_freed_memory
 from mattekd.training.cluster import Cluster
-from mattekd.training.data import open_sets
+from mattekd.training.data import glance_at_labels, open_sets
 from mattekd.training.ds_config import EngineConfig, student_config, teacher_config
 from mattekd.training.engine import check_config
 from mattekd.training.learner import Learner
-from mattekd.training.memory import reuse_freed_memory
-from mattekd.training.networks import build_student, download_backbone
+from mattekd.training.networks import build_student, download_start
 from mattekd.training.passes import iteration_of
 from mattekd.training.plan import Plan
 from mattekd.training.resume import Resumed, report_changes
@@ -63,13 +63,15 @@ def build_job(
     has_labeller = not all(source.is_foundation for source in sources.values())
     with cluster.together("listing the data"):
         sets = open_sets(settings, has_labeller)
+        if cluster.leads_node:
+            glance_at_labels(sets)
     _require_same_data(cluster.gather({name: len(samples) for name, samples in sets.items()}))
     slots = iteration_of(settings, config.batch_size, sets, has_labeller)
     passes = [each for slot in slots for each in slot]
     with cluster.together("downloading weights"):
         if cluster.leads_node:
             if resumed is None:
-                download_backbone(settings)
+                download_start(settings)
             for source in sources.values():
                 source.fetch()
     with cluster.together("loading weights"):
@@ -92,7 +94,8 @@ def build_job(
         resumed.checkpoint.optimizer if resumed else {},
     )
     cleanup.callback(learner.close)
-    loader = Loader(sets, min(settings.num_workers, cluster.cores), pin=cluster.on_gpu)
+    workers = min(settings.num_workers, cluster.cores)
+    loader = Loader(sets, workers, cluster.on_gpu, settings.max_unreadable_share)
     cleanup.callback(loader.close)
     plan = Plan(settings, seed, slots, sets, config.accumulation, cluster.rank, cluster.world_size)
     state = _starting_state(plan, config, resumed)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mattekd.dataset.loader import Batch
 from mattekd.distill.codebook import colour_concepts
-from mattekd.distill.distiller import features_of, same_size, total_loss
+from mattekd.distill.distiller import Link, features_of, same_size, total_loss
 from mattekd.distill.views import side_by_side, similarity
 from mattekd.errors import MattekdError
 from mattekd.model import Prediction
@@ -116,8 +116,9 @@ class Learner:
         self.teachers.close()
 
     def _teach(self, current: Pass, batch: Batch, moment: Moment) -> tuple[Tensor, Tagged, Tagged]:
-        src, taps = current.source(batch), dict[str, list[str]]()
-        for link in self.student.links_in(current.name):
+        src, links = current.source(batch), self.student.links_in(current.name)
+        taps: dict[str, list[str]] = {}
+        for link in links:
             taps.setdefault(link.teacher, []).append(link.pair.teacher)
         if moment.pictured and self.teachers.labeller in taps:
             taps[self.teachers.labeller] += ["pha", "seg"]
@@ -126,20 +127,23 @@ class Learner:
         answer: Answer = self.engine("answer", src, current.call, lesson)
 
         terms = current.loss(answer.prediction, batch)
-        loss = terms.get("total")
-        if answer.losses:
-            terms["distill"] = total_loss(answer.losses, moment.iteration / moment.horizon)
-            weighted = self._settings.distill_weight * terms["distill"]
-            loss = weighted if loss is None else loss + weighted
-        assert loss is not None
+        parts = [terms["total"]] if terms else []
+        for stage, logits in answer.auxiliary.items():
+            terms[stage] = current.loss(Prediction([], seg=logits), batch)["total"]
+            parts.append(self.student.auxiliary_weights[stage] * terms[stage])
+        if links:
+            terms["distill"] = total_loss(links, answer.losses, moment.iteration / moment.horizon)
+            parts.append(self._settings.distill_weight * terms["distill"])
+        loss = sum(parts[1:], parts[0])
+
         scalars = {current.tag(name): value for name, value in ({"total": loss} | terms).items()}
-        scalars |= {f"distill_{current.name}/{link.name}": v for link, v in answer.losses.items()}
+        scalars |= {f"distill_{current.name}/{name}": v for name, v in answer.losses.items()}
         images = {}
         if moment.pictured:
             shown = current.images(answer.prediction, batch)
             images = {current.tag(name): clips.detach() for name, clips in shown.items()}
-        if answer.losses and (moment.logged or moment.pictured):
-            _inspect(answer, lesson, scalars, images if moment.pictured else None)
+        if links and (moment.logged or moment.pictured):
+            _inspect(links, answer, lesson, scalars, images if moment.pictured else None)
         return loss, scalars, images
 
     def _cluster(
@@ -167,10 +171,12 @@ class Learner:
 
 
 @torch.no_grad()
-def _inspect(answer: Answer, lesson: Lesson, scalars: Tagged, images: Tagged | None) -> None:
+def _inspect(
+    links: Sequence[Link], answer: Answer, lesson: Lesson, scalars: Tagged, images: Tagged | None
+) -> None:
     """Add each pair's similarity to the scalars, and both sides of it to the images."""
     name, by_term = lesson.pass_name, dict[str, list[tuple[Tensor, Tensor]]]()
-    for link in answer.losses:
+    for link in links:
         pair = same_size(*features_of(link, answer.features, lesson.teachers))
         scalars[f"similarity_{name}/{link.name}"] = similarity(*pair)
         by_term.setdefault(link.spec.name, []).append(pair)

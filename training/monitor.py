@@ -8,11 +8,11 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from mattekd.memory import peak_memory
 from mattekd.model.binary import centre
 from mattekd.model.layers import BinaryConv2d
 from mattekd.training.job import Job
 from mattekd.training.learner import Outcome
-from mattekd.training.memory import peak_memory
 from mattekd.training.passes import Pass
 
 

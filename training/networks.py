@@ -12,7 +12,7 @@ from mattekd.distill.distiller import Distiller, PassShape
 from mattekd.distill.pairs import Surveyed
 from mattekd.errors import MattekdError, blaming
 from mattekd.model import MattingNetwork
-from mattekd.model.pretrained import IMAGENET, OFFLINE_ADVICE, load_backbone
+from mattekd.model.pretrained import IMAGENET, OFFLINE_ADVICE, RVM_MOBILENETV3, load_backbone
 from mattekd.model.weights import for_twin, variant_of
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import load_strictly, read_adapters, read_weights
@@ -23,9 +23,14 @@ from mattekd.training.teachers import terms_of
 
 log = logging.getLogger(__name__)
 
+_PUBLISHED = "published"
 
-def download_backbone(settings: Settings) -> None:
-    """Fetch the ImageNet weights that a fresh run starts from into this node's cache."""
+
+def download_start(settings: Settings) -> None:
+    """Fetch the published weights that a fresh run starts from into this node's cache."""
+    if settings.checkpoint == _PUBLISHED:
+        with blaming("", f" {OFFLINE_ADVICE} --checkpoint FILE."):
+            RVM_MOBILENETV3.fetch()
     wanted = settings.checkpoint is None and _backbone_weights(settings) == "imagenet"
     if wanted and settings.model_variant in IMAGENET:
         with blaming("", f" {OFFLINE_ADVICE} --backbone-weights FILE or --backbone-weights none."):
@@ -50,11 +55,14 @@ def build_student(
     elif settings.distill:
         shapes = {each.name: PassShape(each.call.mode, each.frames) for each in passes}
         student.distiller = Distiller(terms_of(settings), network, teachers, shapes)
+    if settings.auxiliary_weights:
+        student.add_auxiliary_heads(settings.numbers("auxiliary_weights", float))
     if resumed is not None:
         _load(network, resumed.weights, "--resume: the checkpoint")
         _load_adapters(student, resumed.adapters)
     elif settings.checkpoint is not None:
-        path = Path(settings.checkpoint).expanduser()
+        published = settings.checkpoint == _PUBLISHED
+        path = RVM_MOBILENETV3.path if published else Path(settings.checkpoint).expanduser()
         with blaming("--checkpoint: "):
             _load(network, for_twin(read_weights(path), network), str(path))
             _load_adapters(student, read_adapters(path))

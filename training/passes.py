@@ -4,9 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from mattekd import evaluation
 from mattekd.dataset.loader import Batch
+from mattekd.dataset.matting import MattingSet
 from mattekd.dataset.sampling import SampleSet
 from mattekd.dataset.unlabeled import UnlabeledSet
 from mattekd.model import Prediction
@@ -33,9 +36,9 @@ class Pass(ABC):
         """Return the label's alpha or mask, if there is one."""
         return batch.get("pha", batch.get("seg"))
 
-    @abstractmethod
     def source(self, batch: Batch) -> Tensor:
         """Return the network's input."""
+        return batch["img"] if "img" in batch else batch["bgr"].lerp(batch["fgr"], batch["pha"])
 
     @abstractmethod
     def loss(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
@@ -50,32 +53,53 @@ class Pass(ABC):
         return f"train_{self.name}_{name}"
 
 
-class MattingPass(Pass):
-    def source(self, batch: Batch) -> Tensor:
-        return batch["bgr"].lerp(batch["fgr"], batch["pha"])
+class ScoredPass(Pass):
+    """A pass that can validate."""
 
+    @abstractmethod
+    def measure(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
+        """Return one sample's values, to be averaged over the samples that have them."""
+
+    def scores(self, means: dict[str, float]) -> dict[str, float]:
+        return means
+
+
+class MattingPass(ScoredPass):
     def loss(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
         assert prediction.fgr is not None
         assert prediction.pha is not None
-        truth = batch["fgr"], batch["pha"]
-        terms = matting_loss(prediction.fgr, prediction.pha, *truth)
-        if prediction.coarse_fgr is not None and prediction.coarse_pha is not None:
-            terms["coarse"] = coarse_matting_loss(
-                prediction.coarse_fgr, prediction.coarse_pha, *truth
-            )
+        pha = batch["pha"]
+        # With no clean foreground both sides are black, and its terms are 0.
+        known = "fgr" in batch
+        fgr = batch["fgr"] if known else torch.zeros_like(batch["img"])
+        terms = matting_loss(prediction.fgr if known else fgr, prediction.pha, fgr, pha)
+        if (small := prediction.coarse_fgr) is not None and prediction.coarse_pha is not None:
+            small = small if known else torch.zeros_like(small)
+            terms["coarse"] = coarse_matting_loss(small, prediction.coarse_pha, fgr, pha)
             terms["total"] = terms["total"] + _COARSE_WEIGHT * terms["coarse"]
         return terms
 
     def images(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
         assert prediction.fgr is not None
         assert prediction.pha is not None
-        return {
-            "pred_fgr": prediction.fgr,
-            "pred_pha": prediction.pha,
-            "true_fgr": batch["fgr"],
-            "true_pha": batch["pha"],
-            "true_src": self.source(batch),
+        truth = {f"true_{name}": batch[name] for name in ("fgr", "pha") if name in batch}
+        predicted = {"pred_fgr": prediction.fgr, "pred_pha": prediction.pha}
+        return {**predicted, **truth, "true_src": self.source(batch)}
+
+    def measure(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
+        assert prediction.fgr is not None
+        assert prediction.pha is not None
+        mattes = prediction.pha, batch["pha"]
+        values = {
+            "loss": self.loss(prediction, batch)["total"],
+            "pha_mad": evaluation.pha_mad(*mattes).mean(),
+            "pha_mse": evaluation.pha_mse(*mattes).mean(),
+            "pha_dtssd": evaluation.pha_dtssd(*mattes).mean(),
         }
+        if "fgr" in batch and (peopled := batch["pha"].flatten(2).any(2)).any():
+            errors = evaluation.fgr_mse(prediction.fgr, batch["fgr"], batch["pha"])
+            values["fgr_mse"] = errors[peopled].mean()
+        return values
 
 
 @dataclass(frozen=True)
@@ -93,17 +117,11 @@ class UnlabeledPass(MattingPass):
             showing = paste * (1 - pha) * behind_pha
             fgr = fgr.lerp(behind_fgr, showing / (pha + showing).clamp(min=1e-6))
             pha = pha + showing
-        return {"src": src, "fgr": fgr, "pha": pha}
-
-    def source(self, batch: Batch) -> Tensor:
-        return batch["src"]
+        return {"img": src, "fgr": fgr, "pha": pha}
 
 
 class FeaturePass(Pass):
     """Pictures with no label: all of its loss comes from the teachers' features."""
-
-    def source(self, batch: Batch) -> Tensor:
-        return batch["img"] if "img" in batch else batch["bgr"].lerp(batch["fgr"], batch["pha"])
 
     def loss(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
         return {}
@@ -112,23 +130,59 @@ class FeaturePass(Pass):
         return {"true_src": self.source(batch)}
 
 
-class SegmentationPass(Pass):
-    def source(self, batch: Batch) -> Tensor:
-        return batch["img"]
-
+class SegmentationPass(ScoredPass):
     def loss(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
         assert prediction.seg is not None
-        return {"total": segmentation_loss(prediction.seg, batch["seg"])}
+        return {"total": segmentation_loss(prediction.seg, batch["seg"], _counted(batch["seg"]))}
 
     def images(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
         assert prediction.seg is not None
-        logits = prediction.seg
-        return {"pred_seg": logits.sigmoid(), "true_seg": batch["seg"], "true_img": batch["img"]}
+        hit, extra, missed, _ = _outcomes(prediction.seg, batch["seg"])
+        tint = torch.cat([extra, hit, missed], dim=2).to(batch["img"].dtype)
+        return {
+            "pred_seg": prediction.seg.sigmoid(),
+            "true_seg": batch["seg"],
+            "true_img": batch["img"],
+            "overlay": batch["img"].lerp(tint, 0.5 * tint.amax(2, keepdim=True)),
+        }
+
+    def measure(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
+        assert prediction.seg is not None
+        hit, extra, missed, clear = (x.sum() for x in _outcomes(prediction.seg, batch["seg"]))
+        loss = self.loss(prediction, batch)["total"]
+        return {"loss": loss, "hit": hit, "wrong": extra + missed, "clear": clear}
+
+    def scores(self, means: dict[str, float]) -> dict[str, float]:
+        person, scene = (
+            100 * means[right] / max(means[right] + means["wrong"], 1e-9)
+            for right in ("hit", "clear")
+        )
+        return {"loss": means["loss"], "seg_iou": person, "seg_miou": (person + scene) / 2}
 
     def tag(self, name: str) -> str:
         if name == "distill":
             return super().tag(name)
         return f"{self.name}_{'loss' if name == 'total' else name}"
+
+
+def _counted(mask: Tensor) -> Tensor:
+    return (mask - 0.5).abs() > 0.25  # The ignore label is loaded as grey.
+
+
+def _outcomes(logits: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the true and the false positives, then the false and the true negatives."""
+    said, inside, outside = logits > 0, mask > 0.75, mask < 0.25
+    return said & inside, said & outside, ~said & inside, ~said & outside
+
+
+def validation_pass(settings: Settings, sets: Mapping[str, SampleSet]) -> ScoredPass:
+    if not isinstance(sets["valid"], MattingSet):
+        return SegmentationPass("valid", 1, 1, Call(Mode.SEGMENTATION))
+    if "hr" in sets:
+        return MattingPass(
+            "valid", 1, settings.seq_length_hr, Call.matting(settings.downsample_ratio)
+        )
+    return MattingPass("valid", 1, settings.seq_length_lr, Call(Mode.MATTING))
 
 
 def iteration_of(

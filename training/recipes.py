@@ -11,7 +11,7 @@ import yaml
 
 import mattekd
 from mattekd.errors import MattekdError, first_line, suggestion
-from mattekd.training.settings import Settings
+from mattekd.training.settings import LISTS, Settings
 from mattekd.values import convert
 
 _VERSION = 1
@@ -77,7 +77,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
         elif kind_of(name) is Mapping:
             values[name] = _mapping(node, where)
         else:
-            listed = name == "passes" and isinstance(value, list)
+            listed = name in LISTS and isinstance(value, list)
             values[name] = convert(
                 ",".join(map(str, value)) if listed else value, kind_of(name), where
             )

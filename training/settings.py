@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from mattekd.distill.spec import PASS_FAMILIES, parse_terms
 from mattekd.errors import MattekdError, suggestion
-from mattekd.values import convert
+from mattekd.values import T, convert
 
 
 class Rule(NamedTuple):
@@ -48,7 +48,9 @@ class _Network:
         ),
     )
     checkpoint: str | None = _option(
-        None, "Weights to start from, with a new optimizer: a state dict or an engine checkpoint."
+        None,
+        "Weights to start from, with a new optimizer: a state dict, an engine checkpoint, "
+        "or `published` for the RVM MobileNetV3 (GPL-3.0), which is downloaded.",
     )
     backbone_weights: str | None = _option(
         None,
@@ -95,6 +97,29 @@ class _Data:
     num_workers: int = _option(
         8, "Loader processes a rank, for all sets together; one a core at most.", _at_least(0)
     )
+    max_unreadable_share: float = _option(
+        0.01,
+        "Unreadable samples are replaced until they pass this share by three. 0 allows none.",
+        Rule(lambda share: 0 <= share < 1, "at least 0 and below 1"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Segmentation:
+    """Segmentation. Lists are joined by commas"""
+
+    segmentation_categories: str = _option(
+        "person", "The COCO and YouTube-VIS categories to cut out."
+    )
+    segmentation_labels: str | None = _option(
+        None, "The values to cut out in the masks of --segmentation-dir. By default all but 0."
+    )
+    ignore_label: int | None = _option(
+        None, "A value in those masks that is left out of the loss.", _at_least(0)
+    )
+    auxiliary_weights: str | None = _option(
+        None, "The weights of extra losses on the decoder's stages at strides 2, 4, 8 and 16."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,9 +136,10 @@ class _Paths:
         None, "In place of coco/annotations/panoptic_train2017."
     )
     coco_annotations: str | None = _option(
-        None, "In place of coco/annotations/panoptic_train2017.json."
+        None, "In place of coco/annotations/panoptic_train2017.json. May be COCO instances."
     )
     supervisely_dir: str | None = _option(None, "In place of SuperviselyPersonDataset.")
+    segmentation_dir: str | None = _option(None, "In place of Segmentation: any images and masks.")
     youtubevis_frames_dir: str | None = _option(None, "In place of YouTubeVIS/train/JPEGImages.")
     youtubevis_annotations: str | None = _option(
         None, "In place of YouTubeVIS/train/instances.json."
@@ -237,11 +263,32 @@ class _Output:
     disable_progress_bar: bool = _option(False, "Show no progress bar.")
 
 
-SECTIONS = (_Network, _Data, _Paths, _Optimisation, _Distillation, _Codebook, _Length, _Output)
+LISTS = ("passes", "segmentation_categories", "segmentation_labels", "auxiliary_weights")
+SECTIONS = (
+    _Network,
+    _Data,
+    _Segmentation,
+    _Paths,
+    _Optimisation,
+    _Distillation,
+    _Codebook,
+    _Length,
+    _Output,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(_Output, _Length, _Codebook, _Distillation, _Optimisation, _Paths, _Data, _Network):
+class Settings(
+    _Output,
+    _Length,
+    _Codebook,
+    _Distillation,
+    _Optimisation,
+    _Paths,
+    _Segmentation,
+    _Data,
+    _Network,
+):
     """A run's settings, checked."""
 
     def __post_init__(self) -> None:
@@ -263,6 +310,15 @@ class Settings(_Output, _Length, _Codebook, _Distillation, _Optimisation, _Paths
     def named_passes(self) -> list[str]:
         """The words of --passes."""
         return (self.passes or "").replace(",", " ").split()
+
+    @property
+    def categories(self) -> list[str]:
+        return [name.strip().lower() for name in self.segmentation_categories.split(",")]
+
+    def numbers(self, name: str, kind: type[T]) -> list[T]:
+        """Return a setting that is a list of numbers."""
+        words = (getattr(self, name) or "").replace(",", " ").split()
+        return [convert(word, kind, f"Each of {flag(name)}") for word in words]
 
     @property
     def trains_codebook(self) -> bool:
@@ -312,6 +368,11 @@ class Settings(_Output, _Length, _Codebook, _Distillation, _Optimisation, _Paths
                 )
 
     def _check_combinations(self) -> None:
+        weights = self.numbers("auxiliary_weights", float)
+        if len(weights) > 4 or not all(0 <= weight < math.inf for weight in weights):
+            raise MattekdError("--auxiliary-weights takes up to four numbers of at least 0.")
+        if self.ignore_label in self.numbers("segmentation_labels", int):
+            raise MattekdError("--ignore-label is among --segmentation-labels.")
         if self.epoch_end <= self.epoch_start:
             raise MattekdError(
                 f"--epoch-end ({self.epoch_end}) must be above --epoch-start ({self.epoch_start})."

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from mattekd.distill.codebook import Codebook
 from mattekd.distill.distiller import Distiller, Link
-from mattekd.distill.taps import Features, read_taps
+from mattekd.distill.taps import Features, read_taps, survey
 from mattekd.model import MattingNetwork, Prediction
-from mattekd.model.parts import PARTS, Call, part_of
+from mattekd.model.ops import resize
+from mattekd.model.parts import PARTS, Call, Mode, part_of
 from mattekd.training.engine import ParameterGroup
 from mattekd.training.passes import Pass
 from mattekd.training.settings import Settings
@@ -26,7 +27,10 @@ class Lesson(NamedTuple):
 class Answer(NamedTuple):
     prediction: Prediction
     features: Features
-    losses: dict[Link, Tensor]
+    losses: dict[str, Tensor]
+    """By link."""
+    auxiliary: dict[str, Tensor]
+    """Segmentation logits at full size, by the decoder's stage."""
 
 
 class Student(nn.Module):
@@ -37,6 +41,14 @@ class Student(nn.Module):
         self.network = network
         self.distiller: Distiller | None = None
         self.codebook: Codebook | None = None
+        self.auxiliary, self.auxiliary_weights = nn.ModuleDict(), dict[str, float]()
+
+    def add_auxiliary_heads(self, weights: Sequence[float]) -> None:
+        """Give the decoder's stages, from stride 2 on, segmentation heads for training alone."""
+        taps = survey(self.network)
+        for stage, weight in ((f"decode{n}", w) for n, w in enumerate(weights, 1) if w):
+            self.auxiliary[stage] = nn.Conv2d(taps[f"decoder.{stage}"].shape[0], 1, 1)
+            self.auxiliary_weights[stage] = weight
 
     def links_in(self, pass_name: str) -> list[Link]:
         return [] if self.distiller is None else self.distiller.links_in(pass_name)
@@ -47,12 +59,16 @@ class Student(nn.Module):
 
     def answer(self, src: Tensor, call: Call, lesson: Lesson | None = None) -> Answer:
         links = self.links_in(lesson.pass_name) if lesson else []
-        taps = dict.fromkeys(link.pair.student for link in links)
+        stages = list(self.auxiliary) if lesson and call.mode is Mode.SEGMENTATION else []
+        taps = [*(link.pair.student for link in links), *(f"decoder.{stage}" for stage in stages)]
         prediction, features = read_taps(self.network, src, call, taps)
-        if self.distiller is None or lesson is None:
-            return Answer(prediction, features, {})
-        losses = self.distiller(lesson.pass_name, features, lesson.teachers, lesson.matte)
-        return Answer(prediction, features, losses)
+        losses, logits = {}, {}
+        if self.distiller is not None and lesson is not None:
+            losses = self.distiller(lesson.pass_name, features, lesson.teachers, lesson.matte)
+        for stage in stages:
+            small = self.auxiliary[stage](features[f"decoder.{stage}"].flatten(0, 1))
+            logits[stage] = resize(small.to(src.dtype), src.shape[-2:]).unflatten(0, src.shape[:2])
+        return Answer(prediction, features, losses, logits)
 
     def cluster(self, maps: Tensor, cell: int, seed: int) -> tuple[Tensor, Tensor]:
         assert self.codebook is not None
@@ -87,6 +103,9 @@ class Student(nn.Module):
             part = part_of(path)
             used_in = frozenset(each.name for each in passes if each.call.mode in PARTS[part])
             yield part, rates[part], used_in, parameter
+        segmenting = frozenset(p.name for p in passes if p.call.mode is Mode.SEGMENTATION)
+        for parameter in self.auxiliary.parameters():
+            yield "auxiliary", settings.learning_rate_adapters, segmenting, parameter
         if self.distiller is not None:
             for link in self.distiller.links:
                 suffix = "" if link.passes == everywhere else f"_{'+'.join(sorted(link.passes))}"

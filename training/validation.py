@@ -2,22 +2,21 @@
 
 import math
 from collections.abc import Callable, Mapping
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mattekd import evaluation
-from mattekd.dataset.loader import Batch, to_device
+from mattekd.dataset.loader import to_device
 from mattekd.dataset.sampling import Crop, Draw, Request
-from mattekd.model import Prediction
-from mattekd.model.parts import Call
 from mattekd.training.job import Job
-from mattekd.training.passes import MattingPass
+from mattekd.training.passes import validation_pass
 
 _SEED = 0
-_TAGS = ("valid_loss", "valid_pha_mad", "valid_pha_mse", "valid_pha_dtssd", "valid_fgr_mse")
 _PICTURED_SAMPLES = 8
+_WATCHED = {"loss": ("valid_loss", 1), "mad": ("valid_pha_mad", 1), "miou": ("valid_seg_miou", -1)}
+"""For each best-<name>.pth, its score, and the sign that makes lower better."""
 
 
 class Validation(NamedTuple):
@@ -27,11 +26,8 @@ class Validation(NamedTuple):
 
 def validate(job: Job, interrupted: Callable[[], bool]) -> Validation | None:
     """Return the means over all samples, or None if `interrupted`, which all ranks ask together."""
-    settings, cluster, samples = job.settings, job.cluster, job.plan.sets["valid"]
-    refined = "hr" in job.plan.sets
-    frames = settings.seq_length_hr if refined else settings.seq_length_lr
-    call = Call.matting(settings.downsample_ratio if refined else 1)
-    current = MattingPass("valid", 1, frames, call)
+    cluster, samples = job.cluster, job.plan.sets["valid"]
+    current = validation_pass(job.settings, job.plan.sets)
     # ZeRO 3 needs as many calls on every rank, so the last round is filled up and not counted.
     rounds = math.ceil(len(samples) / cluster.world_size)
     indices = range(cluster.rank, rounds * cluster.world_size, cluster.world_size)
@@ -46,38 +42,25 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> Validation | None:
             return None
         cluster.watchdog.note("validating")
         batch = to_device(loaded, cluster.device)
-        prediction = job.learner.predict(current.source(batch), call)
+        prediction = job.learner.predict(current.source(batch), current.call)
         if index < len(samples):
-            rows.append(_score(current, prediction, batch))
+            rows.append({k: float(v) for k, v in current.measure(prediction, batch).items()})
         if index in pictured:
             pictures.append(
                 {k: v[:, -1:].cpu() for k, v in current.images(prediction, batch).items()}
             )
 
-    table = torch.tensor(
-        [row for rows in cluster.gather(rows) for row in rows], dtype=torch.float64
-    )
-    # A sample with no foreground has no foreground error. Any other NaN must show.
-    means = [*table[:, :-1].mean(0).tolist(), table[:, -1].nanmean().item()]
+    rows = [row for own in cluster.gather(rows) for row in own]
+    names = dict.fromkeys(name for row in rows for name in row)
+    means = {name: fmean(row[name] for row in rows if name in row) for name in names}
     images = {f"valid_{name}": torch.cat([p[name] for p in pictures]) for name in pictures[0]}
-    return Validation(dict(zip(_TAGS, means, strict=True)), images)
+    return Validation({f"valid_{k}": v for k, v in current.scores(means).items()}, images)
 
 
 def improvements(scores: Mapping[str, float], best: Mapping[str, float]) -> dict[str, float]:
-    """Return the scores, named `loss` and `mad`, that beat the best so far."""
-    watched = {"loss": scores["valid_loss"], "mad": scores["valid_pha_mad"]}
-    return {name: value for name, value in watched.items() if value < best.get(name, math.inf)}
-
-
-def _score(current: MattingPass, prediction: Prediction, batch: Batch) -> list[float]:
-    assert prediction.fgr is not None
-    assert prediction.pha is not None
-    mattes = prediction.pha, batch["pha"]
-    scores = [
-        current.loss(prediction, batch)["total"],
-        evaluation.pha_mad(*mattes).mean(),
-        evaluation.pha_mse(*mattes).mean(),
-        evaluation.pha_dtssd(*mattes).mean(),
-        evaluation.fgr_mse(prediction.fgr, batch["fgr"], batch["pha"]).nanmean(),
-    ]
-    return torch.stack(scores).tolist()
+    """Return the scores, by the names of their files, that beat the best so far."""
+    return {
+        name: scores[tag]
+        for name, (tag, sign) in _WATCHED.items()
+        if tag in scores and sign * scores[tag] < sign * best.get(name, sign * math.inf)
+    }

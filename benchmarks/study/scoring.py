@@ -7,6 +7,7 @@ import torch
 
 from mattekd import evaluation
 from mattekd.dataset import index
+from mattekd.dataset.foregrounds import find_foregrounds
 from mattekd.dataset.loader import Batch, Loader, to_device
 from mattekd.dataset.matting import MattingSet
 from mattekd.dataset.sampling import Crop, Draw, Request
@@ -20,7 +21,7 @@ Scores = dict[str, dict[str, float]]
 def split_portraits(prefix: Path, output: Path) -> None:
     """Link ImageMatte as `tune` and `report`, each with every other validation portrait."""
     source = (prefix / "ImageMatte").resolve()
-    pair = index.paired_stills(source / "valid/fgr", source / "valid/pha")
+    pair = index.paired(source / "valid/fgr", source / "valid/pha", stills=True)
     for first, half in enumerate(("tune", "report")):
         if (output / half).exists():
             continue
@@ -30,7 +31,7 @@ def split_portraits(prefix: Path, output: Path) -> None:
             folder = partial / "valid" / layer.root.name
             folder.mkdir(parents=True)
             for number in range(first, len(layer), 2):
-                (path,) = layer.frames(number, [0])
+                path = layer.file(number)
                 (folder / path.name).symlink_to(path)
         (partial / "train").symlink_to(source / "train")
         partial.rename(output / half)
@@ -49,25 +50,23 @@ class Scorer:
         }
         self._sets: dict[str, Batch] = {}
         for name, folder in folders.items():
-            stills = name != "video"
-            people = (index.paired_stills if stills else index.paired_clips)(
-                folder / "fgr", folder / "pha"
-            )
-            samples = MattingSet(
-                people, scenes, stills=stills, training=False, size=_SIZE, frames=_FRAMES
-            )
+            people = find_foregrounds(folder, stills=name != "video")
+            samples = MattingSet(people, scenes, training=False, size=_SIZE, frames=_FRAMES)
             draws = tuple(Draw(*divmod(number, len(samples))) for number in range(_CLIPS))
             (batch,) = Loader({name: samples}, 0).load(
                 [Request(name, 0, draws, Crop(_SIZE, _SIZE))]
             )
             self._sets[name] = to_device(batch, torch.device("cpu"))
 
+    def inputs(self, name: str) -> torch.Tensor:
+        batch = self._sets[name]
+        return batch["bgr"].lerp(batch["fgr"], batch["pha"])
+
     @torch.no_grad()
     def score(self, weights: Path) -> Scores:
         network, scores = load_network(weights), {}
         for name, batch in self._sets.items():
-            src = batch["bgr"].lerp(batch["fgr"], batch["pha"])
-            outputs = [network(clips)[:2] for clips in src.split(4)]
+            outputs = [network(clips)[:2] for clips in self.inputs(name).split(4)]
             scores[name] = _metrics(*map(torch.cat, zip(*outputs, strict=True)), batch)
         return scores
 
@@ -76,7 +75,7 @@ class Scorer:
         scores = {}
         for name, batch in self._sets.items():
             median = batch["pha"].flatten(0, 1).median(0).values.expand_as(batch["pha"])
-            scores[name] = _metrics(batch["bgr"].lerp(batch["fgr"], batch["pha"]), median, batch)
+            scores[name] = _metrics(self.inputs(name), median, batch)
         return scores
 
 

@@ -1,4 +1,4 @@
-"""A rank's memory: its peak, and how fast a CPU rank gets it."""
+"""A process's memory: its peak, and how fast it gets more."""
 
 import ctypes
 import resource
@@ -11,7 +11,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def peak_memory(device: torch.device) -> float:
-    """Return this rank's peak in MiB: of tensors on a GPU, of the whole process on a CPU."""
+    """Return the peak in MiB: of tensors on a GPU, of the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
     unit = 1 if sys.platform == "darwin" else 1024

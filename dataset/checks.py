@@ -1,0 +1,125 @@
+"""Finding, before a job is queued, what in a set would stop or spoil training."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mattekd.dataset.foregrounds import Foregrounds
+from mattekd.dataset.frames import open_frames
+from mattekd.dataset.images import image_size, read_image
+from mattekd.dataset.index import Clips
+from mattekd.dataset.segmentation import IGNORED, StillSegmentationSet, VideoSegmentationSet
+from mattekd.errors import MattekdError
+
+_CHUNK = 16
+_SMALL = 1 / 8
+Checkable = Foregrounds | Clips | StillSegmentationSet | VideoSegmentationSet
+
+
+class Piece(NamedTuple):
+    """A few frames of one clip, or one sample."""
+
+    clip: int
+    numbers: range
+
+
+class Finding(NamedTuple):
+    """What reading one piece showed."""
+
+    name: str
+    problem: str | None = None
+    frames: int = 0
+    digests: tuple[bytes, ...] = ()
+    """Of its pictures."""
+    peak: int | None = None
+    """Its label's highest value."""
+    inverted: bool = False
+
+
+def pieces_of(data: Checkable) -> list[Piece]:
+    if isinstance(data, StillSegmentationSet):
+        return [Piece(index, range(1)) for index in range(len(data))]
+    if isinstance(data, Clips):
+        lengths, used = data.lengths, np.arange(len(data))
+    else:
+        clips = data.colour if isinstance(data, Foregrounds) else data.instances.videos
+        lengths, used = clips.lengths, data.clips
+    return [
+        Piece(clip, range(first, min(first + _CHUNK, lengths[clip])))
+        for clip in used.tolist()
+        for first in range(0, lengths[clip], _CHUNK)
+    ]
+
+
+def spread(pieces: Sequence[Piece], count: int) -> list[Piece]:
+    """Return the first frames of at most `count` pieces, from all over the set."""
+    chosen = np.unique(np.linspace(0, len(pieces) - 1, count).round().astype(int))
+    return [Piece(pieces[i].clip, pieces[i].numbers[:1]) for i in chosen if pieces]
+
+
+def examine(data: Checkable, piece: Piece) -> Finding:
+    try:
+        frames = list(_read(data, piece))
+    except MattekdError as error:
+        return Finding("", str(error))
+    digests = tuple(
+        hashlib.blake2b(p.tobytes(), digest_size=8).digest() for _, p, _ in frames if p.std() > 2
+    )
+    labels = [label for *_, label in frames if label is not None]
+    if not labels:
+        return Finding(frames[0][0], None, len(frames), digests)
+    first = labels[0].squeeze()
+    height, width = first.shape
+    middle = first[height // 3 : -height // 3, width // 3 : -width // 3]
+    inverted = middle.size > 0 and first[0].mean() > 200 and middle.mean() < 100
+    return Finding(
+        frames[0][0],
+        None,
+        len(frames),
+        digests,
+        max(int(label.max()) for label in labels),
+        inverted,
+    )
+
+
+def verdict(findings: Sequence[Finding]) -> str | None:
+    """Say what is wrong with a set's labels as a whole, if anything."""
+    labelled = [finding for finding in findings if finding.peak is not None]
+    if not labelled:
+        return None
+    example = f"for instance with {labelled[0].name}"
+    if (peak := max(finding.peak or 0 for finding in labelled)) < 128:
+        return (
+            f"no label that was read goes above {peak} of 255 ({example}). A matte runs from 0 to "
+            "255, or is 0 and 1; for masks with numbered classes see --segmentation-labels."
+        )
+    if len(labelled) >= 5 and sum(finding.inverted for finding in labelled) > 0.8 * len(labelled):
+        return f"the labels look inverted ({example}). The person must be white."
+    return None
+
+
+def _read(data: Checkable, piece: Piece) -> Iterator[tuple[str, np.ndarray, np.ndarray | None]]:
+    """Yield each frame's name, picture and label."""
+    # After the clip's first frame, whose size all must have.
+    numbers = np.array([0, *piece.numbers])
+    if isinstance(data, StillSegmentationSet):
+        source, index = data.locate(piece.clip)
+        path = source.images.file(index)
+        mask = source.mask(index, image_size(path))
+        yield str(path), read_image(path, "RGB", scale=_SMALL), np.where(mask == IGNORED, 0, mask)
+    elif isinstance(data, Foregrounds):
+        colour, alpha = data.open(piece.clip, numbers)
+        for picture, matte in zip(colour.frames[1:], alpha.frames[1:], strict=True):
+            yield str(picture), colour.decode(picture, _SMALL), alpha.decode(matte, _SMALL)
+    else:
+        clips = data if isinstance(data, Clips) else data.instances.videos
+        colour = open_frames(clips.frames(piece.clip, numbers), "RGB")
+        for number, picture in zip(piece.numbers, colour.frames[1:], strict=True):
+            label = (
+                None
+                if isinstance(data, Clips)
+                else data.instances.mask(piece.clip, number, colour.size)
+            )
+            yield str(picture), colour.decode(picture, _SMALL), label

@@ -1,0 +1,6 @@
+"""Putting a trained network to use: matting files, scoring it, and exporting it."""
+
+from mattekd.inference.convert import matte_video
+from mattekd.inference.export import export_onnx
+
+__all__ = ["export_onnx", "matte_video"]

@@ -1,0 +1,143 @@
+"""Running any kind of model file on a stream of frames."""
+
+import logging
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mattekd.dataset.images import Size
+from mattekd.errors import MattekdError, first_line, require
+from mattekd.model import MattingNetwork, load_network
+from mattekd.model.refiners import DeepGuidedFilter, FastGuidedFilter
+
+log = logging.getLogger(__name__)
+
+_LONG_SIDE = 512
+STATES = ("r1", "r2", "r3", "r4")
+
+
+def default_ratio(size: Size) -> float:
+    return min(_LONG_SIDE / max(size), 1)
+
+
+def to_floats(frames: np.ndarray, device: torch.device) -> Tensor:
+    """Turn (T, H, W, C) uint8 into (T, C, H, W) in [0, 1]."""
+    return torch.from_numpy(frames).to(device).movedim(-1, 1).contiguous().float().div_(255)
+
+
+def to_bytes(frames: Tensor) -> np.ndarray:
+    levels = frames.mul(255).add_(0.5).to(torch.uint8)
+    return torch.stack(levels.unbind(1), dim=-1).cpu().numpy()
+
+
+class Matter(ABC):
+    """A network that remembers the frames so far."""
+
+    device = torch.device("cpu")
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Forget them."""
+
+    @abstractmethod
+    def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
+        """Return the foreground and the alpha of the next frames (T, 3, H, W)."""
+
+
+class TorchMatter(Matter):
+    def __init__(self, network: MattingNetwork, device: torch.device) -> None:
+        self.network, self.device = network.to(device), device
+        self.reset()
+
+    def reset(self) -> None:
+        self._states: list[Tensor | None] = [None] * 4
+
+    @torch.inference_mode()
+    def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
+        ratio = ratio or default_ratio((src.shape[3], src.shape[2]))
+        fgr, pha, *self._states = self.network(src[None], *self._states, ratio)
+        return fgr[0], pha[0]
+
+
+class OnnxMatter(Matter):
+    def __init__(self, path: Path, device: torch.device) -> None:
+        runtime = require("onnxruntime", "onnx")
+        provider = "CUDAExecutionProvider" if device.type == "cuda" else "CPUExecutionProvider"
+        if provider not in runtime.get_available_providers():
+            raise MattekdError(f"--device {device} needs onnxruntime-gpu for an ONNX file.")
+        options = runtime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        chosen = (provider, {"device_id": device.index or 0} if device.type == "cuda" else {})
+        try:
+            self._session = runtime.InferenceSession(path.read_bytes(), options, [chosen])
+        except Exception as error:  # ONNX Runtime's errors share no base.
+            raise MattekdError(f"Cannot read {path} as ONNX: {first_line(error)}") from error
+        self._path, self._inputs = path, {each.name: each for each in self._session.get_inputs()}
+        if not {"src", *(f"{state}i" for state in STATES)} <= self._inputs.keys():
+            raise MattekdError(
+                f"{path} is not a matting network: it takes {', '.join(self._inputs)}."
+            )
+        self._dtype = np.float16 if "16" in self._inputs["src"].type else np.float32
+        self.reset()
+
+    def reset(self) -> None:
+        shapes = (self._inputs[f"{state}i"].shape for state in STATES)
+        self._states = [
+            np.zeros(shape if all(isinstance(n, int) for n in shape) else (1,) * 4, self._dtype)
+            for shape in shapes
+        ]
+
+    def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
+        height, width = self._inputs["src"].shape[2:]
+        if isinstance(height, int) and (height, width) != src.shape[2:]:
+            raise MattekdError(
+                f"{self._path} takes frames of {width}×{height}. "
+                f"Add --input-resize {width} {height}."
+            )
+        feed: dict[str, np.ndarray] = {}
+        if "downsample_ratio" in self._inputs:
+            ratio = ratio or default_ratio((src.shape[3], src.shape[2]))
+            feed["downsample_ratio"] = np.array([ratio], np.float32)
+        elif ratio is not None:
+            raise MattekdError(
+                f"{self._path} has its ratio built in. Leave --downsample-ratio out."
+            )
+        images = []
+        for frame in src.numpy().astype(self._dtype, copy=False):
+            feed |= {f"{name}i": state for name, state in zip(STATES, self._states, strict=True)}
+            names = ["fgr", "pha", *(f"{state}o" for state in STATES)]
+            fgr, pha, *self._states = self._session.run(names, feed | {"src": frame[None]})
+            images.append((fgr, pha))
+        fgr, pha = (torch.from_numpy(np.concatenate(x)).float() for x in zip(*images, strict=True))
+        return fgr, pha
+
+
+def load_for_use(checkpoint: Path, variant: str | None = None) -> MattingNetwork:
+    """Load a network. A refiner that was never trained gives way to one that needs no training."""
+    network = load_network(checkpoint).requires_grad_(False)
+    if variant not in (None, network.variant):
+        raise MattekdError(f"{checkpoint} holds a {network.variant}, not a {variant}.")
+    if isinstance(network.refiner, DeepGuidedFilter) and network.refiner.is_untrained():
+        log.warning("The refiner was never trained (--train-hr), so a plain guided filter is used.")
+        network.refiner = FastGuidedFilter()
+    return network
+
+
+def load_matter(checkpoint: Path, device: str | None = None, variant: str | None = None) -> Matter:
+    suffix = checkpoint.suffix.lower()
+    if suffix == ".onnx":
+        return OnnxMatter(checkpoint, choose_device(device or "cpu"))
+    return TorchMatter(load_for_use(checkpoint, variant), choose_device(device))
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError) as error:
+        raise MattekdError(f"--device {name} cannot be used: {first_line(error)}") from error
+    return device
