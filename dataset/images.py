@@ -132,7 +132,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         with warnings.catch_warnings(action="ignore"):
             Image.init()
             known = [name for name in _FORMATS if name in Image.OPEN]
-            with Image.open(path, formats=known) as image:
+            # Given a name, Pillow would map a raw TIFF into memory, and lose its orientation.
+            with path.open("rb") as file, Image.open(file, formats=known) as image:
                 if image.width * image.height > MOST_PIXELS:
                     raise ValueError(too_large)
                 yield image

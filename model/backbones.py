@@ -7,9 +7,8 @@ from itertools import pairwise
 import torchvision
 from torch import Tensor, nn
 
-from mattekd.model.binary import join_branches
 from mattekd.model.layers import BinaryConv2d, PReLU, Shift, Sign
-from mattekd.model.ops import halve, normalize, split_channels
+from mattekd.model.ops import halve, join_wide, normalize, split_channels
 
 
 class Backbone(nn.Module, ABC):
@@ -85,7 +84,7 @@ class _BinaryBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.strided, self.narrows = stride > 1, outputs < inputs
-        self.sign = Sign()
+        self.sign = Sign(overwrites=True)
         self.move11 = Shift(inputs)
         self.binary_3x3 = BinaryConv2d(inputs, inputs, 3, stride)
         self.bn1 = nn.BatchNorm2d(inputs)
@@ -111,7 +110,7 @@ class _BinaryBlock(nn.Module):
             first, second = split_channels(u)
             u = first.lerp(second, 0.5)
         branches = [getattr(self, bn)(getattr(self, conv)(v)).add_(u) for conv, bn in self.branches]
-        joined = join_branches(branches)
+        joined = join_wide(branches)
         return self.move23(self.prelu2(self.move22(joined)))
 
 

@@ -5,38 +5,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mattekd.model.ops import at_least_fp32, channels_last
+from mattekd.model.ops import at_least_fp32
 
 _aten = torch.ops.aten
 
 
-def _where_within_one(gradient: Tensor, x: Tensor) -> Tensor:
+def _where_within_one(values: Tensor, x: Tensor, out: Tensor) -> Tensor:
     bound = 1 + torch.finfo(x.dtype).eps  # The kernel leaves its bounds out, and ±1 counts.
-    return _aten.hardtanh_backward(gradient, x, -bound, bound)
+    return _aten.hardtanh_backward.grad_input(values, x, -bound, bound, grad_input=out)
 
 
 class SignWithCodes(torch.autograd.Function):
     """Returns the signs, and a byte for each that is all that two backward passes need.
 
-    A code has the value's sign, and is ±2 where |x| > 1, so where no gradient passes.
+    A code has the value's sign, and is ±2 where |x| > 1, so where no gradient passes. With
+    `scratch`, the input is overwritten.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, x: Tensor, scratch: bool) -> tuple[Tensor, Tensor]:
         signs = x.sign()
-        codes = _where_within_one(signs, x).sub_(signs, alpha=2).to(torch.int8).neg_()
+        inside = _where_within_one(signs, x, x.detach() if scratch else torch.empty_like(x))
+        codes = inside.sub_(signs, alpha=2).to(torch.int8).neg_()
         ctx.mark_non_differentiable(codes)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(codes)
         return signs, codes
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None, _: None) -> Tensor | None:
+    def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, None]:
         if gradient is None:
-            return None
+            return None, None
         (codes,) = ctx.saved_tensors
         floats = codes.to(gradient.dtype)
-        return _aten.hardtanh_backward.grad_input(gradient, floats, -2, 2, grad_input=floats)
+        return _aten.hardtanh_backward.grad_input(gradient, floats, -2, 2, grad_input=floats), None
 
 
 class ConvolveSigns(torch.autograd.Function):
@@ -54,13 +56,26 @@ class ConvolveSigns(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         codes, weight = ctx.saved_tensors
         for_signs, _, for_weight, for_bias, _ = ctx.needs_input_grad
-        # Under autocast the convolution ran in the gradient's precision.
-        by_signs, by_weight, by_bias = _aten.convolution_backward(
-            *(gradient, codes.sign().to(gradient.dtype), weight.to(gradient.dtype)),
-            [len(weight)] if for_bias else None,
-            *([ctx.stride] * 2, [weight.shape[-1] // 2] * 2, [1, 1], False, [0, 0], 1),
-            [for_signs, for_weight, for_bias],
-        )
+        weight = weight.to(gradient.dtype)  # Under autocast the convolution ran in 16 bits.
+        shape = [ctx.stride] * 2, [weight.shape[-1] // 2] * 2, [1, 1], False, [0, 0], 1
+
+        def gradients(of: Tensor, signs: Tensor, *wanted: bool) -> tuple[Tensor, ...]:
+            bias_size = [len(weight)] if wanted[2] else None
+            return _aten.convolution_backward(of, signs, weight, bias_size, *shape, wanted)
+
+        if not (gradient.is_cpu and weight.shape[-1] > 1):
+            signs = codes.sign().to(gradient.dtype)
+            by_signs, by_weight, by_bias = gradients(
+                gradient, signs, for_signs, for_weight, for_bias
+            )
+            return by_signs, None, by_weight, by_bias, None
+        # oneDNN finds a 3x3 weight's gradient faster with the channels first.
+        signs = codes.sign().contiguous().to(gradient.dtype)
+        _, by_weight, by_bias = gradients(gradient.contiguous(), signs, False, for_weight, for_bias)
+        unread = signs.as_strided(
+            codes.shape, torch.empty_like(codes, device="meta").stride()
+        )  # Only its layout matters.
+        by_signs = gradients(gradient, unread, True, False, False)[0] if for_signs else None
         return by_signs, None, by_weight, by_bias, None
 
 
@@ -83,7 +98,9 @@ class BinariseWeight(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         (centred,) = ctx.saved_tensors
-        return centre(_where_within_one(gradient.to(centred.dtype), centred))
+        return centre(
+            _where_within_one(gradient.to(centred.dtype), centred, torch.empty_like(centred))
+        )
 
 
 class PReLUOnCPU(torch.autograd.Function):
@@ -103,20 +120,15 @@ class PReLUOnCPU(torch.autograd.Function):
         return by_x, below.mul_(x).sum((0, 2, 3))
 
 
-def join_branches(branches: list[Tensor]) -> Tensor:
-    if len(branches) == 1:
-        return branches[0]
-    return _JoinBranches.apply(*branches) if branches[0].requires_grad else torch.cat(branches, 1)
-
-
-class _JoinBranches(torch.autograd.Function):
-    """Concatenates channels, and hands back dense gradients: BatchNorm is slow on slices."""
+class ReLUWithMask(torch.autograd.Function):
+    """Works in place, and keeps a byte for each value and not the result."""
 
     @staticmethod
-    def forward(ctx: Any, *branches: Tensor) -> Tensor:
-        ctx.count = len(branches)
-        return torch.cat(branches, dim=1)
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.mark_dirty(x.relu_())
+        ctx.save_for_backward(x.sign().to(torch.int8))
+        return x
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        return tuple(map(channels_last, gradient.chunk(ctx.count, dim=1)))
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return ctx.saved_tensors[0].to(gradient.dtype).mul_(gradient)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from torch import Tensor, nn
 
 from mattekd.model.gru import ConvGRU, gated
-from mattekd.model.layers import bconv, binary_unit, float_unit
-from mattekd.model.ops import at_least_fp32, crop, halve, join_channels, rescale, resize
+from mattekd.model.layers import LastReLU, bconv, binary_unit, float_unit
+from mattekd.model.ops import at_least_fp32, crop, halve, join_wide, rescale, resize
 
 HIDDEN_CHANNELS = 16
 
@@ -21,7 +21,7 @@ def edge_mask(coarse_pha: Tensor) -> Tensor:
 
 
 def _upsample_and_join(x: Tensor, *skips: Tensor) -> Tensor:
-    return join_channels(crop(rescale(x, 2), skips[0].shape[-2:]), *skips)
+    return join_wide([crop(rescale(x, 2), skips[0].shape[-2:]), *skips])
 
 
 def _fit(mask: Tensor | None, x: Tensor) -> Tensor | None:
@@ -69,7 +69,8 @@ class _OutputStage(nn.Module):
                 if binary
                 else float_unit(inputs, outputs, kernel)
             )
-            return nn.Sequential(*first, *float_unit(outputs, outputs, kernel))
+            *second, relu = float_unit(outputs, outputs, kernel)
+            return nn.Sequential(*first, *second, LastReLU() if binary else relu)
 
         self.conv = branch(3)
         self.conv_1x1 = branch(1) if binary else None

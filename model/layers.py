@@ -8,7 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mattekd.model.binary import BinariseWeight, ConvolveSigns, PReLUOnCPU, SignWithCodes, centre
+from mattekd.model.binary import (
+    BinariseWeight,
+    ConvolveSigns,
+    PReLUOnCPU,
+    ReLUWithMask,
+    SignWithCodes,
+    centre,
+)
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -35,15 +42,27 @@ class Sign(nn.Module):
     binary = True
     """If not, this is the clamp whose gradient the sign borrows."""
 
+    def __init__(self, overwrites: bool = False) -> None:
+        """With `overwrites`, it may use its input as scratch space."""
+        super().__init__()
+        self._overwrites = overwrites
+
     def forward(self, x: Tensor) -> Tensor:
         if not self.binary:
             return F.hardtanh(x)
         if not _needs_gradient(x):
             return x.sign()
-        signs, codes = SignWithCodes.apply(x)
+        signs, codes = SignWithCodes.apply(x, self._overwrites)
         # On the tensor, so that both stay ordinary modules, which hooks and ZeRO 3 can wrap.
         signs.sign_codes = codes
         return signs
+
+
+class LastReLU(nn.Module):
+    """A ReLU whose result no later layer keeps, so that a mask is the cheaper thing to keep."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ReLUWithMask.apply(x) if _needs_gradient(x) else x.relu_()
 
 
 class PReLU(nn.PReLU):
@@ -111,7 +130,7 @@ def bake_binary_weights(network: M) -> M:
 
 def bconv(inputs: int, outputs: int, kernel: int, bias: bool = False) -> list[nn.Module]:
     """Return the layers that binarise an input and convolve it."""
-    return [Shift(inputs), Sign(), BinaryConv2d(inputs, outputs, kernel, bias=bias)]
+    return [Shift(inputs), Sign(overwrites=True), BinaryConv2d(inputs, outputs, kernel, bias=bias)]
 
 
 def binary_unit(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:

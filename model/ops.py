@@ -5,6 +5,7 @@ Splitting and joining go through that order, or torch would transpose them and t
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -41,6 +42,27 @@ def join_channels(*parts: Tensor) -> Tensor:
     if _is_traced():
         return torch.cat(parts, dim=1)
     return torch.cat([part.movedim(1, -1) for part in parts], dim=-1).movedim(-1, 1)
+
+
+def join_wide(parts: Sequence[Tensor]) -> Tensor:
+    """Join channels, and hand back dense gradients: BatchNorm and resizing are slow on slices."""
+    if len(parts) == 1:
+        return parts[0]
+    if _is_traced() or not (parts[0].requires_grad and torch.is_grad_enabled()):
+        return join_channels(*parts)
+    return _JoinWide.apply(*parts)
+
+
+class _JoinWide(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *parts: Tensor) -> Tensor:
+        ctx.widths = [part.shape[1] for part in parts]
+        return join_channels(*parts).detach()  # No longer a view, so it may be changed in place.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        parts = zip(gradient.split(ctx.widths, dim=1), ctx.needs_input_grad, strict=True)
+        return tuple(channels_last(part) if needed else None for part, needed in parts)
 
 
 def split_frames(x: Tensor, frames: int) -> list[Tensor]:

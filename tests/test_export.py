@@ -53,7 +53,7 @@ def as_rvms_players_do(path, src, ratio):
             [], {"src": frame[None], **states, "downsample_ratio": np.float32([ratio])}
         )
         images.append(np.concatenate([fgr, pha], axis=1))
-    assert [output.name for output in session.get_outputs()] == ["fgr", "pha", "r1o", "r2o", "r3o", "r4o"]
+    assert " ".join(output.name for output in session.get_outputs()) == "fgr pha r1o r2o r3o r4o"
     return torch.from_numpy(np.concatenate(images))
 
 
@@ -103,6 +103,6 @@ def test_an_export_that_differs_is_not_written(tmp_path, monkeypatch):
 
     weights = calibrated("mobilenetv3", tmp_path)
     monkeypatch.setattr(export, "bake_binary_weights", baked_wrongly)
-    with pytest.raises(MattekdError, match="differs from PyTorch by 0.01"):
+    with pytest.raises(MattekdError, match=r"differs from PyTorch by 0\.01"):
         export_onnx(weights, tmp_path / "model.onnx", size=(64, 64))
     assert list(tmp_path.iterdir()) == [weights]

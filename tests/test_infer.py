@@ -101,7 +101,7 @@ def test_backgrounds_and_the_other_outputs(constant, tmp_path):
 
     def corners(alpha, name="out", **options):
         matte_video(constant[alpha], source, output_composition=tmp_path / name, **options)
-        return np.array([frame.pixels[-1, -1] for frame in frames_of(tmp_path / name)])
+        return np.array([frame.pixels[-1, -1] for frame in frames_of(tmp_path / name)], int)
 
     assert corners(0, "out.mp4")[0] == pytest.approx([120, 255, 155], abs=3)
     assert corners(0, background=tmp_path / "wall.png")[0].tolist() == [10, 20, 250]

@@ -284,7 +284,7 @@ def test_coco_instances_by_category_name(instances, make_job):
     assert people.images.file(0) == instances[0] / "day 1/a.png"
     assert (people.mask(0, (4, 4)) // 255).tolist() == [[1, 1, 0, 1]] * 2 + [[1, 1, 0, 0]] * 2
     assert (Coco(*instances, ["cat"]).mask(0, (4, 4)) // 255).tolist() == [[0, 0, 1, 0]] * 4
-    with pytest.raises(MattekdError, match="no category 'cats'. Did you mean 'cat'"):
+    with pytest.raises(MattekdError, match=r"no category 'cats'\. Did you mean 'cat'"):
         Coco(*instances, ["cats"])
     paths = {"coco_images_dir": instances[0], "coco_annotations": instances[2], "prefix": None}
     job = make_job(passes="segmentation", segmentation_categories="cat, person", **paths)

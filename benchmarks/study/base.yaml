@@ -8,12 +8,13 @@ resolution_lr: 96
 seq_length_lr: 2
 batch_size_per_gpu: 4
 num_workers: 0
-learning_rate_backbone: 1e-3
-learning_rate_aspp: 1e-3
-learning_rate_decoder: 1e-3
+learning_rate_backbone: 6e-3
+learning_rate_aspp: 6e-3
+learning_rate_decoder: 6e-3
+learning_rate_adapters: 2e-3
+warmup_steps: 30
 lr_schedule: cosine
 epoch_end: 100000
-checkpoint_save_interval: 100
 keep_checkpoints: 1
 log_train_images_interval: 100000
 disable_progress_bar: true

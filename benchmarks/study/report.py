@@ -11,20 +11,11 @@ from scoring import Scores
 
 _COLUMNS = [("tune", "mad"), ("report", "mad"), ("report", "dtssd"), ("report", "fgr_mse")]
 _COLUMNS += [("video", "mad"), ("video", "dtssd"), ("video", "fgr_mse")]
-_FRAMES_A_STEP = 8
 
 
 def _logged(folder: Path, tag: str) -> dict[int, float]:
     rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return {row["step"]: row[tag] for row in rows if tag in row}
-
-
-def seconds(folder: Path) -> float:
-    """Return the wall time of a run's iterations, with loading, but not saving or validation."""
-    rates = sorted(_logged(folder, "frames_per_second").items())
-    befores = [-1, *(step for step, _ in rates)]
-    spans = zip(rates, befores, strict=False)
-    return sum((step - before) * _FRAMES_A_STEP / rate for (step, rate), before in spans)
 
 
 def write(output: Path, about: Mapping[str, str], references: Mapping[str, Scores]) -> str:

@@ -7,6 +7,8 @@ carries on where it was. Several copies may run at once, and share the work.
 import argparse
 import fcntl
 import json
+import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -49,12 +51,13 @@ class Study:
             if not (folder / "record.json").exists():
                 if "needs" in setup:
                     self.run(setup["needs"], 1, wait=True)
-                steps = self._arguments.steps * setup.get("length", 1)
+                steps = round(self._arguments.steps * setup.get("length", 1))
                 if "as_long_as" in setup:
                     rival, own = (
                         self.run(n, seed, wait=True) for n in (setup["as_long_as"], "none")
                     )
-                    steps = round(steps * rival["seconds"] / own["seconds"])
+                    # A tenth more, since both times include starting and validating.
+                    steps = round(1.1 * steps * rival["seconds"] / own["seconds"])
                 self._train(name, seed, steps, folder)
             return json.loads((folder / "record.json").read_text())
 
@@ -68,16 +71,22 @@ class Study:
             "seed": seed,
             "max_steps": steps,
             "schedule_steps": steps,
-            "validation_interval": -(-steps // 6),
+            "validation_interval": -(-steps // 4),
         }
         (folder / "recipe.yaml").write_text(yaml.safe_dump(settings))
         flags = [f"--config={HERE}/base.yaml", f"--config={folder}/recipe.yaml"]
         command = [sys.executable, "-m", "mattekd", "train", f"--plugin={HERE}/bimatting_term.py"]
+        # On one thread, processor time is the wall time of a machine that has nothing else to do.
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         with (folder / "output.txt").open("w") as output:
-            subprocess.run([*command, *flags], stdout=output, stderr=subprocess.STDOUT, check=False)
+            options = {"stdout": output, "stderr": subprocess.STDOUT, "check": False}
+            subprocess.run([*command, *flags], env=os.environ | {"OMP_NUM_THREADS": "1"}, **options)
+        with (folder / "seconds.txt").open("a") as file:
+            print(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, file=file)
         if "Finished at step" not in (folder / "output.txt").read_text():
             sys.exit(f"{name} was stopped or has failed: see {folder}/output.txt.")
-        record = {"name": name, "seed": seed, "steps": steps, "seconds": report.seconds(folder)}
+        seconds = sum(map(float, (folder / "seconds.txt").read_text().split()))
+        record = {"name": name, "seed": seed, "steps": steps, "seconds": seconds}
         if not SETUPS[name].get("helper"):
             record["scores"] = self.scorer.score(folder / "checkpoint")
         atomic.write_file(folder / "record.json", json.dumps(record).encode())
@@ -93,7 +102,7 @@ class Study:
     def _link_unlabeled(self) -> None:
         (self._output / "unlabeled").mkdir(exist_ok=True)
         for number, folder in enumerate(self._arguments.unlabeled):
-            if not (link := self._output / "unlabeled" / str(number)).is_symlink():
+            if not (link := self._output / "unlabeled" / f"{number}-{folder.name}").is_symlink():
                 link.symlink_to(folder.resolve())
 
     @torch.no_grad()
@@ -116,7 +125,7 @@ def main() -> None:
     parser.add_argument("--teacher", type=Path, required=True, help="A matting network's weights.")
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--foundation", default="facebook/dinov2-small")
-    parser.add_argument("--unlabeled", type=Path, nargs="*", default=[], metavar="DIR")
+    parser.add_argument("--unlabeled", type=Path, nargs="*", default=[], metavar="PATH")
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--screen", nargs="*", choices=shown, default=shown, help="With one seed.")
     parser.add_argument("--finalists", nargs="*", choices=shown, default=FINALISTS, help="Three.")

@@ -3,7 +3,7 @@
 none:
   about: no teacher
 none_equal_time:
-  about: no teacher, for the wall time of `default`
+  about: no teacher, for at least the time of `default`
   as_long_as: default
 default:
   about: bare `--distill`
@@ -72,6 +72,7 @@ staged:
   needs: float_weights
   settings: {<<: *taught, checkpoint: OUTPUT/float_weights-1/checkpoint}
 unlabeled:
-  about: no labels, bare `--distill`
-  length: 3
-  settings: {<<: *taught, passes: unlabeled, unlabeled: OUTPUT/unlabeled}
+  about: no labels, bare `--distill`, at 128 pixels
+  length: 2.5
+  # In the smallest crops of 96 pixels, the teacher's labels are poor.
+  settings: {<<: *taught, resolution_lr: 128, passes: unlabeled, unlabeled: OUTPUT/unlabeled}

@@ -5,3 +5,12 @@ distill_terms:
   layers:
     kind: standardized
     taps: [convolutions]
+    weight: 0.5
+  backbone:
+    kind: standardized
+    taps: [f2, f3]
+    weight: 3
+  decoder:
+    kind: standardized
+    taps: [aspp, "decoder.decode[1-4]"]
+    weight: 2
