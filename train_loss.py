@@ -13,11 +13,17 @@ __all__ = ["coarse_matting_loss", "matting_loss", "segmentation_loss"]
 
 
 def matting_loss(
-    pred_fgr: Tensor, pred_pha: Tensor, true_fgr: Tensor, true_pha: Tensor, lvl: int = 5
+    pred_fgr: Tensor,
+    pred_pha: Tensor,
+    true_fgr: Tensor,
+    true_pha: Tensor,
+    lvl: int = 5,
+    hard_share: float = 1,
 ) -> dict[str, Tensor]:
     """Return the five terms and their `total`.
 
     Foregrounds are (B, T, 3, H, W) and alphas (B, T, 1, H, W); `lvl` is the pyramid's depth.
+    `pha_l1` counts only the `hard_share` of each frame's pixels that have the largest error.
     """
     if lvl < 1:
         raise ValueError(f"lvl must be at least 1, not {lvl}")
@@ -25,7 +31,7 @@ def matting_loss(
     pha_error = _error(pred_pha, true_pha)
     fgr_error = _error(pred_fgr, true_fgr) * (true_pha > 0)
     loss = {
-        "pha_l1": pha_error.abs().mean(),
+        "pha_l1": hardest_mean(pha_error.abs(), hard_share),
         "pha_laplacian": _laplacian(pha_error.flatten(0, -4), lvl),
         "pha_coherence": _coherence(pha_error),
         "fgr_l1": fgr_error.abs().mean(),
@@ -55,6 +61,16 @@ def segmentation_loss(pred_seg: Tensor, true_seg: Tensor, counted: Tensor | None
     logits = _at_least_fp32(pred_seg)
     weights = None if counted is None else counted.to(logits.dtype)
     return F.binary_cross_entropy_with_logits(logits, true_seg.to(logits.dtype), weights)
+
+
+def hardest_mean(error: Tensor, share: float) -> Tensor:
+    """Average the largest errors of each frame of (B, T, C, H, W)."""
+    if not 0 < share <= 1:
+        raise ValueError(f"share must be above 0 and at most 1, not {share}")
+    if share == 1:
+        return error.mean()
+    pixels = error.flatten(2)
+    return pixels.topk(max(round(share * pixels.shape[2]), 1), sorted=False).values.mean()
 
 
 def _at_least_fp32(x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Matting samples: a foreground, its alpha and a background, augmented as in RVM."""
 
+import cv2
 import numpy as np
 
 from mattekd.dataset.augmenter import (
@@ -12,13 +13,18 @@ from mattekd.dataset.augmenter import (
     Chances,
 )
 from mattekd.dataset.foregrounds import Foregrounds
-from mattekd.dataset.frames import open_frames
+from mattekd.dataset.frames import Source, open_frames
 from mattekd.dataset.index import Clips
 from mattekd.dataset.sampling import Crop, Rng, Sample
+
+_MISTAKES, _MISTAKE_CHANCE = ("lost", "kept"), 0.3
 
 
 class MattingSet:
     """Samples of `fgr`, `pha` and `bgr`; or, with no clean foreground, of `img` and `pha`."""
+
+    with_mistakes = False
+    """Adds blobs, often empty: `lost`, which moves with the person, and `kept`, with the scene."""
 
     def __init__(
         self,
@@ -52,12 +58,33 @@ class MattingSet:
         augmenter = self._still if self.people.colour.lengths[clip] == 1 else self._moving
         layers = self.people.open(clip, first + augmenter.offsets(rng))
         if not self.people.clean:
-            img, pha = augmenter.place(rng, layers, augmenter.tracks(rng)[0], PICTURE_SCALE, crop)
+            layers += self._blobs(rng, layers[0], 2)
+            person, _ = augmenter.tracks(rng)
+            img, pha, *blobs = augmenter.place(rng, layers, person, PICTURE_SCALE, crop)
             augmenter.change_pixels(rng, img, pha, np.zeros_like(img))
-            return {"img": img, "pha": pha}
+            return {"img": img, "pha": pha, **dict(zip(_MISTAKES, blobs, strict=False))}
         scene = open_frames(augmenter.draw_scene(rng, self.backgrounds), "RGB")
         person, backdrop = augmenter.tracks(rng)
-        fgr, pha = augmenter.place(rng, layers, person, PERSON_SCALE, crop)
-        (bgr,) = augmenter.place(rng, [scene], backdrop, SCENE_SCALE, crop)
+        layers += self._blobs(rng, layers[0], 1)
+        fgr, pha, *lost = augmenter.place(rng, layers, person, PERSON_SCALE, crop)
+        behind = [scene, *self._blobs(rng, scene, 1)]
+        bgr, *kept = augmenter.place(rng, behind, backdrop, SCENE_SCALE, crop)
         augmenter.change_pixels(rng, fgr, pha, bgr)
-        return {"fgr": fgr, "pha": pha, "bgr": bgr}
+        return {
+            "fgr": fgr,
+            "pha": pha,
+            "bgr": bgr,
+            **dict(zip(_MISTAKES, lost + kept, strict=False)),
+        }
+
+    def _blobs(self, rng: Rng, layer: Source, count: int) -> list[Source]:
+        return [_blob(rng, layer) for _ in range(count * self.with_mistakes)]
+
+
+def _blob(rng: Rng, layer: Source) -> Source:
+    canvas = np.zeros((128, 128), np.uint8)
+    if rng.random() < _MISTAKE_CHANCE:
+        centre, axes = rng.integers(20, 108, 2).tolist(), rng.integers(5, 24, 2).tolist()
+        cv2.ellipse(canvas, centre, axes, rng.uniform(0, 180), 0, 360, rng.uniform(130, 400), -1)
+    blurred = cv2.GaussianBlur(canvas, (0, 0), rng.uniform(0.5, 2))
+    return Source([layer.frames[0]] * len(layer.frames), layer.size, lambda *_: blurred)

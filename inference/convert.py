@@ -1,6 +1,5 @@
 """`mattekd infer`: files in, matted files out."""
 
-import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
@@ -10,21 +9,19 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from mattekd.errors import MattekdError, blaming
 from mattekd.inference.backdrops import GREEN, Backdrop
-from mattekd.inference.matters import Matter, load_matter, to_bytes, to_floats
+from mattekd.inference.keyframes import Corrector, Matted, check_keyframes
+from mattekd.inference.loading import load_matter
+from mattekd.inference.matters import Matter, TorchMatter, to_bytes, to_floats
 from mattekd.inference.pipeline import in_background, in_chunks
 from mattekd.inference.sinks import CONTAINERS, PICTURES, FolderSink, PictureSink, Sink, VideoSink
 from mattekd.inference.sources import Frame, Source, open_source
-
-log = logging.getLogger(__name__)
+from mattekd.model.fusion import load_fusion
 
 File = str | PathLike[str]
-Matted = tuple[list[Frame], Tensor, Tensor]
-"""Frames, with their foregrounds and alphas."""
 
 _SMALLEST_SIDE = 16
 
@@ -46,6 +43,9 @@ def matte_video(
     seq_chunk: int = 1,
     device: str | None = None,
     variant: str | None = None,
+    keyframes: Mapping[int, File] | None = None,
+    keyframe_reach: int = 30,
+    fusion_checkpoint: File | None = None,
     progress: bool = True,
 ) -> list[Path]:
     """Matte a video, a folder or a picture, and return the paths written. See docs/inference.md."""
@@ -61,10 +61,15 @@ def matte_video(
     outputs = {name: Path(path).expanduser() for name, path in named.items() if path is not None}
     outputs = outputs or {"composition": _default_output(source, output_type)}
     inputs = [source.path, Path(checkpoint), *([Path(background)] if background else [])]
+    corrections = {number: Path(path).expanduser() for number, path in (keyframes or {}).items()}
+    inputs += corrections.values()
     _refuse_overwriting([path.expanduser() for path in inputs], outputs.values())
     backdrop = _backdrop(background, outputs.get("composition"), source)
     with blaming("--checkpoint: "):
         matter = load_matter(Path(checkpoint).expanduser(), device, variant)
+    corrector = _corrector(
+        matter, source, corrections, keyframe_reach, downsample_ratio, fusion_checkpoint
+    )
 
     with ExitStack() as cleanup:
         sinks = {
@@ -73,7 +78,7 @@ def matte_video(
         }
         chunks = in_background(in_chunks(source.frames(), seq_chunk if source.related else 1))
         matted = _matte(matter, chunks, downsample_ratio, source.related)
-        results = in_background(matted)
+        results = in_background(corrector(matted) if corrector else matted)
         cleanup.enter_context(closing(chunks))  # type: ignore[type-var]
         cleanup.enter_context(closing(results))  # type: ignore[type-var]
         bar = cleanup.enter_context(tqdm(total=source.length, unit="frame", disable=not progress))
@@ -83,6 +88,30 @@ def matte_video(
         for sink in sinks.values():
             sink.finish()
     return list(outputs.values())
+
+
+def _corrector(
+    matter: Matter,
+    source: Source,
+    keyframes: Mapping[int, Path],
+    reach: int,
+    ratio: float | None,
+    fusion_checkpoint: File | None,
+) -> Corrector | None:
+    if not keyframes:
+        if fusion_checkpoint is not None:
+            raise MattekdError("--fusion-checkpoint needs a --keyframe.")
+        return None
+    if not isinstance(matter, TorchMatter):
+        raise MattekdError("--keyframe reads the network's features: give weights, not an export.")
+    if reach < 0:
+        raise MattekdError("--keyframe-reach must be at least 0.")
+    check_keyframes(keyframes, source)
+    fusion = None
+    if fusion_checkpoint is not None:
+        with blaming("--fusion-checkpoint: "):
+            fusion = load_fusion(Path(fusion_checkpoint).expanduser()).to(matter.device)
+    return Corrector(matter.network, keyframes, reach, ratio, fusion)
 
 
 def _matte(

@@ -2,40 +2,31 @@
 
 import copy
 import io
-import logging
 import warnings
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mattekd import __version__
-from mattekd.dataset import synthetic
 from mattekd.dataset.images import Size
 from mattekd.errors import MattekdError, require
+from mattekd.inference.agreement import check_agreement
 from mattekd.inference.matters import (
     STATES,
-    Matter,
     OnnxMatter,
-    TorchMatter,
     default_ratio,
     load_for_use,
-    to_floats,
 )
 from mattekd.model import MattingNetwork
-from mattekd.model.layers import Sign, bake_binary_weights
+from mattekd.model.layers import bake_binary_weights
 from mattekd.model.ops import rescale, resize
 from mattekd.storage import atomic
 
-log = logging.getLogger(__name__)
-
 FORMAT_VERSION = 1
 _OPSET = 17
-_CHECKED_FRAMES = 5
-_CPU = torch.device("cpu")
 
 
 class _Rescale(torch.autograd.Function):
@@ -112,11 +103,9 @@ def export_onnx(
     onnx.helper.set_model_props(model, {key: str(value) for key, value in about.items()})
     with atomic.staged(Path(output).expanduser()) as partial:
         partial.write_bytes(model.SerializeToString())
-        cases = [(size, ratio)] if size else [((160, 96), 1.0), ((203, 301), 0.5)]
-        return max(
-            _check(network, OnnxMatter(partial, _CPU), *case, size is not None, precision == "fp16")
-            for case in cases
-        )
+        fixed = (size, ratio) if size and ratio else None
+        exported = OnnxMatter(partial, torch.device("cpu"))
+        return check_agreement(network, exported, fixed, precision == "fp16")
 
 
 @torch.no_grad()
@@ -147,38 +136,3 @@ def _trace(network: MattingNetwork, size: Size | None, ratio: float | None, half
             dynamo=False,
         )
     return file.getvalue()
-
-
-def _check(
-    network: MattingNetwork,
-    exported: Matter,
-    size: Size,
-    ratio: float | None,
-    fixed: bool,
-    half: bool,
-) -> float:
-    """Return the largest difference from PyTorch; for a rough network, the mean one."""
-    src = to_floats(synthetic.example_clip(size, _CHECKED_FRAMES), _CPU)
-
-    def run(matter: Matter, frames: Tensor, given: float | None = ratio) -> Tensor:
-        return torch.cat([torch.cat(matter(frame[None], given), dim=1) for frame in frames]).float()
-
-    expected = run(TorchMatter(network, _CPU), src)
-    difference = (run(exported, src, None if fixed else ratio) - expected).abs()
-    if any(isinstance(module, Sign) and module.binary for module in network.modules()):
-        # One rounding can flip a sign, so the yardstick is what a rounding does to PyTorch itself.
-        nudge = (1e-3 if half else 1e-6) * torch.randn(
-            src.shape, generator=torch.Generator().manual_seed(0)
-        )
-        own = (run(TorchMatter(network, _CPU), src + nudge) - expected).abs().mean().item()
-        error, allowed = difference.mean().item(), 3 * own + (0.05 if half else 0.005)
-    else:
-        error, allowed = (
-            (difference.mean().item(), 0.01) if half else (difference.max().item(), 1e-3)
-        )
-    if not np.less_equal(error, allowed):
-        raise MattekdError(
-            f"The export differs from PyTorch by {error:.2g} at {size[0]}×{size[1]}, where "
-            f"{allowed:.2g} is allowed, so it was not written.{' Try fp32.' * half}"
-        )
-    return error

@@ -125,19 +125,3 @@ def load_for_use(checkpoint: Path, variant: str | None = None) -> MattingNetwork
         log.warning("The refiner was never trained (--train-hr), so a plain guided filter is used.")
         network.refiner = FastGuidedFilter()
     return network
-
-
-def load_matter(checkpoint: Path, device: str | None = None, variant: str | None = None) -> Matter:
-    suffix = checkpoint.suffix.lower()
-    if suffix == ".onnx":
-        return OnnxMatter(checkpoint, choose_device(device or "cpu"))
-    return TorchMatter(load_for_use(checkpoint, variant), choose_device(device))
-
-
-def choose_device(name: str | None) -> torch.device:
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError) as error:
-        raise MattekdError(f"--device {name} cannot be used: {first_line(error)}") from error
-    return device

@@ -125,7 +125,8 @@ class BiMobileNet(Backbone):
         "feature.17.binary_pw_down4",
     )
     _WIDTHS = (16, 32, 64, 32, 64, 128, 64, 64, 128, 64, 128, 256, 128, 128, 256, 128, 256, 1024)
-    _STRIDED = (2, 5, 11)
+    STRIDED = (2, 5, 11)
+    TAPPED = (0, 3, 9, 17)
 
     def __init__(self) -> None:
         super().__init__()
@@ -134,7 +135,7 @@ class BiMobileNet(Backbone):
         )
         self.feature = nn.ModuleList([nn.Sequential(stem)])
         for index, (inputs, outputs) in enumerate(pairwise(self._WIDTHS), start=1):
-            self.feature.append(_BinaryBlock(inputs, outputs, 2 if index in self._STRIDED else 1))
+            self.feature.append(_BinaryBlock(inputs, outputs, 2 if index in self.STRIDED else 1))
 
     def blocks(self) -> list[nn.Module]:
         return list(self.feature)
@@ -144,11 +145,11 @@ class BiMobileNet(Backbone):
         # A long shortcut goes round each strided block and the one after it.
         shortcuts: dict[int, Tensor] = {}
         for index, block in enumerate(self.feature):
-            if index in self._STRIDED:
+            if index in self.STRIDED:
                 shortcuts[index + 1] = halve(x)
             x = block(x)
             if index in shortcuts:
                 x = x + shortcuts.pop(index)
-            if index in (0, 3, 9, 17):
+            if index in self.TAPPED:
                 features.append(x)
         return features

@@ -20,8 +20,17 @@ from mattekd.model.binary import (
 M = TypeVar("M", bound=nn.Module)
 
 
-def _needs_gradient(x: Tensor) -> bool:
+def _learns(x: Tensor) -> bool:
     return x.requires_grad and torch.is_grad_enabled()
+
+
+def _by_hand(x: Tensor) -> bool:
+    """Whether to use the backward passes of binary.py. A compiler does better with plain ones."""
+    return _learns(x) and not torch.compiler.is_compiling()
+
+
+def _straight_through(value: Tensor, x: Tensor) -> Tensor:
+    return value.detach() + (x - x.detach()) * (x.abs() <= 1)
 
 
 class Shift(nn.Module):
@@ -50,8 +59,8 @@ class Sign(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.binary:
             return F.hardtanh(x)
-        if not _needs_gradient(x):
-            return x.sign()
+        if not _by_hand(x):
+            return _straight_through(x.sign(), x) if _learns(x) else x.sign()
         signs, codes = SignWithCodes.apply(x, self._overwrites)
         # On the tensor, so that both stay ordinary modules, which hooks and ZeRO 3 can wrap.
         signs.sign_codes = codes
@@ -62,12 +71,12 @@ class LastReLU(nn.Module):
     """A ReLU whose result no later layer keeps, so that a mask is the cheaper thing to keep."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return ReLUWithMask.apply(x) if _needs_gradient(x) else x.relu_()
+        return ReLUWithMask.apply(x) if _by_hand(x) else x.relu_()
 
 
 class PReLU(nn.PReLU):
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and _needs_gradient(x):
+        if x.is_cpu and _by_hand(x):
             return PReLUOnCPU.apply(x, self.weight)
         return super().forward(x)
 
@@ -88,9 +97,13 @@ class BinaryConv2d(nn.Conv2d):
 
     def binary_weight(self) -> Tensor:
         """Return the weight that the convolution uses."""
-        if self.binary:
+        if self.binary and not torch.compiler.is_compiling():
             return BinariseWeight.apply(self.weight)
-        return centre(self.weight).to(self.weight.dtype)
+        weight = centre(self.weight)
+        if self.binary:
+            scale = weight.abs().mean(dim=(1, 2, 3), keepdim=True)
+            weight = _straight_through(scale * weight.sign(), weight)
+        return weight.to(self.weight.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         kept = [] if self.kept_weight is None else self.kept_weight

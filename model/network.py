@@ -59,7 +59,7 @@ def _projection(outputs: int) -> nn.Sequential:
     return nn.Sequential(layers)
 
 
-def _foreground_and_alpha(output: Tensor, src: Tensor) -> tuple[Tensor, Tensor]:
+def foreground_and_alpha(output: Tensor, src: Tensor) -> tuple[Tensor, Tensor]:
     residual, alpha = output.to(src.dtype).contiguous().split([3, 1], dim=1)
     return (residual + src).clamp(0, 1), alpha.clamp(0, 1)
 
@@ -157,8 +157,8 @@ class MattingNetwork(nn.Module):
             output = self.project_mat(hidden)
             if downsample_ratio != 1:
                 output = self.refiner(full, base, output, hidden)
-            images["fgr"], images["pha"] = _foreground_and_alpha(output, full)
+            images["fgr"], images["pha"] = foreground_and_alpha(output, full)
             if coarse is not None:
                 small = resize(full, coarse.shape[-2:])
-                images["coarse_fgr"], images["coarse_pha"] = _foreground_and_alpha(coarse, small)
+                images["coarse_fgr"], images["coarse_pha"] = foreground_and_alpha(coarse, small)
         return Prediction(states, **{k: v.unflatten(0, src.shape[:-3]) for k, v in images.items()})

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_STD = (0.229, 0.224, 0.225)
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 def _is_traced() -> bool:
@@ -99,7 +99,7 @@ def halve(x: Tensor) -> Tensor:
 def normalize(rgb: Tensor) -> Tensor:
     """Standardise (N, 3, H, W) by ImageNet's statistics."""
     # Scalars, since a buffer would be rounded by .half() and a new tensor copied on every call.
-    channels = zip(rgb.split(1, dim=1), _IMAGENET_MEAN, _IMAGENET_STD, strict=True)
+    channels = zip(rgb.split(1, dim=1), IMAGENET_MEAN, IMAGENET_STD, strict=True)
     return join_channels(*((channel - mean) / std for channel, mean, std in channels))
 
 

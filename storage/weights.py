@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import safetensors
@@ -69,10 +70,21 @@ def write_adapters(weights_path: Path, adapters: Mapping[str, Tensor]) -> None:
     """Write the adapters that belong to a weights file; with none, remove stale ones."""
     path = adapters_path(weights_path)
     if adapters:
-        metadata = {"format": "mattekd adapters", "version": str(_ADAPTERS_VERSION)}
-        atomic.write_file(path, safetensors.torch.save(dict(adapters), metadata))
+        write_beside(path, adapters)
     else:
         path.unlink(missing_ok=True)
+
+
+def write_beside(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write what was trained beside the network."""
+    metadata = {"format": "mattekd adapters", "version": str(_ADAPTERS_VERSION)}
+    atomic.write_file(path, safetensors.torch.save(dict(tensors), metadata))
+
+
+def read_part(path: Path, part: str) -> dict[str, Tensor]:
+    """Return one module's state from a file of `write_beside`, or from an engine checkpoint."""
+    tensors = _engine_checkpoint(path).adapters if path.is_dir() else _read_beside(path)
+    return {k.partition(".")[2]: v for k, v in tensors.items() if k.startswith(f"{part}.")}
 
 
 def read_adapters(weights_path: Path) -> dict[str, Tensor]:
@@ -80,13 +92,15 @@ def read_adapters(weights_path: Path) -> dict[str, Tensor]:
     if weights_path.is_dir():
         return _engine_checkpoint(weights_path).adapters
     path = adapters_path(weights_path)
-    if not path.exists():
-        return {}
-    adapters = read_weights(path)
-    with safetensors.safe_open(path, "pt") as file:
+    return _read_beside(path) if path.exists() else {}
+
+
+def _read_beside(path: Path) -> dict[str, Tensor]:
+    adapters, version = read_weights(path), ""
+    with suppress(safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
         version = (file.metadata() or {}).get("version", "")
     if not version.isdigit() or int(version) > _ADAPTERS_VERSION:
-        raise MattekdError(f"{path} is not in an adapter format that this release reads.")
+        raise MattekdError(f"{path} is not a file of adapters or fusion that this release reads.")
     return adapters
 
 

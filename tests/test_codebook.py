@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from mattekd import MattekdError
 from mattekd.distill import codebook
 from mattekd.distill.codebook import modularity, one_in_each_cell, read_codebook
-from mattekd.training.learner import Moment
+from mattekd.training.objectives import Moment
 from tests.jobs import latest, steps
 from tests.processes import metrics, train, with_job, zero
 

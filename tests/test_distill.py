@@ -18,7 +18,7 @@ from mattekd.distill.teacher import Teacher
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.layers import BinaryConv2d
 from mattekd.model.parts import Call, Mode
-from mattekd.training.learner import Moment
+from mattekd.training.objectives import Moment
 from mattekd.training.student import Lesson, Student
 from mattekd.training.validation import validate
 from tests.jobs import iterate, steps

@@ -111,7 +111,8 @@ def test_a_pass_moves_just_what_it_uses(make_job, distilling, teacher, tmp_path,
     parts = {names[p]: part_of(path) for path, p in student.network.named_parameters()}
     for link in student.distiller.links:
         for parameter in student.distiller.adapter(link).parameters():
-            parts[names[parameter]] = part_of(link.pair.student)
+            tap = link.pair.student
+            parts[names[parameter]] = "backbone" if tap in ("f2", "f3") else part_of(tap)
     iterate(job, 1)  # Now every group has momentum, which would move it if it were not held.
 
     for current, batches in steps(job, 1):

@@ -8,7 +8,8 @@ from PIL import Image
 from mattekd import MattekdError, cli
 from mattekd.dataset.synthetic import example_clip
 from mattekd.inference import export, export_onnx, matte_video
-from mattekd.inference.matters import load_matter, to_floats
+from mattekd.inference.loading import load_matter
+from mattekd.inference.matters import to_floats
 from mattekd.model import MattingNetwork, load_network
 from mattekd.storage.weights import write_weights
 

@@ -74,8 +74,14 @@ def test_a_run_writes_what_users_scripts_and_dashboards_expect(flags, distilling
     for tag in ("loss", "pha_mad", "pha_mse", "pha_dtssd", "fgr_mse"):
         assert steps[f"valid_{tag}"] == [16, 19]
     first = rows[0]
-    by_layer = [value for tag, value in first.items() if tag.startswith("distill_hr/layers/")]
-    assert first["train_hr_distill"] == pytest.approx(sum(by_layer) / 21)
+    weights_and_counts = {"layers": (0.5, 21), "backbone": (3, 2), "decoder": (2, 5)}
+    parts = [
+        value * weight / count
+        for term, (weight, count) in weights_and_counts.items()
+        for tag, value in first.items()
+        if tag.startswith(f"distill_hr/{term}/")
+    ]
+    assert first["train_hr_distill"] == pytest.approx(sum(parts))
     terms = sum(first[f"train_lr_{term}"] for term in TERMS[:-1]) + first["train_lr_coarse"] / 4
     assert first["train_lr_total"] == first["rank_loss_lr/0"] == pytest.approx(terms)
     assert (first["learning_rate/refiner"], first["learning_rate/adapters"]) == (1e-4, 1e-3)
@@ -95,7 +101,7 @@ def test_a_run_writes_what_users_scripts_and_dashboards_expect(flags, distilling
         *(
             f"distill_{p}/{name}"
             for p in ("lr", "hr", "seg_video", "seg_image")
-            for name in ("layers", "student_above_matting")
+            for name in (*weights_and_counts, "student_above_matting")
         ),
     }
     best = min(value for _, value in logged["valid_pha_mad"])
@@ -140,7 +146,7 @@ def test_stages_hand_on_weights_and_adapters(flags, distilling, tmp_path):
     (run,) = (tmp_path / "run/ckpt").iterdir()
     assert re.fullmatch(r"trial-\d{8}-\d{6}", run.name)
     first, second = run / "9/epoch-0.pth", run / "10/epoch-1.pth"
-    assert len(read_adapters(first)) == 21
+    assert len(read_adapters(first)) == 28
     assert not changed(read_adapters(first), read_adapters(second))
     moved = changed(read_weights(first), read_weights(second))
     assert "aspp.aspp1.2.weight" in moved

@@ -59,6 +59,11 @@ def open_sets(settings: Settings, has_labeller: bool = True) -> Sets:
         return {
             "codebook": _Finder(replace(settings, seq_length_lr=1, train_hr=False)).matting()["lr"]
         }
+    if settings.trains_fusion:
+        samples = _Finder(replace(settings, train_hr=False)).matting()["lr"]
+        assert isinstance(samples, MattingSet)
+        samples.with_mistakes = True
+        return {"fusion": samples}
     # Unlabelled footage is enough, unless the user has pointed at labelled data too.
     folder = finder.paths[f"{settings.dataset}_dir"]
     sets: Sets = {}

@@ -49,6 +49,11 @@ def build_job(
         check_config(config, settings.deepspeed_config)
         check_config(for_teacher, settings.teacher_deepspeed_config)
         sources = teacher_sources(settings)
+        if settings.trains_fusion and settings.checkpoint is None and resumed is None:
+            raise MattekdError(
+                "--passes fusion learns from the mistakes of a trained, frozen network. "
+                "Give it as --checkpoint."
+            )
     seed = settings.seed
     if seed is None:
         seed = (

@@ -12,6 +12,7 @@ from mattekd.distill.distiller import Distiller, PassShape
 from mattekd.distill.pairs import Surveyed
 from mattekd.errors import MattekdError, blaming
 from mattekd.model import MattingNetwork
+from mattekd.model.fusion import FusionNetwork
 from mattekd.model.pretrained import IMAGENET, OFFLINE_ADVICE, RVM_MOBILENETV3, load_backbone
 from mattekd.model.weights import for_twin, variant_of
 from mattekd.storage.checkpoint import Checkpoint
@@ -52,6 +53,8 @@ def build_student(
         with blaming("--codebook-tap: "):
             channels = Surveyed(teacher).tap(settings.codebook_tap, "teacher").shape[0]
         student.codebook = Codebook(settings.codebook_size, channels)
+    elif settings.trains_fusion:
+        student.fusion = FusionNetwork()
     elif settings.distill:
         shapes = {each.name: PassShape(each.call.mode, each.frames) for each in passes}
         student.distiller = Distiller(terms_of(settings), network, teachers, shapes)
@@ -99,7 +102,7 @@ def _load_adapters(student: Student, saved: Mapping[str, Tensor]) -> None:
     own = split_weights(student.state_dict())[1]
     fitting = {k: v for k, v in saved.items() if k in own and own[k].shape == v.shape}
     student.load_state_dict(fitting, strict=False)
-    if len(fitting) < len(own):
+    if len(fitting) < len(own) and not (student.fusion or student.codebook):
         log.warning(
             "%d of %d adapters start afresh: they were not saved with these weights and terms.",
             len(own) - len(fitting),

@@ -41,7 +41,9 @@ class Pass(ABC):
         return batch["img"] if "img" in batch else batch["bgr"].lerp(batch["fgr"], batch["pha"])
 
     @abstractmethod
-    def loss(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
+    def loss(
+        self, prediction: Prediction, batch: Batch, hard_share: float = 1
+    ) -> dict[str, Tensor]:
         """Return the named terms, with their sum as `total`."""
 
     @abstractmethod
@@ -65,14 +67,18 @@ class ScoredPass(Pass):
 
 
 class MattingPass(ScoredPass):
-    def loss(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
+    def loss(
+        self, prediction: Prediction, batch: Batch, hard_share: float = 1
+    ) -> dict[str, Tensor]:
         assert prediction.fgr is not None
         assert prediction.pha is not None
         pha = batch["pha"]
         # With no clean foreground both sides are black, and its terms are 0.
         known = "fgr" in batch
         fgr = batch["fgr"] if known else torch.zeros_like(batch["img"])
-        terms = matting_loss(prediction.fgr if known else fgr, prediction.pha, fgr, pha)
+        terms = matting_loss(
+            prediction.fgr if known else fgr, prediction.pha, fgr, pha, 5, hard_share
+        )
         if (small := prediction.coarse_fgr) is not None and prediction.coarse_pha is not None:
             small = small if known else torch.zeros_like(small)
             terms["coarse"] = coarse_matting_loss(small, prediction.coarse_pha, fgr, pha)
@@ -121,9 +127,11 @@ class UnlabeledPass(MattingPass):
 
 
 class FeaturePass(Pass):
-    """Pictures with no label: all of its loss comes from the teachers' features."""
+    """A pass with no loss on the network's own prediction."""
 
-    def loss(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
+    def loss(
+        self, prediction: Prediction, batch: Batch, hard_share: float = 1
+    ) -> dict[str, Tensor]:
         return {}
 
     def images(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
@@ -131,7 +139,9 @@ class FeaturePass(Pass):
 
 
 class SegmentationPass(ScoredPass):
-    def loss(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
+    def loss(
+        self, prediction: Prediction, batch: Batch, hard_share: float = 1
+    ) -> dict[str, Tensor]:
         assert prediction.seg is not None
         return {"total": segmentation_loss(prediction.seg, batch["seg"], _counted(batch["seg"]))}
 
@@ -198,6 +208,7 @@ def iteration_of(
     refining = Call.matting(settings.downsample_ratio)
     every: list[list[Pass]] = [
         [FeaturePass("codebook", batch_size, 1, matting)],
+        [FeaturePass("fusion", *clips, matting)],
         [MattingPass("lr", *clips, matting)],
         [MattingPass("hr", batch_size, settings.seq_length_hr, refining)],
         [unlabeled],

@@ -20,12 +20,14 @@ from mattekd.storage.checkpoint import (
     update_state,
     write_checkpoint,
 )
-from mattekd.storage.weights import write_adapters, write_weights
+from mattekd.storage.weights import write_adapters, write_beside, write_weights
 from mattekd.training.cluster import Cluster
 from mattekd.training.resume import Resumed
 from mattekd.training.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_FUSION = "fusion.safetensors"
 
 
 class RunFolder:
@@ -37,7 +39,7 @@ class RunFolder:
         self.path = Path(settings.checkpoint_dir).expanduser()
         self.stop_file = self.path / "STOP"
         self._cluster, self._keep = cluster, settings.keep_checkpoints
-        self._trains_network = not settings.trains_codebook
+        self._settings = settings
         self._writes = self._elect()
         self._latest: Path | None = None
         self._strangers: list[Path] = []  # What this run would replace, and is not its own past.
@@ -56,8 +58,10 @@ class RunFolder:
             if self._writes:
                 self._set_strangers_aside()
                 # Plain weights first: a resume will not come back to write them.
-                if self._trains_network:
+                if self._settings.trains_network:
                     self._write_plain(checkpoint, f"epoch-{epoch}")
+                elif self._settings.trains_fusion:
+                    write_beside(self.path / _FUSION, checkpoint.adapters)
                 self._latest = write_checkpoint(self.path, step, checkpoint)
         with self._cluster.together("removing old checkpoints"):
             if self._writes:
@@ -130,7 +134,7 @@ class RunFolder:
         """Return the plain files that training from this epoch on would replace."""
         numbered = ((file, re.match(r"epoch-(\d+)\.", file.name)) for file in self.path.iterdir())
         epochs = [file for file, match in numbered if match and int(match[1]) >= epoch]
-        return [*epochs, *self.path.glob("best-*")]
+        return [*epochs, *self.path.glob("best-*"), *self.path.glob(_FUSION)]
 
     def _set_strangers_aside(self) -> None:
         # Not before the first save: a job that is restarted until then still needs them in place.

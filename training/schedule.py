@@ -20,3 +20,8 @@ def rate_factor(settings: Settings, iteration: int, horizon: int) -> float:
         case "cosine":
             return (1 + math.cos(math.pi * done)) / 2
     return 1.0
+
+
+def hard_share(settings: Settings, done: float) -> float:
+    """Return the share of pixels that count: all until a fifth is done, and fewest from half."""
+    return 1 + (settings.hard_pixel_share - 1) * min(max((done - 0.2) / 0.3, 0), 1)

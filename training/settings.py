@@ -64,6 +64,7 @@ class _Network:
     bn_momentum: float | None = _option(
         None, "The momentum of every BatchNorm. By default each layer's own.", _SHARE
     )
+    compile: bool = _option(False, "Run the blocks through torch.compile. Not with ZeRO 3.")
     activation_checkpointing: bool = _option(
         False, "Save memory by running each block again in the backward pass."
     )
@@ -80,7 +81,7 @@ class _Data:
     )
     passes: str | None = _option(
         None,
-        f"Any of {', '.join(PASS_FAMILIES)}, joined by commas; or codebook. "
+        f"Any of {', '.join(PASS_FAMILIES)}, joined by commas; or codebook, or fusion. "
         "By default all that there is data for.",
     )
     resolution_lr: int = _option(
@@ -154,6 +155,12 @@ class _Optimisation:
     learning_rate_aspp: float = _option(2e-4, "The ASPP's rate.", _at_least(0))
     learning_rate_decoder: float = _option(2e-4, "With both projections.", _at_least(0))
     learning_rate_refiner: float = _option(0.0, "Used with --train-hr only.", _at_least(0))
+    learning_rate_fusion: float = _option(1e-4, "Used with --passes fusion only.", _POSITIVE)
+    hard_pixel_share: float = _option(
+        1.0,
+        "From half-way on, alpha's L1 loss counts only this share of a frame's worst pixels.",
+        _SHARE,
+    )
     lr_schedule: str = _option(
         "constant",
         "How all rates fall over the horizon.",
@@ -325,6 +332,14 @@ class Settings(
         return "codebook" in self.named_passes
 
     @property
+    def trains_fusion(self) -> bool:
+        return "fusion" in self.named_passes
+
+    @property
+    def trains_network(self) -> bool:
+        return not (self.trains_codebook or self.trains_fusion)
+
+    @property
     def needs_teacher(self) -> bool:
         return self.distill or self.trains_codebook or self.wants("unlabeled")
 
@@ -334,14 +349,18 @@ class Settings(
         return asked and (family != "unlabeled" or self.unlabeled is not None)
 
     def _check_passes(self) -> None:
-        known = [*PASS_FAMILIES, "codebook"]
+        known = [*PASS_FAMILIES, "codebook", "fusion"]
         for word in self.named_passes or filter(None, [self.passes]):
             if word not in known:
                 raise MattekdError(
                     f"--passes: '{word}' is none of {', '.join(known)}.{suggestion(word, known)}"
                 )
-        if self.trains_codebook and len(self.named_passes) > 1:
-            raise MattekdError("--passes: the codebook is trained alone, before the student.")
+        if not self.trains_network and len(self.named_passes) > 1:
+            raise MattekdError("--passes: the codebook and the fusion network are trained alone.")
+        if self.trains_fusion and (self.distill or self.seq_length_lr < 2):
+            raise MattekdError(
+                "--passes fusion needs clips of two frames or more, and no --distill."
+            )
         if "unlabeled" in self.named_passes and self.unlabeled is None:
             raise MattekdError("--passes unlabeled needs --unlabeled DIR.")
 
@@ -384,5 +403,5 @@ class Settings(
             )
         refines = self.train_hr and self.downsample_ratio < 1
         always = self.learning_rate_backbone, self.learning_rate_aspp, self.learning_rate_decoder
-        if not (any(always) or self.trains_codebook or (refines and self.learning_rate_refiner)):
+        if not (any(always) or not self.trains_network or (refines and self.learning_rate_refiner)):
             raise MattekdError("Every --learning-rate-* in use is 0, so nothing would be trained.")

@@ -35,7 +35,7 @@ def run_stages(stages: Mapping[str | None, Settings], cluster: Cluster, stopper:
             log.info("%s exists, so it is not trained again.", settings.codebook)
         elif not _run_stage(settings, cluster, stopper):
             return
-        if not (settings.dry_run or settings.trains_codebook):
+        if settings.trains_network and not settings.dry_run:
             handed_on = settings.checkpoint_dir
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from mattekd.distill.codebook import Codebook
 from mattekd.distill.distiller import Distiller, Link
 from mattekd.distill.taps import Features, read_taps, survey
 from mattekd.model import MattingNetwork, Prediction
+from mattekd.model.fusion import FusionNetwork, Tokens, carry
 from mattekd.model.ops import resize
 from mattekd.model.parts import PARTS, Call, Mode, part_of
 from mattekd.training.engine import ParameterGroup
@@ -41,6 +43,7 @@ class Student(nn.Module):
         self.network = network
         self.distiller: Distiller | None = None
         self.codebook: Codebook | None = None
+        self.fusion: FusionNetwork | None = None
         self.auxiliary, self.auxiliary_weights = nn.ModuleDict(), dict[str, float]()
 
     def add_auxiliary_heads(self, weights: Sequence[float]) -> None:
@@ -74,6 +77,33 @@ class Student(nn.Module):
         assert self.codebook is not None
         return self.codebook(maps, cell, seed)
 
+    def fuse(
+        self, src: Tensor, corrected: Tensor, lost: Tensor, kept: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the alpha of all frames but the first, before and after the first's correction.
+
+        `lost` and `kept` mark mistakes to make on purpose, beside the network's own.
+        """
+        assert self.fusion is not None
+        clips, frames = src.shape[:2]
+        with torch.no_grad():
+            old = torch.maximum(self.network(src)[1] * (1 - lost), kept)
+            tokens = Tokens.of(self.network, src.flatten(0, 1))
+        carried = [
+            carry(
+                tokens.at(slice(n, n + 1)),
+                old[b, :1],
+                corrected[b],
+                tokens.at(slice(n + 1, n + frames)),
+                src.shape[-2:],
+            )
+            for b, n in enumerate(range(0, clips * frames, frames))
+        ]
+        distances = torch.arange(1, frames, device=src.device).repeat(clips) / frames
+        others = (x[:, 1:].flatten(0, 1) for x in (src, old))
+        change = self.fusion(*others, torch.cat(carried), distances).unflatten(0, (clips, -1))
+        return old[:, 1:], old[:, 1:] + change
+
     def groups(
         self, settings: Settings, passes: Sequence[Pass], ranks: int
     ) -> list[tuple[ParameterGroup, frozenset[str]]]:
@@ -93,6 +123,10 @@ class Student(nn.Module):
         if self.codebook is not None:
             rate = settings.learning_rate_codebook * ranks
             yield "codebook", rate, everywhere, self.codebook.vectors
+            return
+        if self.fusion is not None:
+            for parameter in self.fusion.parameters():
+                yield "fusion", settings.learning_rate_fusion, everywhere, parameter
             return
         rates = dict.fromkeys(PARTS, settings.learning_rate_decoder) | {
             "backbone": settings.learning_rate_backbone,

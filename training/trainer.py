@@ -13,9 +13,10 @@ from mattekd.distill.codebook import write_codebook
 from mattekd.errors import MattekdError, listing
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.training.job import Job
-from mattekd.training.learner import Moment, Outcome
+from mattekd.training.learner import Outcome
 from mattekd.training.logs import Logs
 from mattekd.training.monitor import Monitor
+from mattekd.training.objectives import Moment
 from mattekd.training.passes import Pass
 from mattekd.training.run_folder import RunFolder
 from mattekd.training.schedule import rate_factor

@@ -35,6 +35,14 @@ def add_commands(add: AddCommand) -> None:
     flag("--seq-chunk", type=int, default=1, help="Frames at once; more help a GPU. Default: 1.")
     flag("--device", help=_DEVICE)
     flag("--variant", help="Checked against the file, from which it is recognised.")
+    flag(
+        "--keyframe",
+        action="append",
+        metavar="N=FILE",
+        help="The right alpha of frame N, from 0, which corrects its neighbours. May be repeated.",
+    )
+    flag("--keyframe-reach", type=int, default=30, help="In frames, each way. Default: 30.")
+    flag("--fusion-checkpoint", help="What --passes fusion trained, to carry corrections better.")
     flag("--disable-progress", dest="progress", action="store_false", help="Show no bar.")
 
     evaluate = add("evaluate", "Score predictions or models as the papers do.", _evaluate)
@@ -71,13 +79,19 @@ def _infer(arguments: argparse.Namespace) -> None:
     from mattekd.memory import reuse_freed_memory
 
     reuse_freed_memory()
-    written = matte_video(**{key: value for key, value in vars(arguments).items() if key != "run"})
+    keyframes: dict[int, str] = {}
+    for text in arguments.keyframe or ():
+        number, _, path = text.partition("=")
+        if not (number.isdecimal() and path) or keyframes.setdefault(int(number), path) != path:
+            raise MattekdError(f"--keyframe takes N=FILE, once for each N, not '{text}'.")
+    options = {k: v for k, v in vars(arguments).items() if k not in ("run", "keyframe")}
+    written = matte_video(**options, keyframes=keyframes)
     log.info("Wrote %s.", ", ".join(map(str, written)))
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     from mattekd.inference import benchmark, reports
-    from mattekd.inference.matters import load_matter
+    from mattekd.inference.loading import load_matter
     from mattekd.memory import reuse_freed_memory
 
     reuse_freed_memory()

@@ -19,7 +19,7 @@ def add_commands(add: AddCommand) -> None:
 
     export = add("export", "Write a network for deployment, and check it against PyTorch.", _export)
     export.add_argument("--checkpoint", type=Path, required=True, help="Weights, or a checkpoint.")
-    export.add_argument("--output", type=Path, required=True, help="A .onnx file.")
+    export.add_argument("--output", type=Path, required=True, help="A .onnx or a .bits file.")
     export.add_argument(
         "--size", type=int, nargs=2, metavar=("W", "H"), help="Fix all shapes, for TensorRT."
     )
@@ -45,17 +45,18 @@ def add_commands(add: AddCommand) -> None:
 
 def _export(arguments: argparse.Namespace) -> None:
     output = arguments.output
-    if output.suffix.lower() != ".onnx":
-        raise MattekdError(f"--output: {output} must end in .onnx.")
-    from mattekd.inference import export_onnx
+    if output.suffix.lower() not in (".onnx", ".bits"):
+        raise MattekdError(f"--output: {output} must end in .onnx or .bits.")
+    from mattekd.inference import export_bits, export_onnx
 
-    error = export_onnx(
-        arguments.checkpoint,
-        output,
-        size=arguments.size and tuple(arguments.size),
-        downsample_ratio=arguments.downsample_ratio,
-        precision=arguments.precision,
-    )
+    if output.suffix.lower() == ".onnx":
+        options = {name: getattr(arguments, name) for name in ("downsample_ratio", "precision")}
+        size = arguments.size and tuple(arguments.size)
+        error = export_onnx(arguments.checkpoint, output, size=size, **options)
+    elif arguments.size or arguments.downsample_ratio or arguments.precision != "fp32":
+        raise MattekdError("--size, --downsample-ratio and --precision are for ONNX only.")
+    else:
+        error = export_bits(arguments.checkpoint, output)
     log.info("Wrote %s. On test frames it differs from PyTorch by %.2g.", output, error)
 
 

@@ -1,0 +1,1 @@
+"""Running `bimobilenet` on real bits: the packed file, the native kernels, and the network."""
