@@ -4,6 +4,7 @@ import logging
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -25,7 +26,7 @@ _SIZE, _TILE, _LABEL_WIDTH = 64, 128, 72
 
 
 def run_demo(output: Path, steps: int) -> None:
-    """Train, distil, convert and draw. An interrupted demo carries on where it was."""
+    """Train, distil, convert, draw and matte. An interrupted demo carries on where it was."""
     data = output / "data"
     if not data.exists():
         log.info("Generating data in %s", data)
@@ -44,6 +45,19 @@ def run_demo(output: Path, steps: int) -> None:
         )
         _mattekd("convert", "--", str(run / "checkpoint"), str(weights))
     _draw(data, {"teacher": teacher, "student": student}, output / "result.png")
+    _matte_a_clip(student, output)
+
+
+def _matte_a_clip(student: Path, output: Path) -> None:
+    (frames := output / "clip").mkdir(exist_ok=True)
+    for number, frame in enumerate(synthetic.example_clip((_SIZE, _SIZE), 20)):
+        Image.fromarray(frame).save(frames / f"{number:04d}.png")
+    # Without the `video` extra, the result is a folder of frames.
+    result = output / ("matted.mp4" if find_spec("av") else "matted")
+    _mattekd(
+        *("infer", f"--checkpoint={student}", f"--input-source={frames}", "--input-type=frames"),
+        *("--frame-rate=10", "--background=white", f"--output-composition={result}"),
+    )
 
 
 def _mattekd(*arguments: str) -> None:

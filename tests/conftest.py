@@ -8,6 +8,7 @@ from pathlib import Path
 # Before torch is imported. No test may download from the real hosts, or read the user's cache.
 os.environ["MATTEKD_DOWNLOAD_MIRROR"] = "http://127.0.0.1:9"
 os.environ["TORCH_HOME"] = tempfile.mkdtemp(prefix="mattekd-tests-")
+os.environ["XDG_CACHE_HOME"] = os.environ["TORCH_HOME"]
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -28,6 +28,7 @@ def test_the_installed_demo_runs(tmp_path, source):
         "mattekd",
     }
     assert (site / "mattekd/ds_configs/fp16.json").is_file()
+    assert (site / "mattekd/inference/bits/popcount.h").is_file()
 
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "text": True}
     where = "import mattekd.training.flags as module; print(module.__file__)"
@@ -35,3 +36,4 @@ def test_the_installed_demo_runs(tmp_path, source):
     subprocess.run([site / "bin/mattekd", "demo", "--steps", "1"], check=True, **options)
     with Image.open(tmp_path / "demo/result.png") as picture:
         assert picture.height == 4 * 128
+    assert (tmp_path / "demo/matted.mp4").stat().st_size > 1000

@@ -5,12 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 
 from mattekd.model import MattingNetwork, layers
 from mattekd.model.binary import BinariseWeight
 from mattekd.model.layers import LastReLU, PReLU, bconv
-from mattekd.training.blocks import compile_blocks
 from tests.jobs import relative_error, section, steps
 from tests.processes import zero
 
@@ -78,26 +76,7 @@ def test_signs_are_kept_as_bytes():
     assert list(large.values()) == [torch.int8]
 
 
-def test_compiled_blocks_survive_new_crops_and_leave_taps_alone():
-    torch.manual_seed(0)
-    network, counter = (
-        MattingNetwork("bimobilenet").double(),
-        CompileCounterWithBackend("aot_eager"),
-    )
-    clips = [torch.rand(1, 2, 3, *size).double() for size in ((64, 96), (112, 80), (80, 80))]
-    expected = [network(src)[1] for src in clips]
-    blocks = [f"backbone.feature.{n}.bn1" for n in range(18) if n != 2]
-    branches = [f"decoder.decode{n}.conv{k}.0" for n in range(1, 5) for k in ("", "_1x1")]
-    compile_blocks(network, [*blocks, *branches, "decoder.decode0.conv.0"])
-    with torch.compiler.set_stance(force_backend=counter):
-        for src, pha in zip(clips, expected, strict=True):
-            torch.testing.assert_close(network(src)[1], pha)
-    assert counter.frame_count == 2
-
-
-@pytest.mark.slow
-def test_compile_trains_as_eager_mode_does(make_job):
-    jobs = [make_job(freeze_bn=True, compile=compiled) for compiled in (True, False)]
-    for step in steps(jobs[0], 2):
-        ours, theirs = (job.learner.step(*step).scalars for job in jobs)
-        torch.testing.assert_close(ours, theirs, rtol=1e-2, atol=1e-4)
+def test_a_binary_block_compiles_as_one_graph():
+    block = MattingNetwork("bimobilenet").backbone.blocks()[2].double()
+    x = torch.randn(2, 32, 9, 6).double()
+    torch.testing.assert_close(torch.compile(block, backend="eager", fullgraph=True)(x), block(x))

@@ -11,12 +11,12 @@ from mattekd.errors import MattekdError
 from mattekd.model import Prediction
 from mattekd.model.parts import Call, Mode
 from mattekd.training.batchnorm import BatchNormPolicy, Statistics, convert_batchnorm
-from mattekd.training.blocks import compile_blocks, recompute_blocks
 from mattekd.training.cluster import Cluster
 from mattekd.training.ds_config import EngineConfig
 from mattekd.training.engine import Engine
 from mattekd.training.objectives import Moment, Objective, Tagged
 from mattekd.training.passes import Pass
+from mattekd.training.recompute import recompute_blocks
 from mattekd.training.settings import Settings
 from mattekd.training.student import Student
 from mattekd.training.teachers import Teachers
@@ -52,11 +52,6 @@ class Learner:
             group, settings.freeze_bn or settings.trains_fusion, settings.bn_momentum
         )
         convert_batchnorm(self.student, policy)
-        if settings.compile:
-            if config.zero_stage == 3:
-                raise MattekdError("--compile cannot follow ZeRO 3's hooks. Use stage 2 or below.")
-            tapped = [link.pair.student for p in passes for link in self.student.links_in(p.name)]
-            compile_blocks(self.student.network, tapped)
         if settings.activation_checkpointing:
             recompute_blocks(self.student.network, policy)
         groups = self.student.groups(settings, passes, cluster.world_size)

@@ -64,7 +64,6 @@ class _Network:
     bn_momentum: float | None = _option(
         None, "The momentum of every BatchNorm. By default each layer's own.", _SHARE
     )
-    compile: bool = _option(False, "Run the blocks through torch.compile. Not with ZeRO 3.")
     activation_checkpointing: bool = _option(
         False, "Save memory by running each block again in the backward pass."
     )

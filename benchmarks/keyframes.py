@@ -1,0 +1,55 @@
+"""Correct each clip's worst frame with its truth, and score the ten frames on each side."""
+
+import argparse
+from fractions import Fraction
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from mattekd.dataset.images import read_image
+from mattekd.evaluation import pha_mad
+from mattekd.inference.benchmark import find_clips
+from mattekd.inference.keyframes import Corrector
+from mattekd.inference.matters import TorchMatter, load_for_use, to_floats
+from mattekd.inference.sources import Frame
+from mattekd.model.fusion import load_fusion
+
+SIDE, REACH = 10, 30
+CPU = torch.device("cpu")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checkpoint", type=Path, required=True)
+    parser.add_argument("--fusion-checkpoint", type=Path, required=True)
+    parser.add_argument("--true-dir", type=Path, nargs="+", required=True, help="From `compose`.")
+    arguments = parser.parse_args()
+    network = load_for_use(arguments.checkpoint)
+    fusions = {"attention": None, "learned fusion": load_fusion(arguments.fusion_checkpoint)}
+    for folder in arguments.true_dir:
+        scores: dict[str, list[float]] = {}
+        for layers in find_clips(folder).values():
+            pixels = np.stack([read_image(path, "RGB") for path in layers["com"].values()])
+            mattes = list(layers["pha"].values())
+            truth = to_floats(np.stack([read_image(path, "matte") for path in mattes]), CPU)
+            fgr, old = TorchMatter(network, CPU)(to_floats(pixels, CPU), None)
+            worst = int(pha_mad(old, truth).argmax())
+            near = slice(max(worst - SIDE, 0), worst + SIDE + 1)
+            key, truth, old = worst - near.start, truth[near], old[near]
+            frames = [Frame(frame, "", Fraction(0), Fraction(1)) for frame in pixels[near]]
+            results = {"none": old, "copied": (old + truth[key] - old[key]).clamp(0, 1)}
+            for name, fusion in fusions.items():
+                correct = Corrector(network, {key: mattes[worst]}, REACH, None, fusion)
+                results[name] = torch.cat([pha for *_, pha in correct([(frames, fgr[near], old)])])
+            for name, pha in results.items():
+                errors = pha_mad(pha, truth).tolist()
+                scores.setdefault(name, []).append(fmean(errors[:key] + errors[key + 1 :]))
+        for name, values in scores.items():
+            gain = 1 - fmean(values) / fmean(scores["none"])
+            print(f"| {folder.name} | {name} | {fmean(values):.2f} | {gain:.0%} |")
+
+
+if __name__ == "__main__":
+    main()
