@@ -97,7 +97,10 @@ class Corrector:
         device = near[0].old.device
         frames, fgr, pha = matted[0], matted[1].to(device), matted[2].to(device)
         base = self._base(frames[0], device)
-        tokens, old = Tokens.of(self._network, base), F.adaptive_avg_pool2d(pha, base.shape[-2:])
+        tokens, old = (
+            Tokens.of(self._network, base),
+            F.adaptive_avg_pool2d(pha, (base.shape[2], base.shape[3])),
+        )
         distances = [abs(key.number - number) for key in near]
         change = torch.zeros_like(old)
         # Between two keyframes, the nearer one counts for more.

@@ -59,7 +59,7 @@ class ConvolveSigns(torch.autograd.Function):
         weight = weight.to(gradient.dtype)  # Under autocast the convolution ran in 16 bits.
         shape = [ctx.stride] * 2, [weight.shape[-1] // 2] * 2, [1, 1], False, [0, 0], 1
 
-        def gradients(of: Tensor, signs: Tensor, *wanted: bool) -> tuple[Tensor, ...]:
+        def gradients(of: Tensor, signs: Tensor, *wanted: bool) -> tuple[Any, ...]:
             bias_size = [len(weight)] if wanted[2] else None
             return _aten.convolution_backward(of, signs, weight, bias_size, *shape, wanted)
 

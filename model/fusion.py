@@ -48,7 +48,7 @@ def carry(key: Tokens, old: Tensor, corrected: Tensor, others: Tokens, size: tor
 
     Returns (N, 3, *size): the corrected alpha, what was added, and what was taken away.
     """
-    grid = key.cues[0].shape[-2:]
+    grid = key.cues[0].shape[2], key.cues[0].shape[3]
     change = corrected - old
     values = torch.cat([corrected, change.clamp(min=0), (-change).clamp(min=0)], dim=1)
     values = F.adaptive_avg_pool2d(values.float(), grid)[0].flatten(1).T

@@ -1,4 +1,5 @@
 import json
+import platform
 import shutil
 import subprocess
 
@@ -108,13 +109,14 @@ CHECKS = {
 @pytest.mark.parametrize("name", CHECKS)
 def test_kernels_that_python_cannot_load(tmp_path, name):
     (compiler, flags), runner = CHECKS[name], ["qemu-aarch64"] * ("qemu" in name)
-    runnable = name.split()[0] in (*native.usable_instruction_sets(), "emulated", "neon")
-    if not (runnable and all(map(shutil.which, [compiler, *runner]))):
-        pytest.skip(f"this machine cannot run {name}")
+    if platform.machine() != "x86_64" or not all(map(shutil.which, [compiler, *runner])):
+        pytest.skip(f"this machine cannot build {name}")
     options = [*native.FLAGS, "-O1", *flags.split(), f"-I{native.SOURCE.parent}"]
     subprocess.run(
         [compiler, *options, ROOT / "tests/check_kernels.cpp", "-o", tmp_path / "check"], check=True
     )
+    if name.split()[0] not in (*native.usable_instruction_sets(), "emulated", "neon"):
+        pytest.skip(f"{name} compiles, and this processor cannot run it")
     assert subprocess.check_output([*runner, tmp_path / "check"]) == b"exact\n"
 
 

@@ -61,7 +61,8 @@ def test_a_keyframe_is_exact_and_reaches_both_ways_but_no_further(clip, tmp_path
     result = infer(clip, tmp_path / "out", *keys)
     assert (result[3] == 255).all()
     assert [n for n in range(FRAMES) if (result[n] != plain[n]).any()] == [1, 2, 3, 4, 5]
-    assert (result[[2, 4]] - plain[[2, 4]]).mean() > 0.8 * (255 - plain[3]).mean()
+    assert (result >= plain).all()
+    assert (255 - result[[2, 4]]).mean() < (255 - plain[[2, 4]]).mean() / 2
 
     # The network's own output corrects nothing, and stops the other keyframe.
     stopped = infer(clip, tmp_path / "out", *keys, f"--keyframe=4={clip}/plain/4.png")

@@ -69,7 +69,7 @@ class Program:
         for source, start in zip(maps, starts, strict=False):
             targets = (native.Packing * len(layers))(
                 *(
-                    (s, start, t[8 * start :].ctypes.data)
+                    native.Packing(s, start, t[8 * start :].ctypes.data)
                     for s, t in zip(signs, thresholds, strict=True)
                 )
             )
