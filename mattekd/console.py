@@ -1,5 +1,6 @@
 """Messages on the terminal."""
 
+import io
 import logging
 import os
 import sys
@@ -11,6 +12,8 @@ from tqdm import tqdm
 
 def show_messages(rank: int = 0) -> None:
     """Print the package's messages on rank 0, so that a job says each thing once."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A node may have an ASCII locale.
     logger = logging.getLogger("mattekd")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO if rank == 0 else logging.ERROR)

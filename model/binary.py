@@ -41,6 +41,17 @@ class SignWithCodes(torch.autograd.Function):
         return _aten.hardtanh_backward.grad_input(gradient, floats, -2, 2, grad_input=floats), None
 
 
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
+    return torch.conv2d(x, weight, bias, *_geometry(weight, stride))
+
+
+def _geometry(weight: Tensor, stride: int) -> tuple[list[int], list[int], list[int]]:
+    """Return the stride, the padding and the dilation."""
+    side = weight.shape[-1]
+    # Dilating a 1x1 changes nothing, but steers torch away from a slow path on one CPU thread.
+    return [stride] * 2, [side // 2] * 2, [2 if side == 1 and weight.is_cpu else 1] * 2
+
+
 class ConvolveSigns(torch.autograd.Function):
     """A convolution that keeps the codes of its input, and not the floats."""
 
@@ -50,14 +61,14 @@ class ConvolveSigns(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(codes, weight)
         ctx.stride = stride
-        return torch.conv2d(signs, weight, bias, stride, weight.shape[-1] // 2)
+        return convolve(signs, weight, bias, stride)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         codes, weight = ctx.saved_tensors
         for_signs, _, for_weight, for_bias, _ = ctx.needs_input_grad
         weight = weight.to(gradient.dtype)  # Under autocast the convolution ran in 16 bits.
-        shape = [ctx.stride] * 2, [weight.shape[-1] // 2] * 2, [1, 1], False, [0, 0], 1
+        shape = *_geometry(weight, ctx.stride), False, [0, 0], 1
 
         def gradients(of: Tensor, signs: Tensor, *wanted: bool) -> tuple[Any, ...]:
             bias_size = [len(weight)] if wanted[2] else None
@@ -72,9 +83,8 @@ class ConvolveSigns(torch.autograd.Function):
         # oneDNN finds a 3x3 weight's gradient faster with the channels first.
         signs = codes.sign().contiguous().to(gradient.dtype)
         _, by_weight, by_bias = gradients(gradient.contiguous(), signs, False, for_weight, for_bias)
-        unread = signs.as_strided(
-            codes.shape, torch.empty_like(codes, device="meta").stride()
-        )  # Only its layout matters.
+        # The input's gradient takes only its layout from the signs, so the same memory will do.
+        unread = signs.as_strided(codes.shape, torch.empty_like(codes, device="meta").stride())
         by_signs = gradients(gradient, unread, True, False, False)[0] if for_signs else None
         return by_signs, None, by_weight, by_bias, None
 

@@ -15,6 +15,7 @@ from mattekd.model.binary import (
     ReLUWithMask,
     SignWithCodes,
     centre,
+    convolve,
 )
 
 M = TypeVar("M", bound=nn.Module)
@@ -111,7 +112,7 @@ class BinaryConv2d(nn.Conv2d):
             kept.append(self.binary_weight())
         codes = getattr(x, "sign_codes", None)
         if codes is None:
-            return self._conv_forward(x, kept[0], self.bias)
+            return convolve(x, kept[0], self.bias, self.stride[0])
         return ConvolveSigns.apply(x, codes, kept[0], self.bias, self.stride[0])
 
 

@@ -169,6 +169,16 @@ def test_16_bits_give_the_gradients_of_fp32(make_job, teacher, distilling, stage
     assert all(b.dtype in (torch.float32, torch.int64) for b in job.learner.student.buffers())
 
 
+@pytest.mark.parametrize(("stage", "precision"), [(2, "fp16"), (1, "bf16"), (0, "autocast")])
+def test_the_binary_network_learns_in_16_bits(make_job, distilling, stage, precision):
+    config = zero(stage, precision)
+    config.get("fp16", {})["initial_scale_power"] = 1
+    job = make_job(model_variant="bimobilenet", config=config, passes="matting", **distilling)
+    before = network_weights(job)
+    assert not iterate(job, 1)[0].skipped
+    assert "backbone.feature.1.binary_3x3.weight" in changed(before, network_weights(job))
+
+
 @pytest.mark.parametrize(("stage", "precision"), HALF)
 def test_fp16_recovers_from_an_overflow(make_job, stage, precision):
     config = zero(stage, precision, gradient_clipping=1.0)

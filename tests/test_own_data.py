@@ -245,6 +245,15 @@ def test_unreadable_samples_are_replaced_up_to_a_share(own_data):
         list(batches)
 
 
+def test_a_rare_class_is_not_taken_for_empty_labels(make_job, tmp_path):
+    masks = np.zeros((40, 32, 48), np.uint8)
+    masks[1, 8:] = 15
+    save(tmp_path / "own/img/{}.png", [COLOUR[0]] * 40)
+    save(tmp_path / "own/seg/{}.png", masks)
+    job = make_job(passes="segmentation", segmentation_dir=tmp_path / "own", prefix=None)
+    assert len(job.plan.sets["seg_image"]) == 36
+
+
 def test_a_run_refuses_empty_mattes_at_its_start(make_job, own_data):
     for path in own_data.glob("VideoMatte*/train/pha/*/*"):
         Image.new("L", (64, 64)).save(path)

@@ -1,6 +1,9 @@
 import importlib.util
 import json
 import math
+import os
+import subprocess
+import sys
 from dataclasses import asdict
 
 import pytest
@@ -229,3 +232,11 @@ def test_launchers_variables():
     }
     launch = read_launch(Settings(distributed_addr="b"), srun | inner)
     assert (launch.rank, launch.local_rank, launch.address, launch.port) == (3, 0, "a", 7)
+
+
+def test_messages_survive_an_ascii_terminal():
+    code = (
+        "from mattekd.console import *; show_messages(); logging.getLogger('mattekd').info('\\xd7')"
+    )
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"\\xd7\n"

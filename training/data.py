@@ -42,7 +42,7 @@ LAYOUT = {
 }
 _COCO_INSTANCES = "coco/annotations/instances_train2017.json"
 _FEW_BACKGROUNDS = 20
-_GLANCE = 12
+_GLANCES = (12, 500)
 
 Sets = dict[str, SampleSet]
 
@@ -87,12 +87,17 @@ def open_sets(settings: Settings, has_labeller: bool = True) -> Sets:
 
 
 def glance_at_labels(sets: Mapping[str, SampleSet]) -> None:
-    """Refuse a set whose first few labels are all empty or inverted."""
+    """Refuse a set whose labels, at a glance, are all empty or inverted."""
     for name, samples in sets.items():
         data = samples.people if isinstance(samples, MattingSet) else samples
         if isinstance(data, checks.Checkable):
-            pieces = checks.spread(checks.pieces_of(data), _GLANCE)
-            if problem := checks.verdict([checks.examine(data, piece) for piece in pieces]):
+            pieces = checks.pieces_of(data)
+            # A second, longer look before refusing: a wanted class may be in few of the masks.
+            for count in _GLANCES:
+                findings = [checks.examine(data, piece) for piece in checks.spread(pieces, count)]
+                if not (problem := checks.verdict(findings)):
+                    break
+            else:
                 raise MattekdError(f"In the {name} set, {problem}")
 
 

@@ -40,7 +40,8 @@ class Masters:
         for shard in self._shards.values():
             if shard.master not in adam.state:
                 zeros = {key: torch.zeros_like(shard.master) for key in MOMENTS}
-                adam.state[shard.master] = {"step": torch.tensor(0.0), **zeros}
+                step = torch.zeros((), device=shard.master.device)  # Where fused Adam wants it.
+                adam.state[shard.master] = {"step": step, **zeros}
 
     def weights(self) -> dict[str, Tensor]:
         return self._gather(None)
