@@ -42,8 +42,8 @@ class ConvGRU(nn.Module):
         outputs = []
         with binarising_once(self):
             for frame, edges in zip(inputs, masks, strict=True):
-                r, z = split_channels(gated(self.ih, self.ih_1x1, join_channels(frame, h), edges))
-                candidate = gated(self.hh, self.hh_1x1, join_channels(frame, r * h), edges)
+                r, z = split_channels(gated(self.ih, self.ih_1x1, torch.cat([frame, h], 1), edges))
+                candidate = gated(self.hh, self.hh_1x1, torch.cat([frame, r * h], 1), edges)
                 h = h.to(z.dtype).lerp(candidate, z)
                 outputs.append(h)
         return join_channels(bypass, join_frames(outputs)), h

@@ -10,6 +10,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import PARTS, Mode, part_of
 from mattekd.storage.weights import read_weights, write_weights
+from mattekd.training.batchnorm import BatchNormPolicy, convert_batchnorm
 from mattekd.training.student import split_weights
 from tests.jobs import changed, iterate, relative_error, section, steps
 from tests.processes import zero
@@ -31,6 +32,7 @@ def plain_loop(job, iterations, clipping=None):
     """
     network = MattingNetwork(job.settings.model_variant)
     network.load_state_dict(network_weights(job))
+    convert_batchnorm(network, BatchNormPolicy())
     network.to(job.cluster.device)
     decoder = [network.decoder, network.project_mat, network.project_seg]
     adam = torch.optim.Adam(

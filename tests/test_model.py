@@ -101,6 +101,16 @@ def test_running_statistics(variant, conv, bn, momentum):
     assert layer.num_batches_tracked == 1
 
 
+def test_batchnorm_equals_torchs_in_float64_on_a_large_map():
+    x = (torch.randn(6, 256, 256, 16) + 3).movedim(-1, 1).requires_grad_()
+    ours, exact = torch.nn.Sequential(torch.nn.BatchNorm2d(16)), torch.nn.BatchNorm2d(16).double()
+    convert_batchnorm(ours, BatchNormPolicy())
+    outputs, weights = (ours(x), exact(x.double()).float()), torch.randn_like(x)
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, weights) for y in outputs))
+    torch.testing.assert_close(ours[0].running_var, exact.running_var.float(), rtol=1e-6, atol=0)
+
+
 def test_bf16_statistics_do_not_stall():
     layers = torch.nn.Sequential(torch.nn.BatchNorm2d(1, momentum=0.01))
     convert_batchnorm(layers, BatchNormPolicy())

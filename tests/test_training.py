@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from mattekd import cli
 from mattekd.console import show_messages
 from mattekd.model import MattingNetwork, load_network
+from mattekd.model.parts import Call
 from mattekd.storage.weights import read_adapters, read_weights
 from mattekd.training.cluster import Cluster
 from mattekd.training.flags import parse_flags
@@ -146,7 +147,7 @@ def test_stages_hand_on_weights_and_adapters(flags, distilling, tmp_path):
     (run,) = (tmp_path / "run/ckpt").iterdir()
     assert re.fullmatch(r"trial-\d{8}-\d{6}", run.name)
     first, second = run / "9/epoch-0.pth", run / "10/epoch-1.pth"
-    assert len(read_adapters(first)) == 28
+    assert len(read_adapters(first)) == 25
     assert not changed(read_adapters(first), read_adapters(second))
     moved = changed(read_weights(first), read_weights(second))
     assert "aspp.aspp1.2.weight" in moved
@@ -205,7 +206,7 @@ def train_and_probe(flags, path):
         folder = RunFolder(settings, cluster, None, cleanup)
         Trainer(job, folder, Stopper(cluster, [], None), cleanup).run()
         src = torch.rand(1, 2, 3, 32, 32, device=cluster.device)
-        probe = {"src": src, "fgr": job.learner.predict(src, 1).fgr}
+        probe = {"src": src, "fgr": job.learner.predict(src, Call.matting(1)).fgr}
         for name, parameter in job.learner.student.network.named_parameters():
             if parameter.requires_grad:
                 master = safe_get_full_fp32_param(parameter)

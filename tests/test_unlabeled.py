@@ -58,10 +58,10 @@ def test_the_label_explains_the_pasted_picture(scenes_are_empty):
         batch, teacher
     )
 
-    assert torch.equal(result["src"][0], img[0])
+    assert torch.equal(result["img"][0], img[0])
     assert torch.equal(result["pha"][0], img[0, :, :1])
     front, behind = img[1, :, :1], 0 if scenes_are_empty else scene[1, :, :1]
-    src, fgr, pha = (result[name][1] for name in ("src", "fgr", "pha"))
+    src, fgr, pha = (result[name][1] for name in ("img", "fgr", "pha"))
     torch.testing.assert_close(1 - pha, (1 - front) * (1 - behind))
     torch.testing.assert_close(src, front * img[1] + (1 - front) * scene[1])
     torch.testing.assert_close(src, pha * fgr + (1 - pha) * scene[1])

@@ -95,14 +95,30 @@ class _BatchNorm(nn.BatchNorm2d):
         momentum = self.momentum if policy.updating else 0.0
         if policy.updating:
             self.num_batches_tracked += 1
-        if policy.group is None:
+        if policy.group is None and not x.is_cpu:
             return F.batch_norm(x, *running, *affine, True, momentum, self.eps)
 
-        count = x.numel() // x.shape[1] * policy.group.size()
-        mean, variance = _shared_moments(x.detach(), policy.group)
-        self.running_mean.lerp_(mean, momentum)
-        self.running_var.lerp_(variance * (count / (count - 1)), momentum)
-        return _SharedNormalisation.apply(x, *affine, mean, variance, self.eps, count, policy.group)
+        count = x.numel() // x.shape[1]
+        with torch.no_grad():
+            mean, variance = _moments(x.float())
+            if policy.group is not None:
+                count *= policy.group.size()
+                mean, variance = _shared_moments(mean, variance, policy.group)
+            self.running_mean.lerp_(mean, momentum)
+            self.running_var.lerp_(variance * (count / (count - 1)), momentum)
+        return _Normalisation.apply(x, *affine, mean, variance, self.eps, count, policy.group)
+
+
+def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    if not x.is_cpu:
+        return torch.batch_norm_update_stats(x, None, None, 0)
+    # With the channels last, torch's CPU kernel keeps one fp32 sum, and is up to 0.3 % out. Column
+    # by column its sums are short.
+    frames, channels, height, width = x.shape
+    columns = x.movedim(1, -1).reshape(frames * height, width * channels)
+    means, variances = torch.batch_norm_update_stats(columns, None, None, 0)
+    between, mean = torch.var_mean(means.view(width, channels), dim=0, correction=0)
+    return mean, between.add_(variances.view(width, channels).mean(0))
 
 
 def _sum_over(group: dist.ProcessGroup, values: Tensor) -> Tensor:
@@ -116,16 +132,18 @@ def _sum_over(group: dist.ProcessGroup, values: Tensor) -> Tensor:
     return received.sum(0)
 
 
-def _shared_moments(x: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
+def _shared_moments(
+    mean: Tensor, variance: Tensor, group: dist.ProcessGroup
+) -> tuple[Tensor, Tensor]:
     # In float64, or E[x²] − E[x]² would lose a small variance beside a large mean.
-    moments = torch.stack(torch.batch_norm_update_stats(x.float(), None, None, 0)).double()
+    moments = torch.stack([mean, variance]).double()
     moments[1] += moments[0].square()
     mean, square = _sum_over(group, moments) / group.size()
     return mean.float(), (square - mean.square()).clamp_(min=0).float()
 
 
-class _SharedNormalisation(torch.autograd.Function):
-    """Normalises by all ranks' statistics. torch's SyncBatchNorm does not run on a CPU."""
+class _Normalisation(torch.autograd.Function):
+    """Normalises by all ranks' moments. torch's SyncBatchNorm does not run on a CPU."""
 
     @staticmethod
     def forward(
@@ -137,7 +155,7 @@ class _SharedNormalisation(torch.autograd.Function):
         variance: Tensor,
         eps: float,
         count: int,
-        group: dist.ProcessGroup,
+        group: dist.ProcessGroup | None,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, mean, (variance + eps).rsqrt())
         ctx.eps, ctx.count, ctx.group = eps, count, group
@@ -146,11 +164,12 @@ class _SharedNormalisation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, inverse_std = ctx.saved_tensors
-        _, by_weight, by_bias = torch.ops.aten.native_batch_norm_backward(
-            gradient, x, weight, None, None, mean, inverse_std, True, ctx.eps, [False, True, True]
+        for_x, alone = ctx.needs_input_grad[0], ctx.group is None
+        by_x, by_weight, by_bias = torch.ops.aten.native_batch_norm_backward(
+            *(gradient, x, weight, None, None, mean, inverse_std, True, ctx.eps),
+            [for_x and alone, True, True],
         )
-        by_x = None
-        if ctx.needs_input_grad[0]:
+        if for_x and not alone:
             sums = _sum_over(ctx.group, torch.stack([by_weight, by_bias]))
             gain = weight * inverse_std
             slope, offset = -gain * sums / ctx.count
