@@ -74,15 +74,18 @@ class ConvolveSigns(torch.autograd.Function):
             bias_size = [len(weight)] if wanted[2] else None
             return _aten.convolution_backward(of, signs, weight, bias_size, *shape, wanted)
 
-        if not (gradient.is_cpu and weight.shape[-1] > 1):
+        if not (gradient.is_cpu and weight.shape[-1] > 1 and len(codes) > 1):
             signs = codes.sign().to(gradient.dtype)
             by_signs, by_weight, by_bias = gradients(
                 gradient, signs, for_signs, for_weight, for_bias
             )
             return by_signs, None, by_weight, by_bias, None
-        # oneDNN finds a 3x3 weight's gradient faster with the channels first.
+        # oneDNN finds a 3x3 weight's gradient over several frames faster with channels first.
         signs = codes.sign().contiguous().to(gradient.dtype)
-        _, by_weight, by_bias = gradients(gradient.contiguous(), signs, False, for_weight, for_bias)
+        # In two halves, since it copies what it is given, and this is where memory peaks.
+        halves = zip(gradient.chunk(2), signs.chunk(2), strict=True)
+        parts = [gradients(g.contiguous(), s, False, for_weight, for_bias) for g, s in halves]
+        _, by_weight, by_bias = (a if a is None else a.add_(b) for a, b in zip(*parts, strict=True))
         # The input's gradient takes only its layout from the signs, so the same memory will do.
         unread = signs.as_strided(codes.shape, torch.empty_like(codes, device="meta").stride())
         by_signs = gradients(gradient, unread, True, False, False)[0] if for_signs else None
@@ -101,16 +104,15 @@ class BinariseWeight(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> Tensor:
         centred = centre(weight)
-        ctx.save_for_backward(centred)
-        scale = centred.abs().mean(dim=(1, 2, 3), keepdim=True)
+        size = centred.abs()
+        scale = size.mean(dim=(1, 2, 3), keepdim=True)
+        if ctx.needs_input_grad[0]:
+            ctx.save_for_backward(size.le_(1).to(torch.int8))
         return centred.sign().mul_(scale).to(weight.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (centred,) = ctx.saved_tensors
-        return centre(
-            _where_within_one(gradient.to(centred.dtype), centred, torch.empty_like(centred))
-        )
+        return centre(gradient * ctx.saved_tensors[0])
 
 
 class PReLUOnCPU(torch.autograd.Function):
@@ -136,9 +138,9 @@ class ReLUWithMask(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.mark_dirty(x.relu_())
-        ctx.save_for_backward(x.sign().to(torch.int8))
+        ctx.save_for_backward(x.bool())
         return x
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return ctx.saved_tensors[0].to(gradient.dtype).mul_(gradient)
+        return ctx.saved_tensors[0].view(torch.int8).to(gradient.dtype).mul_(gradient)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor, nn
 
 from mattekd.model.gru import ConvGRU, gated
-from mattekd.model.layers import LastReLU, bconv, binary_unit, float_unit
+from mattekd.model.layers import LastReLU, Shift, bconv, binary_unit, float_unit
 from mattekd.model.ops import at_least_fp32, crop, halve, join_wide, rescale, resize
 
 HIDDEN_CHANNELS = 16
@@ -73,11 +73,15 @@ class _OutputStage(nn.Module):
             return nn.Sequential(*first, *second, LastReLU() if binary else relu)
 
         self.conv = branch(3)
+        if isinstance(shift := self.conv[0], Shift):
+            shift.inplace = True  # The 1x1 branch has had the input by then.
         self.conv_1x1 = branch(1) if binary else None
 
     def forward(self, x: Tensor, image: Tensor, mask: Tensor | None) -> Tensor:
         x = _upsample_and_join(x, image)
-        return gated(self.conv, self.conv_1x1, x, _fit(mask, x))
+        if self.conv_1x1 is None or mask is None:
+            return self.conv(x)
+        return self.conv_1x1(x).addcmul_(self.conv(x), resize(mask, x.shape[-2:]))
 
 
 class Decoder(nn.Module):
@@ -95,20 +99,22 @@ class Decoder(nn.Module):
     def forward(
         self,
         s0: Tensor,
-        features: Sequence[Tensor],
+        features: list[Tensor],
         states: Sequence[Tensor | None],
         frames: int,
         project: Callable[[Tensor], Tensor],
     ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-        """Return the hidden features, the coarse residual‖alpha if binary, and the new states."""
-        f1, f2, f3, f4 = features
+        """Return the hidden features, the coarse residual‖alpha if binary, and the new states.
+
+        `features` is emptied, so that each is freed before the last stage, where memory peaks.
+        """
         r1, r2, r3, r4 = states
         s1 = halve(s0)
         s2 = halve(s1)
-        x, state4 = self.decode4(f4, r4, frames)
+        x, state4 = self.decode4(features.pop(), r4, frames)
         coarse = None if self.decode4.conv is None else project(self.decode4.conv(x))
         mask = None if coarse is None else edge_mask(coarse[:, 3:])
-        x, state3 = self.decode3(x, f3, halve(s2), r3, frames, mask)
-        x, state2 = self.decode2(x, f2, s2, r2, frames, mask)
-        x, state1 = self.decode1(x, f1, s1, r1, frames, mask)
+        x, state3 = self.decode3(x, features.pop(), halve(s2), r3, frames, mask)
+        x, state2 = self.decode2(x, features.pop(), s2, r2, frames, mask)
+        x, state1 = self.decode1(x, features.pop(), s1, r1, frames, mask)
         return self.decode0(x, s0, mask), coarse, [state1, state2, state3, state4]

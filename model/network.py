@@ -146,8 +146,8 @@ class MattingNetwork(nn.Module):
         # A 16-bit network may be given fp32 frames, which the refiner and the residual then keep.
         image = channels_last(base.to(next(self.project_mat.parameters()).dtype))
 
-        *skips, deepest = self.backbone(image)
-        features = [*skips, self.aspp(deepest)]
+        features = [*self.backbone(image)]
+        features[-1] = self.aspp(features[-1])
         hidden, coarse, states = self.decoder(image, features, rec, frames, self.project_mat)
 
         images = {}

@@ -52,12 +52,6 @@ class Study:
                 if "needs" in setup:
                     self.run(setup["needs"], 1, wait=True)
                 steps = round(self._arguments.steps * setup.get("length", 1))
-                if "as_long_as" in setup:
-                    rival, own = (
-                        self.run(n, seed, wait=True) for n in (setup["as_long_as"], "none")
-                    )
-                    # A tenth more, since both times include starting and validating.
-                    steps = round(1.1 * steps * rival["seconds"] / own["seconds"])
                 self._train(name, seed, steps, folder)
             return json.loads((folder / "record.json").read_text())
 

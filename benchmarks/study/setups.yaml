@@ -3,8 +3,8 @@
 none:
   about: no teacher
 none_equal_time:
-  about: no teacher, for at least the time of `default`
-  as_long_as: default
+  about: no teacher, for at least as long
+  length: 1.5  # Check it against the table's seconds.
 default:
   about: bare `--distill`
   settings: &taught {distill: true, teacher_checkpoint: TEACHER}
