@@ -72,7 +72,9 @@ class LastReLU(nn.Module):
     """A ReLU whose result no later layer keeps, so that a mask is the cheaper thing to keep."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return ReLUWithMask.apply(x) if _by_hand(x) else x.relu_()
+        if _by_hand(x):
+            return ReLUWithMask.apply(x)
+        return x * (x > 0) if _learns(x) else x.relu_()
 
 
 class PReLU(nn.PReLU):
