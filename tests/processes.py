@@ -80,10 +80,12 @@ def free_port():
 
 def wait_until(condition, seconds=PATIENCE):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
-    return result
+    while True:
+        started = time.monotonic()
+        if result := condition():
+            return result
+        assert started < deadline, "timed out"
+        time.sleep(max(0.02, 10 * (time.monotonic() - started)))  # Leave the core to the job.
 
 
 def running(process):

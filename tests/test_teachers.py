@@ -74,7 +74,7 @@ def test_each_teacher_gets_its_default_terms(make_job, distilling, teacher, dino
     assert all(math.isfinite(v) for outcome in iterate(job, 1) for v in outcome.scalars.values())
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_all_terms_and_teachers_resume_exactly_on_two_ranks(
     flags, distilling, dinov2, footage, tmp_path, stage
 ):
