@@ -1,7 +1,7 @@
 """RVM's augmentation of a person and a scene."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -44,18 +44,14 @@ VIDEO_CHANCES = Chances(
     blur=0.02,
     pause=0.03,
 )
-STILL_CHANCES = Chances(
-    foreground_motion=0.95,
-    background_motion=0.15,
-    camera_motion=0.15,
-    mirror=0.5,
-    noise=0.05,
-    colour=0.3,
-    grey=0.03,
-    sharpness=0.05,
-    blur=0.02,
-    pause=0.03,
+STILL_CHANCES = replace(
+    VIDEO_CHANCES, foreground_motion=0.95, noise=0.05, grey=0.03, sharpness=0.05
 )
+
+
+def draw_track(rng: Rng, frames: int) -> np.ndarray:
+    """Draw the poses (T, 5) of one motion."""
+    return motion(rng, lambda: geometry.draw_pose(rng, 10, (0.9, 1.1), 5), frames)
 
 
 @dataclass(frozen=True)
@@ -134,4 +130,4 @@ class Augmenter:
     def _motion(self, rng: Rng, chance: float) -> Tracks:
         if rng.random() >= chance:
             return []
-        return [motion(rng, lambda: geometry.draw_pose(rng, 10, (0.9, 1.1), 5), self.frames)]
+        return [draw_track(rng, self.frames)]

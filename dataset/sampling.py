@@ -81,3 +81,9 @@ def frame_offsets(rng: Rng, frames: int, speeds: Sequence[float]) -> np.ndarray:
     """Draw a speed, a shift and a direction, and return each frame's distance from the start."""
     offsets = (np.arange(frames) * rng.choice(speeds)).astype(int) + rng.integers(frames)
     return offsets[::-1] if rng.random() < 0.5 else offsets
+
+
+def back_and_forth(numbers: np.ndarray, length: int) -> np.ndarray:
+    """Keep frame numbers within a clip by turning round at its ends, which shows no cut."""
+    phases = numbers % (2 * length)
+    return np.minimum(phases, 2 * length - 1 - phases)

@@ -13,7 +13,7 @@ from mattekd.dataset.augmenter import (
 )
 from mattekd.dataset.frames import Frame, open_frames
 from mattekd.dataset.index import Clips, stills_in
-from mattekd.dataset.sampling import Crop, Rng, Sample
+from mattekd.dataset.sampling import Crop, Rng, Sample, back_and_forth
 from mattekd.errors import MattekdError
 
 _PASTE_CHANCE = 0.5
@@ -34,10 +34,7 @@ class Footage:
     def frames(self, piece: int, offsets: np.ndarray) -> list[Frame]:
         clip = int(np.searchsorted(self._ends, piece, side="right"))
         first = (piece - (self._ends[clip - 1] if clip else 0)) * self._frames
-        # Backwards from the end, since wrapping round would show the teacher a cut.
-        period = 2 * self.clips.lengths[clip]
-        phases = (first + offsets) % period
-        return self.clips.frames(clip, np.minimum(phases, period - 1 - phases))
+        return self.clips.frames(clip, back_and_forth(first + offsets, self.clips.lengths[clip]))
 
 
 class UnlabeledSet:

@@ -15,7 +15,7 @@ from mattekd.errors import MattekdError, blaming
 from mattekd.inference.backdrops import GREEN, Backdrop
 from mattekd.inference.keyframes import Corrector, Matted, check_keyframes
 from mattekd.inference.loading import load_matter
-from mattekd.inference.matters import Matter, TorchMatter, to_bytes, to_floats
+from mattekd.inference.matters import Matter, TorchMatter, default_ratio, to_bytes, to_floats
 from mattekd.inference.pipeline import in_background, in_chunks
 from mattekd.inference.sinks import CONTAINERS, PICTURES, FolderSink, PictureSink, Sink, VideoSink
 from mattekd.inference.sources import Frame, Source, open_source
@@ -119,7 +119,7 @@ def _matte(
 ) -> Iterator[Matted]:
     for frames in chunks:
         height, width = frames[0].pixels.shape[:2]
-        if min(height, width) * (ratio or min(512 / max(height, width), 1)) < _SMALLEST_SIDE:
+        if min(height, width) * (ratio or default_ratio((width, height))) < _SMALLEST_SIDE:
             raise MattekdError(
                 f"Frame {frames[0].name} is {width}×{height}, which at this --downsample-ratio "
                 f"leaves the network less than {_SMALLEST_SIDE} pixels."

@@ -11,12 +11,12 @@ from tqdm import tqdm
 
 from mattekd import __version__
 from mattekd.dataset import geometry, index
-from mattekd.dataset.easing import motion
+from mattekd.dataset.augmenter import draw_track
 from mattekd.dataset.foregrounds import Foregrounds, find_foregrounds
 from mattekd.dataset.frames import Source, open_frames
 from mattekd.dataset.images import Size
 from mattekd.dataset.index import Clips
-from mattekd.dataset.sampling import Crop, Rng, seeded
+from mattekd.dataset.sampling import Crop, Rng, back_and_forth, seeded
 from mattekd.errors import MattekdError
 from mattekd.storage import atomic
 
@@ -67,13 +67,13 @@ def _write_clip(
     lengths = people.colour.lengths[person], scenes.lengths[scene]
     starts = [int(rng.integers(max(length - frames, 0) + 1)) for length in lengths]
     # A short clip plays back and forth, and a still is moved.
-    phases = (
-        (start + np.arange(frames)) % (2 * n) for start, n in zip(starts, lengths, strict=True)
+    own, behind = (
+        back_and_forth(start + np.arange(frames), n)
+        for start, n in zip(starts, lengths, strict=True)
     )
-    own, behind = (np.minimum(p, 2 * n - 1 - p) for p, n in zip(phases, lengths, strict=True))
     poses = np.tile([0.0, 0, 0, 1, 0], (frames, 1))
     if lengths[0] == 1:
-        poses = motion(rng, lambda: geometry.draw_pose(rng, 10, (0.9, 1.1), 5), frames)
+        poses = draw_track(rng, frames)
     for first in range(0, frames, _CHUNK):
         part = slice(first, first + _CHUNK)
         moves = np.stack([geometry.affine(pose, size) for pose in poses[part]])

@@ -202,7 +202,7 @@ class _Distillation:
         None, "The teachers' JSON. By default the student's precision, in ZeRO 0."
     )
     distill_terms: Mapping | None = _option(
-        None, "The terms by name. By default, those that did best for each kind of teacher."
+        None, "The terms by name. By default, those of recipes/distill for each kind of teacher."
     )
     distill_weight: float = _option(1.0, "Scales the distillation loss.", _at_least(0))
     learning_rate_adapters: float = _option(1e-3, "The rate of the 1×1 adapters.", _at_least(0))
