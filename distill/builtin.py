@@ -9,19 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mattekd.distill.codebook import read_codebook
+from mattekd.distill.standard import standard_distance, standardise
 from mattekd.distill.terms import Term, register_term
 from mattekd.errors import MattekdError
-
-
-def standardise(clips: Tensor) -> Tensor:
-    """Give each channel of each clip (B, T, C, H, W) zero mean and unit variance.
-
-    Clip by clip, so that the loss does not depend on how a batch is spread over ranks. A map of
-    one pixel hardly varies within a channel, so its channels are standardised together.
-    """
-    if clips.shape[-2:] == (1, 1):
-        return F.layer_norm(clips, clips.shape[1:])
-    return torch.stack([F.batch_norm(clip, None, None, training=True) for clip in clips])
+from mattekd.model.layers import FloatConv2d
 
 
 def _squared_error(student: Tensor, teacher: Tensor) -> Tensor:
@@ -54,6 +45,9 @@ class Standardized(Term):
 
     def error(self, student: Tensor, teacher: Tensor) -> Tensor:
         return _squared_error(standardise(student), standardise(teacher))
+
+    def mean_error(self, student: Tensor, teacher: Tensor) -> Tensor:
+        return standard_distance(student, teacher)
 
 
 @register_term("cosine")
@@ -183,7 +177,7 @@ class Concepts(_Softened):
                 f"{self.file} is for a tap of {channels} channels, and the teacher's has "
                 f"{teacher_channels}. Use the teacher and the tap that it was trained from."
             )
-        return nn.Conv2d(student_channels, concepts, 1)
+        return FloatConv2d(student_channels, concepts, 1)
 
     def error(self, student: Tensor, teacher: Tensor) -> Tensor:
         self._vectors = self._vectors.to(teacher.device)

@@ -96,8 +96,11 @@ class Distiller(nn.Module):
                 frames = ours.flatten(0, 1).to(next(adapter.parameters(), ours).dtype)
                 ours = adapter(frames).unflatten(0, ours.shape[:2])
             with torch.autocast(ours.device.type, enabled=False):
-                error = link.term.error(at_least_fp32(ours), at_least_fp32(theirs))
-                losses[link.name] = weighted_mean(error, edges, link.spec.edge_weight)
+                pair, weight = (at_least_fp32(ours), at_least_fp32(theirs)), link.spec.edge_weight
+                if edges is None or weight == 0:
+                    losses[link.name] = link.term.mean_error(*pair)
+                else:
+                    losses[link.name] = weighted_mean(link.term.error(*pair), edges, weight)
         return losses
 
     def describe(self) -> str:
@@ -185,9 +188,9 @@ def matte_edges(matte: Tensor) -> Tensor:
     return ((highest > 0.05) & (lowest < 0.95)).to(matte.dtype).view(matte.shape)
 
 
-def weighted_mean(error: Tensor, edges: Tensor | None, edge_weight: float) -> Tensor:
+def weighted_mean(error: Tensor, edges: Tensor, edge_weight: float) -> Tensor:
     """Count a place that touches the edge 1 + `edge_weight` times, within each clip."""
-    if edges is None or edge_weight == 0 or error.ndim != 5:
+    if error.ndim != 5:
         return error.mean()
     edges = edges[:, -error.shape[1] :]
     touches = F.adaptive_max_pool2d(edges.flatten(0, 1), error.shape[-2:])

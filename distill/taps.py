@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mattekd.model import MattingNetwork, Prediction
-from mattekd.model.ops import rescale
+from mattekd.model.ops import join_frames, rescale
 from mattekd.model.parts import PARTS, Call, Mode, part_of
 
 Features = dict[str, Tensor]
@@ -110,4 +110,4 @@ def _as_clips(outputs: list[Tensor], clips: int, frames: int) -> Tensor:
     """A GRU's layers run once a frame. Any other that runs more than once gives its last output."""
     if len(outputs[-1]) == clips * frames:
         return outputs[-1].unflatten(0, (clips, frames))
-    return torch.stack(outputs[-frames:], dim=1)
+    return join_frames(outputs[-frames:]).unflatten(0, (clips, frames))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mattekd.distill.spec import COMMON_KEYS, TermSpec
 from mattekd.errors import MattekdError, suggestion
+from mattekd.model.layers import FloatConv2d
 from mattekd.values import KINDS, convert
 
 __all__ = ["Term", "register_term"]
@@ -35,10 +36,14 @@ class Term(ABC):
         Return the error at each place, (B, T, any, H, W), to be weighted and averaged; or a scalar.
         """
 
+    def mean_error(self, student: Tensor, teacher: Tensor) -> Tensor:
+        """Used when all places count alike. Override it if the mean is cheaper than the map."""
+        return self.error(student, teacher).mean()
+
     def adapter(self, student_channels: int, teacher_channels: int, needed: bool) -> nn.Module:
         """Return the module, trained with the student, that the student's frames go through."""
         if needed:
-            return nn.Conv2d(student_channels, teacher_channels, 1, bias=False)
+            return FloatConv2d(student_channels, teacher_channels, 1, bias=False)
         if self.compares_channels and student_channels != teacher_channels:
             raise MattekdError(
                 f"{student_channels} channels cannot match {teacher_channels} with no adapter."

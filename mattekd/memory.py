@@ -1,6 +1,7 @@
 """A process's memory: its peak, and how fast it gets more."""
 
 import ctypes
+import os
 import resource
 import sys
 from contextlib import suppress
@@ -27,3 +28,8 @@ def reuse_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def keep_compiled_kernels() -> None:
+    """Have oneDNN remember the kernels of some twenty crop shapes, and not of two."""
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")

@@ -7,8 +7,8 @@ from itertools import pairwise
 import torchvision
 from torch import Tensor, nn
 
-from mattekd.model.layers import BinaryConv2d, PReLU, Shift, Sign
-from mattekd.model.ops import halve, join_wide, normalize, split_channels
+from mattekd.model.layers import BinaryConv2d, DilatedDepthwise, PReLU, Shift, Sign
+from mattekd.model.ops import channels_last, halve, join_wide, normalize, split_channels
 
 
 class Backbone(nn.Module, ABC):
@@ -38,6 +38,10 @@ class MobileNetV3(Backbone):
     def __init__(self) -> None:
         super().__init__()
         self.features = torchvision.models.mobilenet_v3_large(dilated=True).features
+        for parent in list(self.features.modules()):
+            for name, child in parent.named_children():
+                if isinstance(child, nn.Conv2d) and child.dilation == (2, 2):
+                    setattr(parent, name, DilatedDepthwise(child))
 
     def blocks(self) -> list[nn.Module]:
         return list(self.features)
@@ -68,7 +72,7 @@ class ResNet50(Backbone):
         return [*self.layer1, *self.layer2, *self.layer3, *self.layer4]
 
     def forward(self, image: Tensor) -> list[Tensor]:
-        f1 = self.bn1(self.conv1(image)).relu_()
+        f1 = self.bn1(self.conv1(channels_last(image))).relu_()
         f2 = self.layer1(self.maxpool(f1))
         f3 = self.layer2(f2)
         return [f1, f2, f3, self.layer4(self.layer3(f3))]

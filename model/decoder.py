@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from mattekd.model.gru import ConvGRU, gated
 from mattekd.model.layers import LastReLU, Shift, bconv, binary_unit, float_unit
-from mattekd.model.ops import at_least_fp32, crop, halve, join_wide, rescale, resize
+from mattekd.model.ops import at_least_fp32, channels_last, crop, halve, join_wide, rescale, resize
 
 HIDDEN_CHANNELS = 16
 
@@ -21,7 +21,7 @@ def edge_mask(coarse_pha: Tensor) -> Tensor:
 
 
 def _upsample_and_join(x: Tensor, *skips: Tensor) -> Tensor:
-    return join_wide([crop(rescale(x, 2), skips[0].shape[-2:]), *skips])
+    return join_wide([crop(rescale(x, 2), skips[0].shape[-2:]), *map(channels_last, skips)])
 
 
 def _fit(mask: Tensor | None, x: Tensor) -> Tensor | None:
@@ -117,4 +117,5 @@ class Decoder(nn.Module):
         x, state3 = self.decode3(x, features.pop(), halve(s2), r3, frames, mask)
         x, state2 = self.decode2(x, features.pop(), s2, r2, frames, mask)
         x, state1 = self.decode1(x, features.pop(), s1, r1, frames, mask)
+        del s1, s2
         return self.decode0(x, s0, mask), coarse, [state1, state2, state3, state4]

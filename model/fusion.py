@@ -34,7 +34,7 @@ class Tokens(NamedTuple):
         stride = max(_STRIDE, math.sqrt(height * width / _MOST_TOKENS))
         grid = math.ceil(height / stride), math.ceil(width / stride)
         dtype = next(network.project_mat.parameters()).dtype
-        _, f2, f3, f4 = network.backbone(channels_last(frames.to(dtype)))
+        _, f2, f3, f4 = network.backbone(frames.to(dtype))
         maps = (F.adaptive_avg_pool2d(frames, grid), f2, f3, network.aspp(f4))
         return cls([resize(cue.float(), grid) for cue in maps])
 

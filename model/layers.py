@@ -17,6 +17,7 @@ from mattekd.model.binary import (
     centre,
     convolve,
 )
+from mattekd.model.ops import crop
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -82,6 +83,39 @@ class PReLU(nn.PReLU):
         if x.is_cpu and _by_hand(x):
             return PReLUOnCPU.apply(x, self.weight)
         return super().forward(x)
+
+
+class FloatConv2d(nn.Conv2d):
+    """A dense convolution that keeps the size, and takes `convolve`'s path when it learns."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, bias: bool = True) -> None:
+        super().__init__(inputs, outputs, kernel, padding=kernel // 2, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return convolve(x, self.weight, self.bias, 1) if _by_hand(x) else super().forward(x)
+
+
+class DilatedDepthwise(nn.Conv2d):
+    """A depthwise convolution of dilation 2, for which oneDNN has no fast backward pass."""
+
+    def __init__(self, source: nn.Conv2d) -> None:
+        channels, _, side, _ = source.weight.shape
+        super().__init__(channels, channels, side, 1, side - 1, 2, channels, False, device="meta")
+        self.weight = source.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (x.is_cpu and _by_hand(x)):
+            return super().forward(x)
+        # The same as a plain one on each of the four grids of every other pixel.
+        frames, channels, height, width = x.shape
+        rows, columns = -(-height // 2), -(-width // 2)
+        cells = F.pad(x, (0, width % 2, 0, height % 2)).movedim(1, -1)
+        grids = cells.reshape(frames, rows, 2, columns, 2, channels).permute(0, 2, 4, 1, 3, 5)
+        grids = grids.reshape(-1, rows, columns, channels).movedim(-1, 1)
+        grids = F.conv2d(grids, self.weight, padding=self.kernel_size[0] // 2, groups=channels)
+        cells = grids.movedim(1, -1).unflatten(0, (frames, 2, 2)).permute(0, 3, 1, 4, 2, 5)
+        whole = cells.reshape(frames, 2 * rows, 2 * columns, channels).movedim(-1, 1)
+        return crop(whole, (height, width))
 
 
 class BinaryConv2d(nn.Conv2d):
@@ -157,5 +191,5 @@ def binary_unit(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:
 
 def float_unit(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:
     """Return the layers convolution, BatchNorm, ReLU."""
-    conv = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
+    conv = FloatConv2d(inputs, outputs, kernel, bias=False)
     return [conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]

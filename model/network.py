@@ -12,8 +12,8 @@ from mattekd.errors import suggestion
 from mattekd.model.aspp import ASPP
 from mattekd.model.backbones import Backbone, BiMobileNet, MobileNetV3, ResNet50
 from mattekd.model.decoder import HIDDEN_CHANNELS, Decoder
-from mattekd.model.layers import BinaryConv2d, Sign
-from mattekd.model.ops import channels_last, rescale, resize
+from mattekd.model.layers import BinaryConv2d, FloatConv2d, Sign
+from mattekd.model.ops import rescale, resize
 from mattekd.model.pretrained import load_backbone
 from mattekd.model.refiners import DeepGuidedFilter, FastGuidedFilter
 
@@ -55,7 +55,7 @@ class Prediction(NamedTuple):
 
 
 def _projection(outputs: int) -> nn.Sequential:
-    layers: OrderedDict[str, nn.Module] = OrderedDict(conv=nn.Conv2d(HIDDEN_CHANNELS, outputs, 1))
+    layers: OrderedDict[str, nn.Module] = OrderedDict(conv=FloatConv2d(HIDDEN_CHANNELS, outputs, 1))
     return nn.Sequential(layers)
 
 
@@ -144,7 +144,7 @@ class MattingNetwork(nn.Module):
         full = src.flatten(0, -4)
         base = full if downsample_ratio == 1 else rescale(full, downsample_ratio)
         # A 16-bit network may be given fp32 frames, which the refiner and the residual then keep.
-        image = channels_last(base.to(next(self.project_mat.parameters()).dtype))
+        image = base.to(next(self.project_mat.parameters()).dtype)
 
         features = [*self.backbone(image)]
         features[-1] = self.aspp(features[-1])

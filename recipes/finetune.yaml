@@ -3,6 +3,8 @@
 version: 1
 model_variant: mobilenetv3
 checkpoint: published
+passes: matting
+batch_size_per_gpu: 2
 freeze_bn: true  # A few clips give poor statistics.
 learning_rate_backbone: 2e-6
 learning_rate_aspp: 1e-5

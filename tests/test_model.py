@@ -7,7 +7,7 @@ import torchvision
 
 from mattekd import MattekdError
 from mattekd.model import MattingNetwork
-from mattekd.model.layers import BinaryConv2d, Sign
+from mattekd.model.layers import BinaryConv2d, DilatedDepthwise, Sign
 from mattekd.model.refiners import FastGuidedFilter
 from mattekd.training.batchnorm import BatchNormPolicy, convert_batchnorm
 from tests.jobs import changed
@@ -59,6 +59,16 @@ def test_sign_keeps_zero_and_passes_gradients_up_to_one():
     y.backward(torch.full_like(y, 3))
     assert y.tolist() == [-1, -1, -1, 0, 1, 1, 1]
     assert x.grad.tolist() == [0, 3, 3, 3, 3, 3, 0]
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 3), (7, 4), (8, 8)])
+def test_the_dilated_depthwise_convolution_learns_as_torchs_does(size):
+    plain = torch.nn.Conv2d(6, 6, 5, padding=4, dilation=2, groups=6, bias=False).double()
+    x = torch.randn(2, 6, *size, dtype=torch.float64, requires_grad=True)
+    outputs = plain(x), DilatedDepthwise(plain)(x)
+    torch.testing.assert_close(*outputs)
+    gradients = (torch.autograd.grad(y.square().sum(), (x, plain.weight)) for y in outputs)
+    torch.testing.assert_close(*gradients)
 
 
 def test_binary_weights_are_centred_and_scaled():

@@ -118,6 +118,17 @@ def test_no_error_is_negative_and_all_gradients_are_finite(kind, scale):
     assert student.grad.isfinite().all()
 
 
+@pytest.mark.parametrize("shape", [SHAPE, (2, 3, 5, 1, 1), (1, 1, 3, 2, 1)])
+@pytest.mark.parametrize("scale", [0, 1e-3, 1, 300])
+def test_the_fused_mean_of_standardised_errors_has_the_maps_value_and_gradient(shape, scale):
+    student, teacher = scale * torch.rand(2, *shape, dtype=torch.float64) + 5
+    standardized = term("standardized")
+    fused = standardized.mean_error(student.requires_grad_(), teacher)
+    plain = standardized.error(student, teacher).mean()
+    torch.testing.assert_close(fused, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(3 * x, student) for x in (fused, plain)))
+
+
 def test_affinity_pools_large_maps():
     assert term("affinity", side="2").error(*torch.rand(2, *SHAPE)).shape == (2, 3, 4, 2, 2)
 
@@ -131,7 +142,7 @@ def test_edge_weighting_counts_a_cell_that_touches_the_edge_more():
     error = torch.tensor([1.0, 2, 6]).view(1, 1, 1, 1, 3)
     edges = torch.tensor([[1.0, 1, 1, 1, 1, 1], [0, 0, 0, 0, 0, 1]]).view(1, 2, 1, 1, 6)
     assert weighted_mean(error, edges, 3) == pytest.approx((1 + 2 + 4 * 6) / 6)
-    assert weighted_mean(error, edges, 0) == weighted_mean(error, None, 3) == 3
+    assert weighted_mean(error, edges, 0) == 3
 
 
 def test_the_larger_map_is_averaged_down():

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 
 from mattekd.dataset.loader import Loader
 from mattekd.errors import MattekdError
-from mattekd.memory import reuse_freed_memory
+from mattekd.memory import keep_compiled_kernels, reuse_freed_memory
 from mattekd.training.cluster import Cluster
 from mattekd.training.data import glance_at_labels, open_sets
 from mattekd.training.ds_config import EngineConfig, student_config, teacher_config
@@ -90,6 +90,7 @@ def build_job(
     cluster.watchdog.note("starting DeepSpeed")
     if not cluster.on_gpu:
         reuse_freed_memory()
+        keep_compiled_kernels()
     learner = Learner(
         settings,
         cluster,

@@ -1,0 +1,49 @@
+"""Standardised features, and the distance between two sets of them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_EPSILON = 1e-5
+
+
+def _mean(clips: Tensor) -> Tensor:
+    """Average each channel of each clip (B, T, C, H, W).
+
+    Clip by clip, so that the loss does not depend on how a batch is spread over ranks. A map of
+    one pixel hardly varies within a channel, so its channels are taken together.
+    """
+    return clips.mean((1, 2, 3, 4) if clips.shape[-2:] == (1, 1) else (1, 3, 4), keepdim=True)
+
+
+def standardise(clips: Tensor) -> Tensor:
+    """Give each channel of each clip zero mean and unit variance."""
+    centred = clips - _mean(clips)
+    return centred * (_mean(centred.square()) + _EPSILON).rsqrt()
+
+
+def standard_distance(student: Tensor, teacher: Tensor) -> Tensor:
+    """Return the mean squared difference of the standardised clips. The teacher's is constant."""
+    return _StandardDistance.apply(student, teacher)
+
+
+class _StandardDistance(torch.autograd.Function):
+    """Works from the second moments, and keeps only the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, student: Tensor, teacher: Tensor) -> Tensor:
+        ours, theirs = student - _mean(student), teacher - _mean(teacher)
+        our_variance, their_variance = _mean(ours * ours), _mean(theirs * theirs)
+        our_spread, their_spread = our_variance + _EPSILON, their_variance + _EPSILON
+        scale = our_spread.sqrt() * their_spread.sqrt()
+        correlation = _mean(ours * theirs) / scale
+        if ctx.needs_input_grad[0]:
+            slope = (correlation + _EPSILON / our_spread) / our_spread
+            ctx.save_for_backward(ours.mul_(slope).addcmul_(theirs, -1 / scale))
+        return (our_variance / our_spread + their_variance / their_spread - 2 * correlation).mean()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (direction,) = ctx.saved_tensors
+        return direction * (gradient * (2 / direction.numel())), None
