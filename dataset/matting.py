@@ -23,9 +23,6 @@ _MISTAKES, _MISTAKE_CHANCE = ("lost", "kept"), 0.3
 class MattingSet:
     """Samples of `fgr`, `pha` and `bgr`; or, with no clean foreground, of `img` and `pha`."""
 
-    with_mistakes = False
-    """Adds blobs, often empty: `lost`, which moves with the person, and `kept`, with the scene."""
-
     def __init__(
         self,
         people: Foregrounds,
@@ -34,8 +31,13 @@ class MattingSet:
         training: bool,
         size: int,
         frames: int,
+        with_mistakes: bool = False,
     ) -> None:
-        """Take one `Clips` for each equally likely kind of background."""
+        """Take one `Clips` for each equally likely kind of background.
+
+        Mistakes are blobs, often empty: `lost` moves with the person, and `kept` with the scene.
+        """
+        self._with_mistakes = with_mistakes
         self.size, self.people, self.backgrounds = size, people, backgrounds
         self._still = Augmenter(STILL_CHANCES, size, frames, training)
         self._moving = Augmenter(VIDEO_CHANCES if training else Chances(), size, frames, training)
@@ -78,7 +80,7 @@ class MattingSet:
         }
 
     def _blobs(self, rng: Rng, layer: Source, count: int) -> list[Source]:
-        return [_blob(rng, layer) for _ in range(count * self.with_mistakes)]
+        return [_blob(rng, layer) for _ in range(count * self._with_mistakes)]
 
 
 def _blob(rng: Rng, layer: Source) -> Source:

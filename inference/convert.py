@@ -16,7 +16,7 @@ from mattekd.inference.backdrops import GREEN, Backdrop
 from mattekd.inference.keyframes import Corrector, Matted, check_keyframes
 from mattekd.inference.loading import load_matter
 from mattekd.inference.matters import Matter, TorchMatter, default_ratio, to_bytes, to_floats
-from mattekd.inference.pipeline import in_background, in_chunks
+from mattekd.inference.pipeline import behind, in_background, in_chunks
 from mattekd.inference.sinks import CONTAINERS, PICTURES, FolderSink, PictureSink, Sink, VideoSink
 from mattekd.inference.sources import Frame, Source, open_source
 from mattekd.model.fusion import load_fusion
@@ -78,13 +78,14 @@ def matte_video(
         }
         chunks = in_background(in_chunks(source.frames(), seq_chunk if source.related else 1))
         matted = _matte(matter, chunks, downsample_ratio, source.related)
-        results = in_background(corrector(matted) if corrector else matted)
         cleanup.enter_context(closing(chunks))  # type: ignore[type-var]
-        cleanup.enter_context(closing(results))  # type: ignore[type-var]
         bar = cleanup.enter_context(tqdm(total=source.length, unit="frame", disable=not progress))
-        for result in results:
-            _write(result, sinks, backdrop)
-            bar.update(len(result[0]))
+        # All of torch's work stays on this thread: a second team of its threads would fight it.
+        with behind() as later:
+            for result in corrector(matted) if corrector else matted:
+                for name, sink in sinks.items():
+                    later(_write, sink, _render(name, result, backdrop))
+                bar.update(len(result[0]))
         for sink in sinks.values():
             sink.finish()
     return list(outputs.values())
@@ -131,20 +132,21 @@ def _matte(
 
 
 @torch.inference_mode()
-def _write(matted: Matted, sinks: Mapping[str, Sink], backdrop: Backdrop | None) -> None:
+def _render(output: str, matted: Matted, backdrop: Backdrop | None) -> list[Frame]:
     frames, fgr, pha = matted
-    for name, sink in sinks.items():
-        if name != "composition":
-            clip = pha if name == "alpha" else fgr
-        elif backdrop is None:
-            clip = torch.cat(
-                [fgr * (pha > 0), pha], dim=1
-            )  # Hidden pixels would still show the scene.
-        else:
-            scenes = np.stack([backdrop.at(f.time, (fgr.shape[3], fgr.shape[2])) for f in frames])
-            clip = to_floats(scenes, fgr.device).lerp(fgr, pha)
-        for frame, pixels in zip(frames, to_bytes(clip), strict=True):
-            sink.write(frame._replace(pixels=pixels))
+    if output != "composition":
+        clip = pha if output == "alpha" else fgr
+    elif backdrop is None:
+        clip = torch.cat([fgr * (pha > 0), pha], dim=1)  # Or hidden pixels would keep the scene.
+    else:
+        scenes = np.stack([backdrop.at(f.time, (fgr.shape[3], fgr.shape[2])) for f in frames])
+        clip = to_floats(scenes, fgr.device).lerp(fgr, pha)
+    return [f._replace(pixels=pixels) for f, pixels in zip(frames, to_bytes(clip), strict=True)]
+
+
+def _write(sink: Sink, frames: list[Frame]) -> None:
+    for frame in frames:
+        sink.write(frame)
 
 
 def _sink(

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mattekd.dataset.images import image_size, read_image
@@ -14,7 +13,8 @@ from mattekd.errors import MattekdError, blaming
 from mattekd.inference.matters import default_ratio, to_floats
 from mattekd.inference.sources import Frame, Source
 from mattekd.model import MattingNetwork
-from mattekd.model.fusion import FusionNetwork, Tokens, carry, plain_change
+from mattekd.model.carrying import Appearance, carry, plain_change
+from mattekd.model.fusion import FusionNetwork
 from mattekd.model.ops import rescale, resize
 
 Matted = tuple[list[Frame], Tensor, Tensor]
@@ -23,8 +23,7 @@ Matted = tuple[list[Frame], Tensor, Tensor]
 
 class _Key(NamedTuple):
     number: int
-    tokens: Tokens
-    old: Tensor
+    seen: Appearance
     corrected: Tensor
 
 
@@ -84,38 +83,33 @@ class Corrector:
     def _key(self, number: int, frame: Frame, old: Tensor) -> _Key:
         corrected = to_floats(read_image(self._keyframes[number], "matte")[None].copy(), old.device)
         # As it would have been saved, so that what was not repainted is no correction.
-        saved = (255 * old + 0.5).floor() / 255
-        return _Key(
-            number, Tokens.of(self._network, self._base(frame, old.device)), saved, corrected
-        )
+        saved = (255 * old).round() / 255
+        return _Key(number, self._look_at(frame, saved), corrected)
 
     @torch.no_grad()
     def _corrected(self, number: int, matted: Matted, *keys: _Key | None) -> Matted:
         near = [key for key in keys if key and abs(key.number - number) <= self._reach]
         if not near:
             return matted
-        device = near[0].old.device
+        device = near[0].corrected.device
         frames, fgr, pha = matted[0], matted[1].to(device), matted[2].to(device)
-        base = self._base(frames[0], device)
-        tokens, old = (
-            Tokens.of(self._network, base),
-            F.adaptive_avg_pool2d(pha, (base.shape[2], base.shape[3])),
-        )
+        seen = self._look_at(frames[0], pha)
         distances = [abs(key.number - number) for key in near]
-        change = torch.zeros_like(old)
+        change = torch.zeros_like(seen.alpha)
         # Between two keyframes, the nearer one counts for more.
         for key, distance, other in zip(near, distances, reversed(distances), strict=True):
-            carried = carry(key.tokens, key.old, key.corrected, tokens, base.shape[-2:])
+            carried = carry(key.seen, key.corrected, seen)
             share = torch.tensor([distance / (self._reach + 1)], device=device)
             own = (
                 plain_change(carried)
                 if self._fusion is None
-                else self._fusion(base, old, carried, share)
+                else self._fusion(seen.frames, seen.alpha, carried, share)
             )
             fading = min(4 * (1 - share.item()), 1)  # So that the matte does not jump at the end.
             change += own * fading * other / sum(distances)
         return frames, fgr, (pha + resize(change, pha.shape[-2:])).clamp(0, 1)
 
-    def _base(self, frame: Frame, device: torch.device) -> Tensor:
-        src = to_floats(frame.pixels[None].copy(), device)
-        return rescale(src, self._ratio or default_ratio((src.shape[3], src.shape[2])))
+    def _look_at(self, frame: Frame, alpha: Tensor) -> Appearance:
+        src = to_floats(frame.pixels[None].copy(), alpha.device)
+        base = rescale(src, self._ratio or default_ratio((src.shape[3], src.shape[2])))
+        return Appearance.seen_by(self._network, base, alpha)

@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -25,12 +26,21 @@ def default_ratio(size: Size) -> float:
 
 def to_floats(frames: np.ndarray, device: torch.device) -> Tensor:
     """Turn (T, H, W, C) uint8 into (T, C, H, W) in [0, 1]."""
-    return torch.from_numpy(frames).to(device).movedim(-1, 1).contiguous().float().div_(255)
+    if device.type == "cpu":  # OpenCV moves channels several times as fast as torch.
+        levels = torch.from_numpy(np.array([cv2.split(frame) for frame in frames]))
+    else:
+        levels = torch.from_numpy(frames).to(device).movedim(-1, 1).contiguous()
+    return levels.float().div_(255)
 
 
-def to_bytes(frames: Tensor) -> np.ndarray:
-    levels = frames.mul(255).add_(0.5).to(torch.uint8)
-    return torch.stack(levels.unbind(1), dim=-1).cpu().numpy()
+def to_bytes(frames: Tensor) -> list[np.ndarray]:
+    """Turn (T, C, H, W) in [0, 1] into T of (H, W, C) uint8."""
+    if not frames.is_cpu:
+        return list(
+            frames.mul(255).round_().to(torch.uint8).movedim(1, -1).contiguous().cpu().numpy()
+        )
+    planes = ([cv2.convertScaleAbs(plane, alpha=255) for plane in f] for f in frames.numpy())
+    return [np.atleast_3d(cv2.merge(each)) for each in planes]
 
 
 class Matter(ABC):

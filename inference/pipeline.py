@@ -2,13 +2,14 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
 
-_AHEAD = 2
+_AHEAD, _BEHIND = 2, 3
 _END = object()
 
 
@@ -21,6 +22,24 @@ def in_background(items: Iterable[T]) -> Iterator[T]:
         while (item := pending.popleft().result()) is not _END:
             pending.append(pool.submit(next, source, _END))
             yield item  # type: ignore[misc]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def behind() -> Iterator[Callable[..., None]]:
+    """Give a function that has calls made in order on another thread, and waits if that lags."""
+    pool, pending = ThreadPoolExecutor(1), deque[Future[object]]()
+
+    def later(function: Callable[..., object], *arguments: object) -> None:
+        pending.append(pool.submit(function, *arguments))
+        if len(pending) > _BEHIND:
+            pending.popleft().result()
+
+    try:
+        yield later
+        for call in pending:
+            call.result()
     finally:
         pool.shutdown(cancel_futures=True)
 

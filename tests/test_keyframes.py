@@ -11,7 +11,8 @@ from mattekd.dataset.synthetic import example_clip
 from mattekd.inference.keyframes import Corrector
 from mattekd.inference.sources import Frame
 from mattekd.model import load_network
-from mattekd.model.fusion import FusionNetwork, Tokens, carry, load_fusion
+from mattekd.model.carrying import Appearance, carry, plain_change
+from mattekd.model.fusion import FusionNetwork, load_fusion
 from mattekd.storage.weights import read_weights, write_beside
 from mattekd.train_loss import hardest_mean
 from mattekd.training.objectives import Moment
@@ -73,15 +74,26 @@ def test_a_keyframe_is_exact_and_reaches_both_ways_but_no_further(clip, tmp_path
     ).all()
 
 
+def carried(root, frames, old, truth):
+    seen = Appearance.seen_by(load_network(root / "mobilenetv3.pth"), frames, old)
+    return carry(seen.at(slice(1)), truth[:1], seen.at(slice(1, None)))
+
+
+@pytest.mark.parametrize("move", [(0, 0), (1, 3), (-5, 2)])
+def test_a_correction_one_pixel_wide_follows_its_edge(clip, move):
+    old, truth = torch.zeros(2, 1, 1, 64, 96)
+    old[..., 20:44, 30:59] = truth[..., 20:44, 30:60] = 1
+    old, truth = (torch.cat([x, x.roll(move, (2, 3))]) for x in (old, truth))
+    frames = 0.2 + truth * torch.tensor([0.7, 0.1, 0.4]).view(3, 1, 1)
+    new = (old[1:] + plain_change(carried(clip, frames, old, truth))).clamp(0, 1)
+    assert (new - truth[1:]).abs().sum() < 0.25 * (old - truth)[1:].abs().sum()
+
+
 def test_a_correction_follows_its_object(clip):
     frames = torch.full((2, 3, 64, 96), 0.2)
     frames[0, 0, 24:40, 16:32] = frames[1, 0, 24:40, 32:48] = 1
-    truth, tokens = (
-        (frames[:, :1] == 1).float(),
-        Tokens.of(load_network(clip / "mobilenetv3.pth"), frames),
-    )
-    first, second = tokens.at(slice(1)), tokens.at(slice(1, 2))
-    _, added, removed = carry(first, 0 * truth[:1], truth[:1], second, truth.shape[-2:])[0]
+    truth = (frames[:, :1] == 1).float()
+    _, added, removed = carried(clip, frames, 0 * truth, truth)[0]
     assert added[truth[1, 0] > 0].mean() > 0.7
     assert added[truth[0, 0] > 0].mean() < 0.15
     assert not removed.any()

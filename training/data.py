@@ -60,10 +60,7 @@ def open_sets(settings: Settings, has_labeller: bool = True) -> Sets:
             "codebook": _Finder(replace(settings, seq_length_lr=1, train_hr=False)).matting()["lr"]
         }
     if settings.trains_fusion:
-        samples = _Finder(replace(settings, train_hr=False)).matting()["lr"]
-        assert isinstance(samples, MattingSet)
-        samples.with_mistakes = True
-        return {"fusion": samples}
+        return {"fusion": _Finder(replace(settings, train_hr=False)).matting()["lr"]}
     # Unlabelled footage is enough, unless the user has pointed at labelled data too.
     folder = finder.paths[f"{settings.dataset}_dir"]
     sets: Sets = {}
@@ -229,7 +226,9 @@ class _Finder:
         size = settings.resolution_hr if hr else settings.resolution_lr
         frames = settings.seq_length_hr if hr else settings.seq_length_lr
         scenes = (scenes or self._backgrounds) if people.clean else []
-        return MattingSet(people, scenes, training=training, size=size, frames=frames)
+        shape = {"size": size, "frames": frames}
+        mistakes = settings.trains_fusion
+        return MattingSet(people, scenes, training=training, with_mistakes=mistakes, **shape)
 
     def _find_background_kinds(self, split: str) -> tuple[Clips, Clips]:
         def listed(name: str, lister: Callable[[Path], Clips]) -> Clips:

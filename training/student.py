@@ -10,12 +10,15 @@ from mattekd.distill.codebook import Codebook
 from mattekd.distill.distiller import Distiller, Link
 from mattekd.distill.taps import Features, read_taps, survey
 from mattekd.model import MattingNetwork, Prediction
-from mattekd.model.fusion import FusionNetwork, Tokens, carry
+from mattekd.model.carrying import Appearance, carry
+from mattekd.model.fusion import FusionNetwork
 from mattekd.model.ops import resize
 from mattekd.model.parts import PARTS, Call, Mode, part_of
 from mattekd.training.engine import ParameterGroup
 from mattekd.training.passes import Pass
 from mattekd.training.settings import Settings
+
+_CUES = ("f2", "f3", "aspp")
 
 
 class Lesson(NamedTuple):
@@ -87,18 +90,13 @@ class Student(nn.Module):
         assert self.fusion is not None
         clips, frames = src.shape[:2]
         with torch.no_grad():
-            old = torch.maximum(self.network(src)[1] * (1 - lost), kept)
-            tokens = Tokens.of(self.network, src.flatten(0, 1))
-        carried = [
-            carry(
-                tokens.at(slice(n, n + 1)),
-                old[b, :1],
-                corrected[b],
-                tokens.at(slice(n + 1, n + frames)),
-                src.shape[-2:],
-            )
-            for b, n in enumerate(range(0, clips * frames, frames))
-        ]
+            prediction, features = read_taps(self.network, src, Call(Mode.MATTING), _CUES)
+        assert prediction.pha is not None
+        old = torch.maximum(prediction.pha * (1 - lost), kept)
+        carried = []
+        for clip in range(clips):
+            seen = Appearance.of(src[clip], old[clip], [features[tap][clip] for tap in _CUES])
+            carried.append(carry(seen.at(slice(1)), corrected[clip], seen.at(slice(1, None))))
         distances = torch.arange(1, frames, device=src.device).repeat(clips) / frames
         others = (x[:, 1:].flatten(0, 1) for x in (src, old))
         change = self.fusion(*others, torch.cat(carried), distances).unflatten(0, (clips, -1))
