@@ -46,7 +46,7 @@ def rows(arguments: argparse.Namespace, folder: Path) -> Iterator[str]:
     export_bits(arguments.student, folder / "student.bits")
     export_onnx(arguments.float, folder / "float.onnx", size=SIZE)
     source = open_source(arguments.video, SIZE, 30).frames()
-    frames = [to_floats(next(source).pixels[None], torch.device("cpu")) for _ in range(10)]
+    frames = [to_floats([next(source).pixels], torch.device("cpu")) for _ in range(10)]
     for threads in arguments.threads:
         torch.set_num_threads(threads)
         runners = {

@@ -40,7 +40,7 @@ def measure(checkpoint: Path, clip: Path, with_files: bool) -> tuple[float, floa
     else:
         matter, src = (
             load_matter(checkpoint, "cpu"),
-            to_floats(next(source.frames()).pixels[None], CPU),
+            to_floats([next(source.frames()).pixels], CPU),
         )
         matter(src, None)
         start = time.perf_counter()
@@ -61,8 +61,10 @@ def main() -> None:
         for length, clip in clips.items():
             pool.apply(write_clip, (arguments.video, clip, length))
         for length, clip in clips.items():
-            alone, _ = pool.apply(measure, (arguments.checkpoint, clips[arguments.frames], False))
+            network = arguments.checkpoint, clips[arguments.frames], False
+            before, _ = pool.apply(measure, network)
             whole, memory = pool.apply(measure, (arguments.checkpoint, clip, True))
+            alone = (before + pool.apply(measure, network)[0]) / 2
             print(
                 f"{length} frames: {1000 * whole:.0f} ms each, the network {1000 * alone:.0f}: "
                 f"{alone / whole:.0%} of its speed, in {memory:.0f} MiB"

@@ -7,6 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 
 from mattekd.dataset.images import MOST_PIXELS, Channels, Size
@@ -101,10 +102,13 @@ class Video:
             )
         sides = frame.width * self._aspect, frame.height
         width, height = (max(round(side * scale), 1) for side in sides)
-        layout = "rgb24" if channels == "RGB" or not has_alpha else "rgba"
-        pixels = self._converter.reformat(
-            frame, width, height, layout, interpolation=self._exactly, threads=1
-        ).to_ndarray()
+        planar = channels == "RGB" or not has_alpha  # FFmpeg makes planes twice as fast.
+        converted = self._converter.reformat(
+            *(frame, width, height, "gbrp" if planar else "rgba"),
+            interpolation=self._exactly,
+            threads=1,
+        )
+        pixels = _merged_planes(converted) if planar else converted.to_ndarray()
         if channels != "RGB":
             in_alpha = channels == "alpha" or (has_alpha and pixels[..., 3].min() < 255)
             pixels = pixels[..., 3:] if in_alpha else pixels[..., 1:2]
@@ -127,6 +131,14 @@ class Video:
             if target <= 0:
                 break
         raise MattekdError(f"Cannot read {self.path}: no frame decodes.")
+
+
+def _merged_planes(frame: Any) -> np.ndarray:
+    green, blue, red = (
+        np.ndarray((frame.height, frame.width), np.uint8, plane, strides=(plane.line_size, 1))
+        for plane in frame.planes
+    )
+    return cv2.merge([red, green, blue])
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from mattekd.errors import MattekdError, blaming, suggestion
-from mattekd.values import convert
+from mattekd.values import convert, words
 
 PASS_FAMILIES = {
     "matting": ("lr", "hr"),
@@ -85,7 +85,7 @@ def _items(value: Any, key: str) -> list[Any]:
     if not value:
         raise MattekdError(f"{key} is empty. Leave it out for the default.")
     if isinstance(value, str):
-        return value.replace(",", " ").split()
+        return words(value)
     return value if isinstance(value, list) else [value]
 
 

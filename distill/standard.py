@@ -9,23 +9,24 @@ _EPSILON = 1e-5
 
 
 def _mean(clips: Tensor) -> Tensor:
-    """Average each channel of each clip (B, T, C, H, W).
+    """Average each channel of each clip (B, T, H, W, C), the order that they have in memory.
 
     Clip by clip, so that the loss does not depend on how a batch is spread over ranks. A map of
     one pixel hardly varies within a channel, so its channels are taken together.
     """
-    return clips.mean((1, 2, 3, 4) if clips.shape[-2:] == (1, 1) else (1, 3, 4), keepdim=True)
+    return clips.mean((1, 2, 3, 4) if clips.shape[2:4] == (1, 1) else (1, 2, 3), keepdim=True)
 
 
 def standardise(clips: Tensor) -> Tensor:
-    """Give each channel of each clip zero mean and unit variance."""
-    centred = clips - _mean(clips)
-    return centred * (_mean(centred.square()) + _EPSILON).rsqrt()
+    """Give each channel of each clip (B, T, C, H, W) zero mean and unit variance."""
+    values = clips.movedim(2, -1)
+    centred = values - _mean(values)
+    return (centred * (_mean(centred.square()) + _EPSILON).rsqrt()).movedim(-1, 2)
 
 
 def standard_distance(student: Tensor, teacher: Tensor) -> Tensor:
     """Return the mean squared difference of the standardised clips. The teacher's is constant."""
-    return _StandardDistance.apply(student, teacher)
+    return _StandardDistance.apply(student.movedim(2, -1), teacher.movedim(2, -1))
 
 
 class _StandardDistance(torch.autograd.Function):

@@ -109,7 +109,7 @@ def score_model(
         matter.reset()
         for frame, *files in _aligned(truth[name], *((truth[name], layer) for layer in wanted)):
             true = dict(zip(wanted, _read(files, wanted), strict=True))
-            outputs = matter(to_floats(true["com"][None].copy(), matter.device), ratio)
+            outputs = matter(to_floats([true["com"]], matter.device), ratio)
             yield (
                 frame,
                 true,

@@ -7,7 +7,6 @@ from fractions import Fraction
 from os import PathLike
 from pathlib import Path
 
-import numpy as np
 import torch
 from tqdm import tqdm
 
@@ -127,7 +126,7 @@ def _matte(
             )
         if not related:
             matter.reset()
-        src = to_floats(np.stack([frame.pixels for frame in frames]), matter.device)
+        src = to_floats([frame.pixels for frame in frames], matter.device)
         yield frames, *matter(src, ratio)
 
 
@@ -139,7 +138,7 @@ def _render(output: str, matted: Matted, backdrop: Backdrop | None) -> list[Fram
     elif backdrop is None:
         clip = torch.cat([fgr * (pha > 0), pha], dim=1)  # Or hidden pixels would keep the scene.
     else:
-        scenes = np.stack([backdrop.at(f.time, (fgr.shape[3], fgr.shape[2])) for f in frames])
+        scenes = [backdrop.at(f.time, (fgr.shape[3], fgr.shape[2])) for f in frames]
         clip = to_floats(scenes, fgr.device).lerp(fgr, pha)
     return [f._replace(pixels=pixels) for f, pixels in zip(frames, to_bytes(clip), strict=True)]
 

@@ -81,7 +81,7 @@ class Corrector:
             raise MattekdError(f"--keyframe {upcoming[0]}: the clip's frames are 0 to {number}.")
 
     def _key(self, number: int, frame: Frame, old: Tensor) -> _Key:
-        corrected = to_floats(read_image(self._keyframes[number], "matte")[None].copy(), old.device)
+        corrected = to_floats([read_image(self._keyframes[number], "matte")], old.device)
         # As it would have been saved, so that what was not repainted is no correction.
         saved = (255 * old).round() / 255
         return _Key(number, self._look_at(frame, saved), corrected)
@@ -110,6 +110,6 @@ class Corrector:
         return frames, fgr, (pha + resize(change, pha.shape[-2:])).clamp(0, 1)
 
     def _look_at(self, frame: Frame, alpha: Tensor) -> Appearance:
-        src = to_floats(frame.pixels[None].copy(), alpha.device)
+        src = to_floats([frame.pixels], alpha.device)
         base = rescale(src, self._ratio or default_ratio((src.shape[3], src.shape[2])))
         return Appearance.seen_by(self._network, base, alpha)

@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 
 import cv2
@@ -24,13 +25,13 @@ def default_ratio(size: Size) -> float:
     return min(_LONG_SIDE / max(size), 1)
 
 
-def to_floats(frames: np.ndarray, device: torch.device) -> Tensor:
-    """Turn (T, H, W, C) uint8 into (T, C, H, W) in [0, 1]."""
-    if device.type == "cpu":  # OpenCV moves channels several times as fast as torch.
-        levels = torch.from_numpy(np.array([cv2.split(frame) for frame in frames]))
-    else:
-        levels = torch.from_numpy(frames).to(device).movedim(-1, 1).contiguous()
-    return levels.float().div_(255)
+def to_floats(frames: Sequence[np.ndarray] | np.ndarray, device: torch.device) -> Tensor:
+    """Turn T of (H, W, C) uint8 into (T, C, H, W) in [0, 1]."""
+    height, width, channels = frames[0].shape
+    planes = np.empty((len(frames), channels, height, width), np.uint8)
+    for frame, own in zip(frames, planes, strict=True):
+        cv2.split(frame, list(own))  # Several times as fast as torch.
+    return torch.from_numpy(planes).to(device).float().div_(255)
 
 
 def to_bytes(frames: Tensor) -> list[np.ndarray]:

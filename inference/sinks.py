@@ -110,7 +110,8 @@ class VideoSink(Sink):
         if codec is _H264 and (width % 2 or height % 2):
             stream.pix_fmt = "yuv444p"  # Halved colour needs even sides.
         stream.time_base = stream.codec_context.time_base = self._source.time_base
-        stream.thread_type = "AUTO"
+        # In short bursts on all cores: one busy core would hold up all the network's threads.
+        stream.thread_type = "SLICE"
         if self._mbps:
             stream.bit_rate = round(self._mbps * 1e6)
         colour = self._source.colour
@@ -134,7 +135,7 @@ class VideoSink(Sink):
             format=encoder.pix_fmt,
             interpolation=modes.BILINEAR | modes.ACCURATE_RND,
             dst_color_range=encoder.color_range or 1,
-            threads=1,
+            threads=0,
         )
 
     def _mux(self, packets: list[Any]) -> None:

@@ -31,5 +31,5 @@ def reuse_freed_memory() -> None:
 
 
 def keep_compiled_kernels() -> None:
-    """Have oneDNN remember the kernels of some twenty crop shapes, and not of two."""
+    """Have oneDNN keep a CPU's kernels for many crop shapes. It asks at the first convolution."""
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")

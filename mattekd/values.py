@@ -27,3 +27,8 @@ def convert(text: object, kind: type[T], where: str) -> T:
         return read(text)
     except (KeyError, ValueError):
         raise MattekdError(f"{where} must be {KINDS[kind]}, not '{text}'.") from None
+
+
+def words(text: str | None) -> list[str]:
+    """Split a list that is written with commas, spaces or both."""
+    return (text or "").replace(",", " ").split()

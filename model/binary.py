@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mattekd.model.ops import at_least_fp32
 
 _aten = torch.ops.aten
+_LEAST_OUTPUTS = 32  # With fewer, `_weight_gradient` spends more on copying than it saves.
 
 
 def _where_within_one(values: Tensor, x: Tensor, out: Tensor) -> Tensor:
@@ -68,28 +70,31 @@ class ConvolveSigns(torch.autograd.Function):
         codes, weight = ctx.saved_tensors
         for_signs, _, for_weight, for_bias, _ = ctx.needs_input_grad
         weight = weight.to(gradient.dtype)  # Under autocast the convolution ran in 16 bits.
-        shape = *_geometry(weight, ctx.stride), False, [0, 0], 1
-
-        def gradients(of: Tensor, signs: Tensor, *wanted: bool) -> tuple[Any, ...]:
-            bias_size = [len(weight)] if wanted[2] else None
-            return _aten.convolution_backward(of, signs, weight, bias_size, *shape, wanted)
-
-        if not (gradient.is_cpu and weight.shape[-1] > 1 and len(codes) > 1):
-            signs = codes.sign().to(gradient.dtype)
-            by_signs, by_weight, by_bias = gradients(
-                gradient, signs, for_signs, for_weight, for_bias
-            )
-            return by_signs, None, by_weight, by_bias, None
-        # oneDNN finds a 3x3 weight's gradient over several frames faster with channels first.
-        signs = codes.sign().contiguous().to(gradient.dtype)
-        # In two halves, since it copies what it is given, and this is where memory peaks.
-        halves = zip(gradient.chunk(2), signs.chunk(2), strict=True)
-        parts = [gradients(g.contiguous(), s, False, for_weight, for_bias) for g, s in halves]
-        _, by_weight, by_bias = (a if a is None else a.add_(b) for a, b in zip(*parts, strict=True))
-        # The input's gradient takes only its layout from the signs, so the same memory will do.
-        unread = signs.as_strided(codes.shape, torch.empty_like(codes, device="meta").stride())
-        by_signs = gradients(gradient, unread, True, False, False)[0] if for_signs else None
+        signs = codes.sign().to(gradient.dtype)
+        outputs, _, side, _ = weight.shape
+        wide = side == 3 and ctx.stride == 1 and outputs >= _LEAST_OUTPUTS
+        by_hand = for_weight and wide and gradient.is_cpu and len(codes) > 1
+        by_signs, by_weight, by_bias = _aten.convolution_backward(
+            *(gradient, signs, weight, [outputs] if for_bias else None),
+            *(*_geometry(weight, ctx.stride), False, [0, 0], 1),
+            [for_signs, for_weight and not by_hand, for_bias],
+        )
+        if by_hand:
+            by_weight = _weight_gradient(gradient, signs)
         return by_signs, None, by_weight, by_bias, None
+
+
+def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
+    """That of a 3x3 convolution, as one matrix product. oneDNN's runs at half a CPU's speed."""
+
+    def with_neighbours(maps: Tensor, dim: int) -> Tensor:
+        padded = F.pad(maps, (0, 0, 1, 1) if dim == 2 else (1, 1))
+        (frames, channels, *size), (frame, channel, *place) = maps.shape, padded.stride()
+        steps = frame, *place, place[dim - 2], channel
+        return padded.as_strided((frames, *size, 3, channels), steps).reshape(-1, 3 * channels)
+
+    products = with_neighbours(gradient, 2).T @ with_neighbours(x, 3)
+    return products.view(3, gradient.shape[1], 3, -1).permute(1, 3, 0, 2).flip(2)
 
 
 def centre(weight: Tensor) -> Tensor:

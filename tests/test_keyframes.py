@@ -79,7 +79,7 @@ def carried(root, frames, old, truth):
     return carry(seen.at(slice(1)), truth[:1], seen.at(slice(1, None)))
 
 
-@pytest.mark.parametrize("move", [(0, 0), (1, 3), (-5, 2)])
+@pytest.mark.parametrize("move", [(0, 0), (1, 3), (-2, -1)])
 def test_a_correction_one_pixel_wide_follows_its_edge(clip, move):
     old, truth = torch.zeros(2, 1, 1, 64, 96)
     old[..., 20:44, 30:59] = truth[..., 20:44, 30:60] = 1

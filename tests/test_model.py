@@ -61,6 +61,18 @@ def test_sign_keeps_zero_and_passes_gradients_up_to_one():
     assert x.grad.tolist() == [0, 3, 3, 3, 3, 3, 0]
 
 
+@pytest.mark.parametrize("size", [(1, 1), (2, 3), (7, 4)])
+@pytest.mark.parametrize("shape", [(5, 32, 3, 1), (5, 32, 3, 2), (4, 6, 3, 1), (5, 32, 1, 1)])
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_a_convolution_of_signs_has_torchs_gradients(size, shape, layout):
+    conv = BinaryConv2d(*shape, bias=True).double()
+    x = torch.randn(3, shape[0], *size).double().to(memory_format=layout).requires_grad_()
+    # A copy has no codes, so it takes torch's own backward pass.
+    outputs = conv(Sign()(x)), conv(Sign()(x).clone())
+    inputs = x, conv.weight, conv.bias
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in outputs))
+
+
 @pytest.mark.parametrize("size", [(1, 1), (2, 3), (7, 4), (8, 8)])
 def test_the_dilated_depthwise_convolution_learns_as_torchs_does(size):
     plain = torch.nn.Conv2d(6, 6, 5, padding=4, dilation=2, groups=6, bias=False).double()

@@ -43,6 +43,7 @@ def build_job(
     settings: Settings, cluster: Cluster, resumed: Resumed | None, cleanup: ExitStack
 ) -> Job:
     """Check the cheap things first, and fail on all ranks if anything fails on one."""
+    keep_compiled_kernels()
     with cluster.together("reading the DeepSpeed JSON"):
         config = student_config(settings, cluster.world_size, cluster.on_gpu)
         for_teacher = teacher_config(settings, config, cluster.on_gpu)
@@ -90,7 +91,6 @@ def build_job(
     cluster.watchdog.note("starting DeepSpeed")
     if not cluster.on_gpu:
         reuse_freed_memory()
-        keep_compiled_kernels()
     learner = Learner(
         settings,
         cluster,

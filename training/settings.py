@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from mattekd.distill.spec import PASS_FAMILIES, parse_terms
 from mattekd.errors import MattekdError, suggestion
-from mattekd.values import T, convert
+from mattekd.values import T, convert, words
 
 
 class Rule(NamedTuple):
@@ -315,7 +315,7 @@ class Settings(
     @property
     def named_passes(self) -> list[str]:
         """The words of --passes."""
-        return (self.passes or "").replace(",", " ").split()
+        return words(self.passes)
 
     @property
     def categories(self) -> list[str]:
@@ -323,8 +323,7 @@ class Settings(
 
     def numbers(self, name: str, kind: type[T]) -> list[T]:
         """Return a setting that is a list of numbers."""
-        words = (getattr(self, name) or "").replace(",", " ").split()
-        return [convert(word, kind, f"Each of {flag(name)}") for word in words]
+        return [convert(word, kind, f"Each of {flag(name)}") for word in words(getattr(self, name))]
 
     @property
     def trains_codebook(self) -> bool:

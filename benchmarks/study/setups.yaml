@@ -73,6 +73,6 @@ staged:
   settings: {<<: *taught, checkpoint: OUTPUT/float_weights-1/checkpoint}
 unlabeled:
   about: no labels, bare `--distill`, at 128 pixels
-  length: 2.5
+  length: 4
   # In the smallest crops of 96 pixels, the teacher's labels are poor.
   settings: {<<: *taught, resolution_lr: 128, passes: unlabeled, unlabeled: OUTPUT/unlabeled}
