@@ -14,8 +14,8 @@ from mattekd.errors import MattekdError, blaming
 from mattekd.inference.backdrops import GREEN, Backdrop
 from mattekd.inference.keyframes import Corrector, Matted, check_keyframes
 from mattekd.inference.loading import load_matter
-from mattekd.inference.matters import Matter, TorchMatter, default_ratio, to_bytes, to_floats
-from mattekd.inference.pipeline import behind, in_background, in_chunks
+from mattekd.inference.matters import Matter, Rest, TorchMatter, default_ratio, to_bytes, to_floats
+from mattekd.inference.pipeline import behind, half_the_threads, in_background, in_chunks
 from mattekd.inference.sinks import CONTAINERS, PICTURES, FolderSink, PictureSink, Sink, VideoSink
 from mattekd.inference.sources import Frame, Source, open_source
 from mattekd.model.fusion import load_fusion
@@ -75,11 +75,14 @@ def matte_video(
             name: _sink(name, path, source, output_type, output_video_mbps, cleanup)
             for name, path in outputs.items()
         }
+        if _refining_is_half_the_work(matter, source, downsample_ratio):
+            cleanup.enter_context(half_the_threads())
         chunks = in_background(in_chunks(source.frames(), seq_chunk if source.related else 1))
-        matted = _matte(matter, chunks, downsample_ratio, source.related)
-        cleanup.enter_context(closing(chunks))  # type: ignore[type-var]
+        begun = in_background(_begin(matter, chunks, downsample_ratio, source.related))
+        cleanup.enter_context(closing(chunks))
+        cleanup.enter_context(closing(begun))
+        matted = ((frames, *rest()) for frames, rest in begun)
         bar = cleanup.enter_context(tqdm(total=source.length, unit="frame", disable=not progress))
-        # All of torch's work stays on this thread: a second team of its threads would fight it.
         with behind() as later:
             for result in corrector(matted) if corrector else matted:
                 for name, sink in sinks.items():
@@ -114,9 +117,15 @@ def _corrector(
     return Corrector(matter.network, keyframes, reach, ratio, fusion)
 
 
-def _matte(
+def _refining_is_half_the_work(matter: Matter, source: Source, ratio: float | None) -> bool:
+    if not (isinstance(matter, TorchMatter) and matter.device.type == "cpu" and source.length > 1):
+        return False
+    return (ratio or default_ratio(source.size)) <= 1 / 3
+
+
+def _begin(
     matter: Matter, chunks: Iterable[list[Frame]], ratio: float | None, related: bool
-) -> Iterator[Matted]:
+) -> Iterator[tuple[list[Frame], Rest]]:
     for frames in chunks:
         height, width = frames[0].pixels.shape[:2]
         if min(height, width) * (ratio or default_ratio((width, height))) < _SMALLEST_SIDE:
@@ -127,7 +136,7 @@ def _matte(
         if not related:
             matter.reset()
         src = to_floats([frame.pixels for frame in frames], matter.device)
-        yield frames, *matter(src, ratio)
+        yield frames, matter.begin(src, ratio)
 
 
 @torch.inference_mode()

@@ -22,6 +22,7 @@ from mattekd.inference.matters import (
 )
 from mattekd.model import MattingNetwork
 from mattekd.model.layers import bake_binary_weights
+from mattekd.model.network import decode
 from mattekd.model.ops import rescale, resize
 from mattekd.storage import atomic
 
@@ -58,9 +59,7 @@ class _OneFrame(nn.Module):
         if self._fixed_ratio is not None:
             return network(src, *states, self._fixed_ratio)
         base = _Rescale.apply(src, more[4])
-        *skips, deepest = network.backbone(base)
-        features = [*skips, network.aspp(deepest)]
-        hidden, _, new_states = network.decoder(base, features, states, 1, network.project_mat)
+        hidden, _, new_states = decode(network, base, states, 1)
         output = network.project_mat(hidden)
         refined = network.refiner(src, base, output, hidden).to(src.dtype)
         # At a ratio of 1 the network does not use its refiner.

@@ -31,7 +31,7 @@ def check_keyframes(keyframes: Mapping[int, Path], source: Source) -> None:
     """Refuse what is wrong before the clip is matted."""
     if not source.related:
         raise MattekdError("--keyframe needs a video or a folder of frames, not photographs.")
-    height, width = next(source.frames()).pixels.shape[:2]
+    width, height = source.size
     for number, path in keyframes.items():
         with blaming(f"--keyframe {number}: "):
             if not 0 <= number < source.length:

@@ -2,7 +2,8 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -13,12 +14,16 @@ from torch import Tensor
 from mattekd.dataset.images import Size
 from mattekd.errors import MattekdError, first_line, require
 from mattekd.model import MattingNetwork, load_network
+from mattekd.model.network import decode, matte
+from mattekd.model.ops import rescale
 from mattekd.model.refiners import DeepGuidedFilter, FastGuidedFilter
 
 log = logging.getLogger(__name__)
 
 _LONG_SIDE = 512
 STATES = ("r1", "r2", "r3", "r4")
+Rest = Callable[[], tuple[Tensor, Tensor]]
+"""Returns a foreground and an alpha, on any thread."""
 
 
 def default_ratio(size: Size) -> float:
@@ -57,6 +62,11 @@ class Matter(ABC):
     def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
         """Return the foreground and the alpha of the next frames (T, 3, H, W)."""
 
+    def begin(self, src: Tensor, ratio: float | None) -> Rest:
+        """Do what the following frames wait for, and return the rest of the call."""
+        result = self(src, ratio)
+        return lambda: result
+
 
 class TorchMatter(Matter):
     def __init__(self, network: MattingNetwork, device: torch.device) -> None:
@@ -64,13 +74,17 @@ class TorchMatter(Matter):
         self.reset()
 
     def reset(self) -> None:
-        self._states: list[Tensor | None] = [None] * 4
+        self._states: Sequence[Tensor | None] = [None] * 4
+
+    def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
+        return self.begin(src, ratio)()
 
     @torch.inference_mode()
-    def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
+    def begin(self, src: Tensor, ratio: float | None) -> Rest:
         ratio = ratio or default_ratio((src.shape[3], src.shape[2]))
-        fgr, pha, *self._states = self.network(src[None], *self._states, ratio)
-        return fgr[0], pha[0]
+        base = src if ratio == 1 else rescale(src, ratio)
+        hidden, _, self._states = decode(self.network, base, self._states, len(src))
+        return partial(torch.inference_mode()(matte), self.network, src, base, hidden)
 
 
 class OnnxMatter(Matter):

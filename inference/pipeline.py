@@ -2,10 +2,12 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
+
+import torch
 
 T = TypeVar("T")
 
@@ -13,7 +15,7 @@ _AHEAD, _BEHIND = 2, 3
 _END = object()
 
 
-def in_background(items: Iterable[T]) -> Iterator[T]:
+def in_background(items: Iterable[T]) -> Generator[T, None, None]:
     """Produce the items in a thread of their own, a few ahead of their use."""
     source = iter(items)
     pool = ThreadPoolExecutor(1)
@@ -42,6 +44,17 @@ def behind() -> Iterator[Callable[..., None]]:
             call.result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def half_the_threads() -> Iterator[None]:
+    """Share torch's threads between two stages, whose full teams would hold each other up."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(before // 2, 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def in_chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:

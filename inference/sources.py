@@ -36,6 +36,8 @@ class Source(ABC):
     rate: Fraction
     length: int
     """The number of frames, as far as can be told beforehand."""
+    size: Size
+    """Of the first frame."""
     time_base: Fraction
     colour = _BT709
     related = True
@@ -47,7 +49,7 @@ class Source(ABC):
 
 class VideoSource(Source):
     def __init__(self, path: Path, size: Size | None) -> None:
-        self.path, self._size = path, size
+        self.path = path
         with open_video(path) as video:
             self.rate, self.time_base = (
                 video.stream.guessed_rate or video.rate,
@@ -56,7 +58,7 @@ class VideoSource(Source):
             self.start = Fraction(video.container.start_time or 0, 10**6)
             self.length = len(video)
             _, first = next(video.frames_at([0]))
-            self._size = size or video.upright_size(first)
+            self.size = size or video.upright_size(first)
             if not (first.format.is_rgb or first.format.has_palette):
                 self.colour = {tag: int(getattr(first, tag)) for tag in _COLOUR_TAGS}
 
@@ -69,7 +71,7 @@ class VideoSource(Source):
                 for frame in video.decode(packet) if packet.stream is video.stream else ():
                     time = max(self._time_of(frame, time), time + self.time_base)
                     duration = frame.duration * self.time_base or 1 / self.rate
-                    pixels = _resized(video.pixels(frame, "RGB"), self._size)
+                    pixels = _resized(video.pixels(frame, "RGB"), self.size)
                     yield Frame(pixels, f"{number:04d}", time, duration)
                     number += 1
             promised = Fraction(video.container.duration or 0, 10**6)
@@ -91,9 +93,10 @@ class PictureSource(Source):
     ) -> None:
         self.path, self.rate, self.time_base, self.related = path, rate, 1 / rate, related
         self.length, self._files, self._size = len(files), files, size
+        self.size = size or image_size(files[0])
 
     def frames(self) -> Iterator[Frame]:
-        required = image_size(self._files[0]) if self.related and not self._size else None
+        required = self.size if self.related and not self._size else None
         stems_differ = len({file.stem for file in self._files}) == self.length
         for number, file in enumerate(self._files):
             pixels = _resized(read_image(file, "RGB", required), self._size)

@@ -143,22 +143,46 @@ class MattingNetwork(nn.Module):
         frames = src.shape[1] if src.ndim == 5 else 1
         full = src.flatten(0, -4)
         base = full if downsample_ratio == 1 else rescale(full, downsample_ratio)
-        # A 16-bit network may be given fp32 frames, which the refiner and the residual then keep.
-        image = base.to(next(self.project_mat.parameters()).dtype)
-
-        features = [*self.backbone(image)]
-        features[-1] = self.aspp(features[-1])
-        hidden, coarse, states = self.decoder(image, features, rec, frames, self.project_mat)
+        hidden, coarse, states = decode(self, base, rec, frames)
 
         images = {}
         if segmentation_pass:
             images["seg"] = self.project_seg(hidden).to(src.dtype)
         else:
-            output = self.project_mat(hidden)
-            if downsample_ratio != 1:
-                output = self.refiner(full, base, output, hidden)
-            images["fgr"], images["pha"] = foreground_and_alpha(output, full)
+            images["fgr"], images["pha"] = matte(self, full, base, hidden)
             if coarse is not None:
                 small = resize(full, coarse.shape[-2:])
                 images["coarse_fgr"], images["coarse_pha"] = foreground_and_alpha(coarse, small)
         return Prediction(states, **{k: v.unflatten(0, src.shape[:-3]) for k, v in images.items()})
+
+
+def decode(
+    network: MattingNetwork, base: Tensor, rec: Sequence[Tensor | None], frames: int
+) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+    """Run all that comes before the projections, on (B·T, 3, h, w). See `Decoder.forward`."""
+    # A 16-bit network may be given fp32 frames, which the refiner and the residual then keep.
+    image = base.to(next(network.project_mat.parameters()).dtype)
+    features = [*network.backbone(image)]
+    features[-1] = network.aspp(features[-1])
+    return network.decoder(image, features, rec, frames, network.project_mat)
+
+
+def matte(
+    network: MattingNetwork, full: Tensor, base: Tensor, hidden: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the foreground and the alpha of `full`, refined unless that is `base` itself."""
+    output = network.project_mat(hidden)
+    if base is not full:
+        output = network.refiner(full, base, output, hidden)
+    fgr, pha = foreground_and_alpha(output, full)
+    return fgr, _revivable(pha, output[:, 3:]) if output.requires_grad else pha
+
+
+def _revivable(alpha: Tensor, unclamped: Tensor) -> Tensor:
+    """Let the gradient through the clamp in a frame that is all empty or all solid.
+
+    Otherwise a network that once predicts only such frames has no gradient, and never recovers.
+    """
+    values = alpha.detach()
+    stuck = (values.amax((2, 3), keepdim=True) == 0) | (values.amin((2, 3), keepdim=True) == 1)
+    return alpha.addcmul(unclamped - unclamped.detach(), stuck.to(alpha.dtype))

@@ -53,6 +53,16 @@ def test_small_frames(network, size):
     assert pha.isfinite().all()
 
 
+@pytest.mark.parametrize(("bias", "truth"), [(-50, 1), (50, 0), (-50, 0), (50, 1)])
+def test_a_matte_that_is_all_past_the_clamp_is_pulled_back_only_if_it_is_wrong(bias, truth):
+    network = MattingNetwork("mobilenetv3")
+    network.project_mat.conv.bias.data[3] = bias
+    pha = network(torch.rand(2, 3, 32, 32))[1]
+    assert (pha == (bias > 0)).all()
+    (pha - truth).abs().mean().backward()
+    assert network.project_mat.conv.bias.grad[3].item() == pytest.approx((bias > 0) - truth)
+
+
 def test_sign_keeps_zero_and_passes_gradients_up_to_one():
     x = torch.tensor([-1.5, -1, -0.2, 0, 0.2, 1, 1.5], requires_grad=True)
     y = Sign()(x)
