@@ -101,7 +101,7 @@ class Corrector:
             carried = carry(key.seen, key.corrected, seen)
             share = torch.tensor([distance / (self._reach + 1)], device=device)
             own = (
-                plain_change(carried)
+                plain_change(carried, seen.alpha)
                 if self._fusion is None
                 else self._fusion(seen.frames, seen.alpha, carried, share)
             )

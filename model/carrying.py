@@ -75,9 +75,13 @@ def carry(key: Appearance, corrected: Tensor, others: Appearance) -> Tensor:
         return _attend_to_pixels(aligned, _pixel_cues(others), rough)
 
 
-def plain_change(carried: Tensor) -> Tensor:
-    """Return what to add to the old alpha, with no learned fusion."""
-    return carried[:, 1:2] - carried[:, 2:3]
+def plain_change(carried: Tensor, old: Tensor) -> Tensor:
+    """Return what to add to the old alpha, with no learned fusion.
+
+    It stops at the corrected alpha, so that a frame that does not have the mistake is left alone.
+    """
+    corrected, added, removed = carried.split(1, dim=1)
+    return (corrected - old).clamp(-removed, added)
 
 
 def _attend_to_places(key: Appearance, values: Tensor, others: Appearance) -> tuple[Tensor, Tensor]:

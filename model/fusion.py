@@ -38,7 +38,7 @@ class FusionNetwork(nn.Module):
             x = (x + block(x)).relu()
         # Where nothing was corrected, nothing may change.
         touched = F.max_pool2d(carried[:, 1:].sum(1, keepdim=True), 9, 1, 4)
-        return plain_change(carried) + (10 * touched).clamp(max=1) * self.last(x).float()
+        return plain_change(carried, old) + (10 * touched).clamp(max=1) * self.last(x).float()
 
 
 def load_fusion(path: Path) -> FusionNetwork:

@@ -10,8 +10,10 @@ from PIL import Image
 
 from mattekd import MattekdError, cli
 from mattekd.dataset.foregrounds import find_foregrounds
+from mattekd.dataset.synthetic import example_clip
 from mattekd.inference import matte_video
-from mattekd.inference.pipeline import in_background
+from mattekd.inference.matters import load_for_use, to_floats
+from mattekd.inference.pipeline import behind, in_background
 from mattekd.inference.sources import open_source
 from mattekd.model import MattingNetwork
 from mattekd.storage.weights import write_weights
@@ -189,3 +191,37 @@ def test_a_stage_runs_ahead_but_not_far():
         time.sleep(0.01)
     items.close()
     assert made == [0, 1, 2]
+
+
+@pytest.mark.parametrize("failing", [0, 49])
+def test_calls_behind_keep_their_order_and_their_errors(failing):
+    made = []
+
+    def call(number):
+        made.append(1 / (number - failing) and number)
+
+    def feed():
+        with behind() as later:
+            for number in range(50):
+                later(call, number)
+
+    with pytest.raises(ZeroDivisionError):
+        feed()
+    assert made == sorted(made)
+    assert failing <= len(made) <= failing + 3
+
+
+def test_the_stages_together_give_the_networks_matte(teacher, tmp_path):
+    source = write_video(tmp_path / "in.mp4", example_clip((192, 128), 5))
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        matte_video(teacher, source, output_alpha=tmp_path / "out", downsample_ratio=0.25)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+    src = to_floats([frame.pixels for frame in frames_of(source)], torch.device("cpu"))
+    expected = load_for_use(teacher)(src[None], downsample_ratio=0.25)[1][0, :, 0]
+    written = np.array([Image.open(tmp_path / f"out/{n:04d}.png") for n in range(5)])
+    assert written.std() > 0
+    assert abs(written - 255 * expected.numpy()).max() < 0.6

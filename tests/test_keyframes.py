@@ -85,8 +85,15 @@ def test_a_correction_one_pixel_wide_follows_its_edge(clip, move):
     old[..., 20:44, 30:59] = truth[..., 20:44, 30:60] = 1
     old, truth = (torch.cat([x, x.roll(move, (2, 3))]) for x in (old, truth))
     frames = 0.2 + truth * torch.tensor([0.7, 0.1, 0.4]).view(3, 1, 1)
-    new = (old[1:] + plain_change(carried(clip, frames, old, truth))).clamp(0, 1)
+    new = (old[1:] + plain_change(carried(clip, frames, old, truth), old[1:])).clamp(0, 1)
     assert (new - truth[1:]).abs().sum() < 0.25 * (old - truth)[1:].abs().sum()
+
+
+def test_a_frame_without_the_mistake_is_left_alone(clip):
+    truth, frames = torch.full((2, 1, 32, 32), 0.5), torch.rand(1, 3, 32, 32).expand(2, -1, -1, -1)
+    old = truth.clone()
+    old[0, :, 8:20] = 0.1
+    assert plain_change(carried(clip, frames, old, truth), old[1:]).abs().max() < 1e-5
 
 
 def test_a_correction_follows_its_object(clip):
