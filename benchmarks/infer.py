@@ -6,7 +6,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from fractions import Fraction
-from itertools import islice
+from itertools import chain, count, islice
 from pathlib import Path
 
 import torch
@@ -25,8 +25,9 @@ def write_clip(video: Path, path: Path, length: int) -> None:
     source = open_source(video, (1920, 1080), Fraction(30))
     with ExitStack() as cleanup:
         sink = VideoSink(path, source, None, False, cleanup)
-        for frame in islice(source.frames(), length):
-            sink.write(frame)
+        looped = chain.from_iterable(source.frames() for _ in count())
+        for number, frame in enumerate(islice(looped, length)):
+            sink.write(frame._replace(time=number / source.rate))
         sink.finish()
 
 
@@ -52,8 +53,8 @@ def measure(checkpoint: Path, clip: Path, with_files: bool) -> tuple[float, floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoint", type=Path, required=True)
-    parser.add_argument("--video", type=Path, required=True, help="Ten times --frames, or longer.")
-    parser.add_argument("--frames", type=int, default=30)
+    parser.add_argument("--video", type=Path, required=True)
+    parser.add_argument("--frames", type=int, default=50, help="And ten times as many.")
     arguments = parser.parse_args()
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, context.Pool(1, maxtasksperchild=1) as pool:
