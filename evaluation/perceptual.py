@@ -42,20 +42,22 @@ def _slope(matte: np.ndarray) -> np.ndarray:
     stretched = (matte - matte.min()) / max(int(np.ptp(matte)), 1)
     across = cv2.sepFilter2D(stretched, -1, _DERIVE, _SMOOTH, borderType=cv2.BORDER_REPLICATE)
     down = cv2.sepFilter2D(stretched, -1, _SMOOTH, _DERIVE, borderType=cv2.BORDER_REPLICATE)
-    return np.hypot(across, down)
+    return cv2.magnitude(across, down)
 
 
 def _connectivity_error(pred: np.ndarray, true: np.ndarray) -> float:
     # Whole numbers, so that a value equal to a threshold counts on every machine.
-    both = 10 * np.minimum(pred, true).astype(np.int32)
-    level = np.zeros(pred.shape)
+    both = 10 * np.minimum(pred, true).astype(np.int16)
+    levels = np.zeros(pred.shape, dtype=np.uint8)
     connected = np.ones(pred.shape, dtype=bool)
     for tenths in range(1, 11):
         connected &= _largest_region(both >= 255 * tenths)
-        level[connected] = tenths / 10
+        levels += connected
+    differs = pred != true
+    level = levels[differs] / 10
 
     def phi(matte: np.ndarray) -> np.ndarray:
-        distance = matte / 255 - level
+        distance = matte[differs] / 255 - level
         return np.where(distance >= 0.15, 1 - distance, 1)
 
     return float(np.abs(phi(pred) - phi(true)).sum())

@@ -20,6 +20,7 @@ from mattekd.dataset import index
 from mattekd.dataset.images import read_image
 from mattekd.errors import MattekdError
 from mattekd.inference.matters import Matter, to_bytes, to_floats
+from mattekd.inference.pipeline import sharing_threads
 
 METRICS = ("pha_mad", "pha_mse", "pha_grad", "pha_conn", "pha_dtssd", "fgr_mad", "fgr_mse")
 WORST_FRAMES = 6
@@ -94,7 +95,9 @@ def score_folder(pred_dir: Path, true_dir: Path, metrics: Sequence[str]) -> Resu
                 dict(zip(wanted, loaded[len(wanted) :], strict=True)),
             )
 
-    return _score_all(truth, clip, metrics, os.cpu_count() or 1)
+    threads = min(os.cpu_count() or 1, len(truth))
+    with sharing_threads(threads):
+        return _score_all(truth, clip, metrics, threads)
 
 
 def score_model(

@@ -15,14 +15,16 @@ from mattekd.inference.backdrops import GREEN, Backdrop
 from mattekd.inference.keyframes import Corrector, Matted, check_keyframes
 from mattekd.inference.loading import load_matter
 from mattekd.inference.matters import Matter, Rest, TorchMatter, default_ratio, to_bytes, to_floats
-from mattekd.inference.pipeline import behind, half_the_threads, in_background, in_chunks
+from mattekd.inference.pipeline import behind, in_background, in_chunks, sharing_threads
 from mattekd.inference.sinks import CONTAINERS, PICTURES, FolderSink, PictureSink, Sink, VideoSink
 from mattekd.inference.sources import Frame, Source, open_source
+from mattekd.memory import release_freed_memory
 from mattekd.model.fusion import load_fusion
 
 File = str | PathLike[str]
 
 _SMALLEST_SIDE = 16
+_CHUNKS_BETWEEN_RELEASES = 25
 
 
 def matte_video(
@@ -76,7 +78,7 @@ def matte_video(
             for name, path in outputs.items()
         }
         if _refining_is_half_the_work(matter, source, downsample_ratio):
-            cleanup.enter_context(half_the_threads())
+            cleanup.enter_context(sharing_threads(2))
         chunks = in_background(in_chunks(source.frames(), seq_chunk if source.related else 1))
         begun = in_background(_begin(matter, chunks, downsample_ratio, source.related))
         cleanup.enter_context(closing(chunks))
@@ -84,10 +86,12 @@ def matte_video(
         matted = ((frames, *rest()) for frames, rest in begun)
         bar = cleanup.enter_context(tqdm(total=source.length, unit="frame", disable=not progress))
         with behind() as later:
-            for result in corrector(matted) if corrector else matted:
+            for number, result in enumerate(corrector(matted) if corrector else matted, 1):
                 for name, sink in sinks.items():
                     later(_write, sink, _render(name, result, backdrop))
                 bar.update(len(result[0]))
+                if number % _CHUNKS_BETWEEN_RELEASES == 0:
+                    release_freed_memory()
         for sink in sinks.values():
             sink.finish()
     return list(outputs.values())

@@ -47,10 +47,10 @@ def behind() -> Iterator[Callable[..., None]]:
 
 
 @contextmanager
-def half_the_threads() -> Iterator[None]:
-    """Share torch's threads between two stages, whose full teams would hold each other up."""
+def sharing_threads(sharers: int) -> Iterator[None]:
+    """Divide torch's threads among some of ours, whose full teams would hold each other up."""
     before = torch.get_num_threads()
-    torch.set_num_threads(max(before // 2, 1))
+    torch.set_num_threads(max(before // sharers, 1))
     try:
         yield
     finally:

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from itertools import pairwise
 
-import torchvision
 from torch import Tensor, nn
 
 from mattekd.model.layers import BinaryConv2d, DilatedDepthwise, PReLU, Shift, Sign
@@ -37,7 +36,9 @@ class MobileNetV3(Backbone):
 
     def __init__(self) -> None:
         super().__init__()
-        self.features = torchvision.models.mobilenet_v3_large(dilated=True).features
+        from torchvision.models import mobilenet_v3_large  # It takes over a second.
+
+        self.features = mobilenet_v3_large(dilated=True).features
         for parent in list(self.features.modules()):
             for name, child in parent.named_children():
                 if isinstance(child, nn.Conv2d) and child.dilation == (2, 2):
@@ -63,7 +64,9 @@ class ResNet50(Backbone):
 
     def __init__(self) -> None:
         super().__init__()
-        resnet = torchvision.models.resnet50(replace_stride_with_dilation=[False, False, True])
+        from torchvision.models import resnet50
+
+        resnet = resnet50(replace_stride_with_dilation=[False, False, True])
         self.conv1, self.bn1, self.maxpool = resnet.conv1, resnet.bn1, resnet.maxpool
         self.layer1, self.layer2 = resnet.layer1, resnet.layer2
         self.layer3, self.layer4 = resnet.layer3, resnet.layer4
