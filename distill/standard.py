@@ -37,7 +37,7 @@ class _StandardDistance(torch.autograd.Function):
         ours, theirs = student - _mean(student), teacher - _mean(teacher)
         our_variance, their_variance = _mean(ours * ours), _mean(theirs * theirs)
         our_spread, their_spread = our_variance + _EPSILON, their_variance + _EPSILON
-        scale = our_spread.sqrt() * their_spread.sqrt()
+        scale = (our_spread * their_spread).sqrt()
         correlation = _mean(ours * theirs) / scale
         if ctx.needs_input_grad[0]:
             slope = (correlation + _EPSILON / our_spread) / our_spread

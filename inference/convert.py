@@ -15,10 +15,15 @@ from mattekd.inference.backdrops import GREEN, Backdrop
 from mattekd.inference.keyframes import Corrector, Matted, check_keyframes
 from mattekd.inference.loading import load_matter
 from mattekd.inference.matters import Matter, Rest, TorchMatter, default_ratio, to_bytes, to_floats
-from mattekd.inference.pipeline import behind, in_background, in_chunks, sharing_threads
+from mattekd.inference.pipeline import (
+    behind,
+    in_background,
+    in_chunks,
+    release_freed_memory,
+    sharing_threads,
+)
 from mattekd.inference.sinks import CONTAINERS, PICTURES, FolderSink, PictureSink, Sink, VideoSink
 from mattekd.inference.sources import Frame, Source, open_source
-from mattekd.memory import release_freed_memory
 from mattekd.model.fusion import load_fusion
 
 File = str | PathLike[str]
