@@ -8,6 +8,15 @@ none_equal_time:
 default:
   about: bare `--distill`
   settings: &taught {distill: true, teacher_checkpoint: TEACHER}
+default_and_temporal:
+  about: bare `--distill`, and `temporal`
+  settings:
+    <<: *taught
+    distill_terms:
+      layers: {kind: standardized, taps: [convolutions], weight: 0.5}
+      backbone: {kind: standardized, taps: [f2, f3], weight: 3}
+      decoder: {kind: standardized, taps: [aspp, "decoder.decode[1-4]"], weight: 2}
+      temporal: {taps: [project_mat, "decoder.decode[3-4]"], weight: 4}
 layers:
   about: standardised, on the convolutions alone
   settings: {<<: *taught, distill_terms: {standardized: {weight: 4}}}
