@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from mattekd.model.layers import BinaryConv2d, DilatedDepthwise, PReLU, Shift, Sign
+from mattekd.model.layers import BinaryConv2d, DilatedDepthwise, PReLU, Shift, Sign, replace_layers
 from mattekd.model.ops import channels_last, halve, join_wide, normalize, split_channels
 
 
@@ -21,6 +21,12 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def blocks(self) -> list[nn.Module]:
         """Return the repeated blocks, in order."""
+
+
+def _faster_if_dilated(layer: nn.Module) -> nn.Module:
+    if isinstance(layer, nn.Conv2d) and layer.dilation == (2, 2):
+        return DilatedDepthwise(layer)
+    return layer
 
 
 class MobileNetV3(Backbone):
@@ -39,10 +45,7 @@ class MobileNetV3(Backbone):
         from torchvision.models import mobilenet_v3_large  # It takes over a second.
 
         self.features = mobilenet_v3_large(dilated=True).features
-        for parent in list(self.features.modules()):
-            for name, child in parent.named_children():
-                if isinstance(child, nn.Conv2d) and child.dilation == (2, 2):
-                    setattr(parent, name, DilatedDepthwise(child))
+        replace_layers(self.features, _faster_if_dilated)
 
     def blocks(self) -> list[nn.Module]:
         return list(self.features)

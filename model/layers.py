@@ -1,6 +1,6 @@
 """Basic layers: the float unit, and the 1-bit layers of BiMatting (Qin et al., 2023)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -165,16 +165,26 @@ def binarising_once(module: nn.Module) -> Iterator[None]:
             convolution.kept_weight = None
 
 
+def replace_layers(network: nn.Module, replacement: Callable[[nn.Module], nn.Module]) -> None:
+    """Put what `replacement` returns in the place of each layer, at any depth."""
+    for parent in list(network.modules()):
+        for name, child in parent.named_children():
+            setattr(parent, name, replacement(child))
+
+
 @torch.no_grad()
 def bake_binary_weights(network: M) -> M:
     """Replace each binary convolution by a plain one with the same effect, for export."""
-    for parent in list(network.modules()):
-        for name, child in parent.named_children():
-            if isinstance(child, BinaryConv2d):
-                outputs, inputs, kernel, _ = child.weight.shape
-                plain = nn.Conv2d(inputs, outputs, kernel, child.stride[0], kernel // 2, bias=False)
-                plain.weight, plain.bias = nn.Parameter(child.binary_weight(), False), child.bias
-                setattr(parent, name, plain)
+
+    def baked(layer: nn.Module) -> nn.Module:
+        if not isinstance(layer, BinaryConv2d):
+            return layer
+        outputs, inputs, kernel, _ = layer.weight.shape
+        plain = nn.Conv2d(inputs, outputs, kernel, layer.stride[0], kernel // 2, bias=False)
+        plain.weight, plain.bias = nn.Parameter(layer.binary_weight(), False), layer.bias
+        return plain
+
+    replace_layers(network, baked)
     return network
 
 

@@ -10,6 +10,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mattekd.model.layers import replace_layers
+
 
 @dataclass
 class BatchNormPolicy:
@@ -33,10 +35,7 @@ class BatchNormPolicy:
 
 def convert_batchnorm(network: nn.Module, policy: BatchNormPolicy) -> None:
     """Replace every BatchNorm2d in place. The state dict does not change."""
-    for parent in list(network.modules()):
-        for name, child in parent.named_children():
-            if type(child) is nn.BatchNorm2d:
-                setattr(parent, name, _BatchNorm(child, policy))
+    replace_layers(network, lambda m: _BatchNorm(m, policy) if type(m) is nn.BatchNorm2d else m)
 
 
 class Statistics:
