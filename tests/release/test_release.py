@@ -1,0 +1,197 @@
+"""The two promises: a program written against the release keeps working, and its files open."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from mattekd import MattekdError
+from mattekd.cli import main
+from mattekd.inference import export_bits, export_onnx, matte_video
+from mattekd.model import load_network
+
+# The one private name: no command shows the settings without training.
+from mattekd.training.flags import parse_flags
+from tests.processes import Ranks, metrics
+from tests.release import interface, program
+
+needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+
+
+def pictures(folder):
+    return np.stack([Image.open(path) for path in sorted(Path(folder).iterdir())]).astype(int)
+
+
+def train(words):
+    return Ranks(main, words).succeed()
+
+
+def test_every_flag_keeps_its_values_choices_and_default(released):
+    for command, flags in released["commands"].items():
+        today = interface.flags_of(command)
+        assert not flags.keys() - today.keys(), command
+        assert all(name in flags for name in today if today[name]["required"]), command
+        if command == "train":  # Its values are compared below, once parsed.
+            continue
+        for name, old in flags.items():
+            new, where = today[name], f"{command} {name}"
+            assert new["required"] <= old["required"], where
+            assert new["values"] == old["values"] or old["values"] is None, where
+            assert new["choices"] is None or set(old["choices"]) <= set(new["choices"]), where
+            if new["default"] is None:  # The command may fill in the default that its help names.
+                assert (old["default"] or "") in new["help"], where
+            else:
+                assert new["default"] == old["default"], where
+
+
+def test_every_flag_and_recipe_of_the_trainer_means_what_it_did(released, tmp_path):
+    (defaults,), (_, old_defaults) = parse_flags([]).values(), released["settings"][0]
+    for words, recipes in released["settings"]:
+        for settings, recipe in zip(parse_flags(words).values(), recipes, strict=True):
+            (tmp_path / "resolved.yaml").write_text(recipe)
+            (expected,) = parse_flags(["--config", str(tmp_path / "resolved.yaml")]).values()
+            assert settings == expected, words
+            assert (settings == defaults) == ([recipe] == old_defaults), words
+
+
+def test_every_shipped_recipe_is_still_found_by_its_name(stored):
+    recipes = sorted((stored / "release/recipes").rglob("*.yaml"))
+    assert len(recipes) == 18
+    for recipe in recipes:
+        name = str(recipe.relative_to(stored / "release"))
+        assert parse_flags(["--config", name, "--unlabeled", "footage"]) != parse_flags([])
+
+
+def test_every_function_keeps_its_arguments(released):
+    for function, arguments in released["functions"].items():
+        today = interface.arguments_of(function)
+        assert all(name in arguments for name in today if today[name]["default"] is None), function
+        for name, old in arguments.items():
+            for key, value in old.items():
+                assert value in (None, today[name][key]), f"{function}: {name}"
+
+
+def test_the_python_api_gives_the_same_results(stored, released):
+    assert program.layouts() == released["layouts"]
+    expected = torch.load("results.pt")
+    torch.testing.assert_close(program.results(stored), expected, rtol=1e-4, atol=1e-4)
+    with pytest.raises(MattekdError, match=r"missing\.pth"):
+        load_network("missing.pth")
+
+
+def test_an_engine_checkpoint_and_its_plain_weights_open_whole(stored, tmp_path):
+    expected = torch.load("distilled/checkpoint/epoch-0.pth")
+    main(["convert", "distilled/checkpoint", str(tmp_path / "student.pth")])
+    torch.testing.assert_close(torch.load(tmp_path / "student.pth"), expected, rtol=0, atol=0)
+    for path in ("", "step-00000002", "epoch-0.pth"):
+        network = load_network(f"distilled/checkpoint/{path}")
+        torch.testing.assert_close(network.state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("run", program.RUNS)
+def test_a_run_resumes_with_its_adapters_and_its_optimizer(stored, tmp_path, run):
+    folder = shutil.copytree(stored / run, tmp_path / run)
+    words = program.training(program.RUNS[run], folder, steps=3)
+    codebook = [f"--codebook={tmp_path / 'new.npy'}"] if run == "codebook" else []
+    changes = [line for line in train(words + codebook).splitlines() if "Changed" in line]
+    assert all(any(word in line for word in ("-dir", "-steps", "--codebook ")) for line in changes)
+    assert len(metrics(folder)) == len(metrics(stored / run)) + 1
+
+    def before_and_after(part):
+        old = load_file(stored / run / f"checkpoint/step-00000002/{part}.safetensors")
+        new = load_file(folder / f"checkpoint/step-00000003/{part}.safetensors")
+        assert old
+        return [(key, old[key], new[key]) for key in old]
+
+    moved = [(new - old).abs().max() for _, old, new in before_and_after("adapters")]
+    assert 0 < max(moved) < 0.02  # One step of Adam, at a rate of 0.01 or less.
+    for key, old, new in before_and_after("optimizer"):
+        if key.startswith("step/") and old > 0:
+            assert new == old + 1, key
+        elif key.startswith("exp_avg_sq/"):  # It keeps 0.999 of itself, whatever the gradient.
+            assert (new >= 0.998 * old).all(), key
+
+
+def test_plain_weights_bring_their_adapters(stored, tmp_path):
+    words = program.training(program.RUNS["distilled"], tmp_path, steps=1)
+    train([*words, "--checkpoint=distilled/checkpoint/epoch-0.pth", "--seed=2"])
+    old, new = (
+        load_file(folder / "checkpoint/epoch-0.adapters.safetensors")
+        for folder in (stored / "distilled", tmp_path)
+    )
+    torch.testing.assert_close(new, old, rtol=0, atol=0.002)
+
+
+def test_a_codebook_and_a_plugin_teach(stored, tmp_path):
+    train(program.training(program.OWN_TERM, tmp_path, steps=1))
+    (row,) = metrics(tmp_path)
+    assert row["distill_lr/codebook/f4"] > 0
+    assert row["distill_lr/huber/f2"] > 0
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[needs_compiler] * (n == "bits")) for n in program.MATTES]
+)
+def test_each_kind_of_file_gives_the_same_matte(stored, tmp_path, name):
+    main(program.MATTES[name].format(out=tmp_path / "alpha").split())
+    expected = pictures(f"mattes/{name}")
+    assert expected.std() > 2
+    assert np.abs(pictures(tmp_path / "alpha") - expected).max() <= 1
+
+
+def test_a_composed_set_gives_the_same_scores(stored, tmp_path):
+    scores = tmp_path / "scores.json"
+    main(f"evaluate --checkpoint teacher.pth --true-dir test-set --json {scores}".split())
+
+    def assert_holds(new, old):
+        if not isinstance(old, dict):
+            assert new == pytest.approx(old, rel=1e-3)
+            return
+        for key in old:
+            assert_holds(new[key], old[key])
+
+    assert_holds(*(json.loads(path.read_text()) for path in (scores, stored / "scores.json")))
+
+
+def test_the_commands_run_with_all_their_flags(stored, released, tmp_path):
+    commands = [
+        "infer --checkpoint teacher.pth --input-source clip --output-composition {out}/com.mp4 "
+        "--output-alpha {out}/pha.mp4 --output-foreground {out}/fgr.mp4 --output-type video "
+        "--output-video-mbps 1 --background white --downsample-ratio 1 --input-resize 96 64 "
+        "--input-type frames --frame-rate 10 --seq-chunk 2 --device cpu --variant mobilenetv3 "
+        "--keyframe 1=key.png --keyframe-reach 1 --fusion-checkpoint fusion/checkpoint "
+        "--disable-progress",
+        "compose --foregrounds data/ImageMatte/valid --backgrounds data/BackgroundVideos/valid "
+        "--output {out}/set --clips 1 --frames 2 --size 64 64 --seed 3",
+        "evaluate --pred-dir test-set --true-dir test-set --json {out}/a.json --csv {out}/a.csv",
+        "evaluate --checkpoint teacher.pth --true-dir test-set --metrics pha_mad fgr_mse "
+        "--worst {out}/worst.png --downsample-ratio 1 --device cpu",
+        "export --checkpoint teacher.pth --output {out}/a.onnx --size 96 64 --downsample-ratio 1 "
+        "--precision fp32",
+        "check-data --prefix data --passes matting --resolution-lr 64 --seq-length-lr 2 "
+        "--num-workers 0 --sample 2 --sheet {out}/sheet.png",
+        "taps mobilenetv3 decoder.* --resolution 64",
+    ]
+    for command in commands:
+        main(command.format(out=tmp_path).split())
+    written = "a.csv a.json a.onnx com.mp4 fgr.mp4 pha.mp4 set sheet.png worst.png"
+    assert set(written.split()) <= {path.name for path in tmp_path.iterdir()}
+    for name in {command.split()[0] for command in commands}:
+        used = {word for line in commands if line.startswith(name) for word in line.split()}
+        assert {flag for flag in released["commands"][name] if "--" in flag} - used == {"--help"}
+
+
+@needs_compiler
+def test_the_functions_of_inference_run(stored, tmp_path):
+    alpha = tmp_path / "alpha"
+    options = {"keyframes": {1: "key.png"}, "keyframe_reach": 2, "progress": False}
+    written = matte_video("teacher.pth", "clip", output_alpha=alpha, input_type="frames", **options)
+    assert written == [alpha]
+    assert np.abs(pictures(alpha) - pictures("mattes/keyframe")).max() <= 1
+    assert export_onnx("teacher.pth", tmp_path / "a.onnx", size=(96, 64)) < 1e-3
+    assert export_bits("distilled/checkpoint", tmp_path / "a.bits") < 0.1
