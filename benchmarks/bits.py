@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from mattekd.inference import export_bits, export_onnx
-from mattekd.inference.loading import load_matter
-from mattekd.inference.matters import STATES, to_floats
+from mattekd.inference.loading import load_predictor
+from mattekd.inference.predictors import STATES, to_floats
 from mattekd.inference.sources import open_source
 from mattekd.memory import reuse_freed_memory
 
@@ -22,8 +22,8 @@ Runner = Callable[[torch.Tensor], object]
 
 
 def with_matter(path: Path) -> Runner:
-    matter = load_matter(path, "cpu")
-    return lambda frame: matter(frame, None)
+    predictor = load_predictor(path, "cpu")
+    return lambda frame: predictor(frame, None)
 
 
 def with_openvino(path: Path, threads: int) -> Runner:

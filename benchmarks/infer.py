@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from mattekd.inference import matte_video
-from mattekd.inference.loading import load_matter
-from mattekd.inference.matters import to_floats
+from mattekd.inference.loading import load_predictor
+from mattekd.inference.predictors import to_floats
 from mattekd.inference.sinks import VideoSink
 from mattekd.inference.sources import open_source
 from mattekd.memory import peak_memory, reuse_freed_memory
@@ -39,14 +39,14 @@ def measure(checkpoint: Path, clip: Path, with_files: bool) -> tuple[float, floa
         start = time.perf_counter()
         matte_video(checkpoint, clip, output_composition=clip.with_stem("out"), progress=False)
     else:
-        matter, src = (
-            load_matter(checkpoint, "cpu"),
+        predictor, src = (
+            load_predictor(checkpoint, "cpu"),
             to_floats([next(source.frames()).pixels], CPU),
         )
-        matter(src, None)
+        predictor(src, None)
         start = time.perf_counter()
         for _ in range(source.length):
-            matter(src, None)
+            predictor(src, None)
     return (time.perf_counter() - start) / source.length, peak_memory(CPU)
 
 

@@ -8,13 +8,13 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from mattekd.dataset.images import read_image
 from mattekd.evaluation import pha_mad
-from mattekd.inference.benchmark import find_clips
+from mattekd.evaluation.benchmark import find_clips
 from mattekd.inference.keyframes import Corrector
-from mattekd.inference.matters import TorchMatter, load_for_use, to_floats
+from mattekd.inference.predictors import TorchPredictor, load_for_use, to_floats
 from mattekd.inference.sources import Frame
-from mattekd.model.fusion import load_fusion
+from mattekd.media.images import read_image
+from mattekd.model.keyframes.fusion import load_fusion
 
 SIDE, REACH = 10, 30
 CPU = torch.device("cpu")
@@ -34,7 +34,7 @@ def main() -> None:
             pixels = np.stack([read_image(path, "RGB") for path in layers["com"].values()])
             mattes = list(layers["pha"].values())
             truth = to_floats(np.stack([read_image(path, "matte") for path in mattes]), CPU)
-            fgr, old = TorchMatter(network, CPU)(to_floats(pixels, CPU), None)
+            fgr, old = TorchPredictor(network, CPU)(to_floats(pixels, CPU), None)
             worst = int(pha_mad(old, truth).argmax())
             near = slice(max(worst - SIDE, 0), worst + SIDE + 1)
             key, truth, old = worst - near.start, truth[near], old[near]

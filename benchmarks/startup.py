@@ -10,11 +10,11 @@ from pathlib import Path
 
 import psutil
 
-from mattekd.dataset import synthetic
+from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Loader
 from mattekd.dataset.sampling import Crop, Draw, Request
+from mattekd.dataset.sources import synthetic
 from mattekd.training.data import open_sets
-from mattekd.training.settings import Settings
 
 # Clips, and frames in each. For stills, their number.
 CLIPS = {

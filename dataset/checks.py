@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mattekd.dataset.foregrounds import Foregrounds
-from mattekd.dataset.frames import open_frames
-from mattekd.dataset.images import image_size, read_image
-from mattekd.dataset.index import Clips
-from mattekd.dataset.segmentation import IGNORED, StillSegmentationSet, VideoSegmentationSet
+from mattekd.dataset.sets.segmentation import IGNORED, StillSegmentationSet, VideoSegmentationSet
+from mattekd.dataset.sources.foregrounds import Foregrounds
+from mattekd.dataset.sources.index import Clips
 from mattekd.errors import MattekdError
+from mattekd.media.frames import open_frames
+from mattekd.media.images import image_size, read_image
 
 _CHUNK = 16
 _SMALL = 1 / 8

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mattekd.distill import builtin  # noqa: F401  (It registers the terms.)
+from mattekd.config.terms import TermSpec
 from mattekd.distill.pairs import Pair, Surveyed, find_pairs
-from mattekd.distill.spec import TermSpec
 from mattekd.distill.taps import Features
-from mattekd.distill.terms import Term, build_term
+from mattekd.distill.terms import builtin  # noqa: F401  (It registers the terms.)
+from mattekd.distill.terms.base import Term, build_term
 from mattekd.errors import MattekdError, blaming
-from mattekd.model.ops import at_least_fp32
+from mattekd.model.blocks.ops import at_least_fp32
 from mattekd.model.parts import Mode
 
 log = logging.getLogger(__name__)

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from torch import nn
 
-from mattekd.distill.foundation import Foundation, fetch_foundation, is_foundation
 from mattekd.distill.pairs import matches
 from mattekd.distill.taps import survey
+from mattekd.distill.teachers.foundation import Foundation, fetch_foundation, is_foundation
 from mattekd.errors import MattekdError, suggestion
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.network import VARIANTS

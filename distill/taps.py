@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mattekd.model import MattingNetwork, Prediction
-from mattekd.model.ops import join_frames, rescale
+from mattekd.model.blocks.ops import join_frames, rescale
 from mattekd.model.parts import PARTS, Call, Mode, part_of
 
 Features = dict[str, Tensor]

@@ -18,7 +18,11 @@ def show_messages(rank: int = 0) -> None:
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO if rank == 0 else logging.ERROR)
     # These speak of one node's disk, which rank 0 may not see.
-    for name in ("mattekd.storage", "mattekd.dataset.loader", "mattekd.training.run_folder"):
+    for name in (
+        "mattekd.storage",
+        "mattekd.dataset.loader",
+        "mattekd.training.checkpoints.run_folder",
+    ):
         logging.getLogger(name).setLevel(min(logger.level, logging.WARNING))
 
 

@@ -11,11 +11,11 @@ import torch
 from PIL import Image, ImageDraw
 from torchvision.transforms.functional import to_pil_image
 
-from mattekd.dataset import index, synthetic
-from mattekd.dataset.foregrounds import find_foregrounds
 from mattekd.dataset.loader import Loader, to_device
-from mattekd.dataset.matting import MattingSet
 from mattekd.dataset.sampling import Crop, Draw, Request
+from mattekd.dataset.sets.matting import MattingSet
+from mattekd.dataset.sources import index, synthetic
+from mattekd.dataset.sources.foregrounds import find_foregrounds
 from mattekd.errors import MattekdError
 from mattekd.evaluation import pha_mad
 from mattekd.model import load_network

@@ -6,8 +6,15 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from mattekd.model.layers import BinaryConv2d, DilatedDepthwise, PReLU, Shift, Sign, replace_layers
-from mattekd.model.ops import channels_last, halve, join_wide, normalize, split_channels
+from mattekd.model.blocks.layers import (
+    BinaryConv2d,
+    DilatedDepthwise,
+    PReLU,
+    Shift,
+    Sign,
+    replace_layers,
+)
+from mattekd.model.blocks.ops import channels_last, halve, join_wide, normalize, split_channels
 
 
 class Backbone(nn.Module, ABC):

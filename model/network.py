@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from mattekd.errors import suggestion
-from mattekd.model.aspp import ASPP
 from mattekd.model.backbones import Backbone, BiMobileNet, MobileNetV3, ResNet50
-from mattekd.model.decoder import HIDDEN_CHANNELS, Decoder
-from mattekd.model.layers import BinaryConv2d, FloatConv2d, Sign
-from mattekd.model.ops import rescale, resize
+from mattekd.model.blocks.aspp import ASPP
+from mattekd.model.blocks.decoder import HIDDEN_CHANNELS, Decoder
+from mattekd.model.blocks.layers import BinaryConv2d, FloatConv2d, Sign
+from mattekd.model.blocks.ops import rescale, resize
+from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.pretrained import load_backbone
-from mattekd.model.refiners import DeepGuidedFilter, FastGuidedFilter
 
 
 class _Architecture(NamedTuple):

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from pathlib import Path
 
-from mattekd.training.settings import SECTIONS, flag
+from mattekd.config.settings import SECTIONS, flag
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
 _MARKER = "<!-- Written by scripts/settings_table.py from here on. -->\n"

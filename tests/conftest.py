@@ -25,14 +25,14 @@ if "PYTEST_XDIST_WORKER" in os.environ and sys.platform == "linux":
 import pytest
 import torch
 
-from mattekd.dataset import synthetic
+from mattekd.config.flags import parse_flags
+from mattekd.dataset.sources import synthetic
 from mattekd.model import MattingNetwork
 from mattekd.storage.weights import write_weights
-from mattekd.training.cluster import Cluster
-from mattekd.training.flags import parse_flags
+from mattekd.training.distributed.cluster import Cluster
+from mattekd.training.distributed.launch import read_launch
 from mattekd.training.job import build_job
-from mattekd.training.launch import read_launch
-from tests import processes, videos
+from tests.support import processes, videos
 
 
 @pytest.fixture(scope="session", autouse=True)

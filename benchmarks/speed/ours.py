@@ -6,12 +6,12 @@ from pathlib import Path
 
 from work import ITERATIONS, SAMPLES, Action, Side, Work, crop_of, random_clip
 
+from mattekd.config.flags import parse_flags
 from mattekd.dataset.loader import to_device
 from mattekd.dataset.sampling import Crop
-from mattekd.training.cluster import Cluster
-from mattekd.training.flags import parse_flags
+from mattekd.training.distributed.cluster import Cluster
+from mattekd.training.distributed.launch import read_launch
 from mattekd.training.job import Job, build_job
-from mattekd.training.launch import read_launch
 
 
 class Ours(Side):

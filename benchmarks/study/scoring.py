@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 
 from mattekd import evaluation
-from mattekd.dataset import index
-from mattekd.dataset.foregrounds import find_foregrounds
 from mattekd.dataset.loader import Batch, Loader, to_device
-from mattekd.dataset.matting import MattingSet
 from mattekd.dataset.sampling import Crop, Draw, Request
+from mattekd.dataset.sets.matting import MattingSet
+from mattekd.dataset.sources import index
+from mattekd.dataset.sources.foregrounds import find_foregrounds
 from mattekd.model import load_network
 
 _SIZE, _FRAMES, _CLIPS = 96, 4, 100

@@ -1,0 +1,1 @@
+"""Motion and changes of colour that turn files into training clips."""

@@ -1,0 +1,1 @@
+"""The sets that the passes draw their samples from."""

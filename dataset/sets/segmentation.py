@@ -1,0 +1,141 @@
+"""Segmentation samples: an image `img` and its person mask `seg`, augmented as in RVM."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import cv2
+import numpy as np
+
+from mattekd.dataset.augment import geometry, photometric
+from mattekd.dataset.sampling import Crop, Rng, Sample, frame_offsets
+from mattekd.dataset.sources import index
+from mattekd.dataset.sources.annotations import VideoInstances
+from mattekd.dataset.sources.index import Clips
+from mattekd.errors import MattekdError
+from mattekd.media.frames import open_frames
+from mattekd.media.images import Size, read_image
+
+IGNORED = 128
+"""In a mask, a pixel that counts as neither foreground nor background."""
+
+
+class MaskedStills(Protocol):
+    images: Clips
+
+    def mask(self, index: int, size: Size) -> np.ndarray:
+        """Return an image's mask, as 0, 255 and `IGNORED`."""
+        ...
+
+
+class MaskFolder:
+    """A folder of images and one of masks."""
+
+    def __init__(
+        self, folder: Path, labels: Collection[int] = (), ignored: int | None = None
+    ) -> None:
+        """`labels` are a numbered mask's values for the foreground; by default, all but 0."""
+        images, masks = index.subfolder(folder, "img"), index.subfolder(folder, "seg")
+        if images is None or masks is None:
+            raise MattekdError(f"{folder} needs a folder img/ and a folder seg/ or masks/.")
+        self.images, self._masks = index.paired(images, masks, stills=True)
+        self._labels, self._ignored = list(labels), ignored
+
+    def mask(self, index: int, size: Size) -> np.ndarray:
+        path = self._masks.file(index)
+        if not self._labels and self._ignored is None:
+            values = read_image(path, "matte", size)
+            # Low values are objects by number, unless a JPEG's noise made them.
+            numbered = values.max() < 128 and path.suffix.lower() not in (".jpg", ".jpeg")
+            return (values > (0 if numbered else 127)) * np.uint8(255)
+        values = read_image(path, "labels", size)
+        mask = (np.isin(values, self._labels) if self._labels else values > 0) * np.uint8(255)
+        return np.where(values == self._ignored, np.uint8(IGNORED), mask)
+
+
+class StillSegmentationSet:
+    """The stills of several sources, each a clip of one frame."""
+
+    def __init__(
+        self, sources: Sequence[tuple[MaskedStills, np.ndarray]], size: int, training: bool = True
+    ) -> None:
+        """Take each source with the numbers of its images that are in use."""
+        self.size, self._sources, self._training = size, sources, training
+
+    def __len__(self) -> int:
+        return sum(len(used) for _, used in self._sources)
+
+    def describe(self, index: int) -> str:
+        source, index = self.locate(index)
+        return str(source.images.file(index))
+
+    def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
+        source, index = self.locate(index)
+        paths, size, decode = open_frames([source.images.file(index)], "RGB")
+        matrix = geometry.centred_crop(size, (0.7, 1.3), crop)
+        if self._training:
+            pose = geometry.affine(geometry.draw_pose(rng, 20, (1, 1), 10), size)
+            flip = geometry.mirror(rng)
+            matrix = flip @ geometry.random_crop(rng, size, (0.5, 1), (0.7, 1.3), crop) @ pose
+        view = size, matrix, crop
+        img = geometry.warp_clip(paths, decode, *view, detail=min(size))
+        seg = geometry.warp_clip([index], lambda i, _: source.mask(i, size), *view, detail=None)
+        if self._training:
+            photometric.jitter_colour(rng, img, (0.1, 0.1, 0.1, 0.1))
+        return {"img": img, "seg": seg}
+
+    def locate(self, index: int) -> tuple[MaskedStills, int]:
+        for source, used in self._sources:
+            if index < len(used):
+                return source, int(used[index])
+            index -= len(used)
+        raise IndexError(index)
+
+
+class VideoSegmentationSet:
+    """One clip for each frame of each video."""
+
+    def __init__(
+        self,
+        instances: VideoInstances,
+        clips: np.ndarray,
+        size: int,
+        frames: int,
+        training: bool = True,
+    ) -> None:
+        """`clips` are the numbers of the videos that are in use."""
+        self.size, self.instances, self.clips = size, instances, clips
+        self._videos, self._frames, self._training = instances.videos, frames, training
+        self._step = 1 if training else frames
+        self._ends = np.cumsum(-(-self._videos.lengths[clips] // self._step))
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def describe(self, index: int) -> str:
+        video, first = self._locate(index)
+        return str(self._videos.frames(video, [first])[0])
+
+    def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
+        video, first = self._locate(index)
+        numbers = (first + frame_offsets(rng, self._frames, [1])) % self._videos.lengths[video]
+        paths, size, decode = open_frames(self._videos.frames(video, numbers), "RGB")
+
+        def mask(number: int, _scale: float) -> np.ndarray:
+            return self.instances.mask(video, number, size)
+
+        matrix = geometry.mirror(rng) @ geometry.random_crop(rng, size, (0.8, 1), (0.9, 1.1), crop)
+        # The box lies inside the frame, so black must not bleed in at its edge.
+        view, edge = (size, matrix, crop), cv2.BORDER_REPLICATE
+        img = geometry.warp_clip(paths, decode, *view, detail=min(size), border=edge)
+        seg = geometry.warp_clip(numbers.tolist(), mask, *view, detail=None, border=edge)
+        if self._training:
+            photometric.jitter_colour(rng, img, (0.3, 0.3, 0.3, 0.15))
+            if rng.random() < 0.05:
+                photometric.to_grey(img)
+        return {"img": img, "seg": seg}
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        place = int(np.searchsorted(self._ends, index, side="right"))
+        before = int(self._ends[place - 1]) if place else 0
+        return int(self.clips[place]), (index - before) * self._step

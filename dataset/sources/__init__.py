@@ -1,0 +1,1 @@
+"""Finding and pairing the files of a set."""

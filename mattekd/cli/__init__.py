@@ -1,0 +1,52 @@
+"""The `mattekd` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from mattekd import __version__
+from mattekd.cli import check_data, compose, convert, demo, evaluate, export, fetch, infer, taps
+from mattekd.cli.command import Run
+from mattekd.console import show_messages
+from mattekd.errors import MattekdError
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv[:1] == ["train"]:
+        from mattekd.training.command import main as train
+
+        train(argv[1:])
+        return
+    if argv[:1] == ["check-data"]:
+        arguments, unknown = _parser().parse_known_args(argv)
+        arguments.trainer_flags = unknown
+    else:
+        arguments = _parser().parse_args(argv)
+    show_messages()
+    try:
+        arguments.run(arguments)
+    except MattekdError as error:
+        sys.exit(f"mattekd: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "mattekd", description="Train and distil small video matting networks.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"mattekd {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, about: str, run: Run | None) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        command.set_defaults(run=run)
+        return command
+
+    for module in (demo, check_data):
+        module.add_command(add)
+    add("train", "Train in one process. Takes the flags of train_ds.py.", None)
+    for module in (infer, evaluate, compose, convert, export, fetch, taps):
+        module.add_command(add)
+    return parser

@@ -1,0 +1,18 @@
+"""`mattekd demo`."""
+
+import argparse
+from pathlib import Path
+
+from mattekd.cli.command import AddCommand
+
+
+def add_command(add: AddCommand) -> None:
+    demo = add("demo", "Generate data, train a teacher, and distil a binary student.", _run)
+    demo.add_argument("--output", type=Path, default=Path("demo"), help="Default: demo.")
+    demo.add_argument("--steps", type=int, default=200, help="Iterations each. Default: 200.")
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from mattekd.demo import run_demo
+
+    run_demo(arguments.output, arguments.steps)

@@ -1,0 +1,32 @@
+"""`mattekd fetch`."""
+
+import argparse
+import logging
+
+from mattekd.cli.command import AddCommand
+from mattekd.errors import MattekdError
+
+log = logging.getLogger(__name__)
+
+
+def add_command(add: AddCommand) -> None:
+    fetch = add("fetch", "Download published weights into $TORCH_HOME, for offline nodes.", _run)
+    fetch.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="mobilenetv3, resnet50 or teacher, by default all three; or a DINOv2 of the hub, "
+        "such as facebook/dinov2-small, which goes to $HF_HOME.",
+    )
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    from mattekd.distill.teachers.foundation import fetch_foundation
+    from mattekd.model.pretrained import IMAGENET, RVM_MOBILENETV3
+
+    published = {**IMAGENET, "teacher": RVM_MOBILENETV3}
+    if unknown := [name for name in arguments.names if name not in published and "/" not in name]:
+        raise MattekdError(f"'{unknown[0]}' is none of {', '.join(published)}.")
+    for name in arguments.names or published:
+        place = published[name].fetch() if name in published else fetch_foundation(name)
+        log.info("%s: %s", name, place)

@@ -1,0 +1,89 @@
+"""The scores of `mattekd evaluate` as a table, JSON, CSV and a picture."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from mattekd.evaluation.benchmark import METRICS, Result, known_mean
+from mattekd.storage import atomic
+
+_CAPTION_HEIGHT = 22
+Results = Mapping[str, Result]
+
+
+def table(results: Results) -> str:
+    means = {}
+    for name, result in results.items():
+        means[name] = result.means()
+        subsets = dict.fromkeys(clip.rpartition("/")[0] for clip in result.clips)
+        if len(subsets) > 1:
+            means |= {f"{name}: {subset}": result.means(subset) for subset in subsets}
+    metrics, width = _metrics_in(results), max(map(len, means))
+    lines = [" " * width + "".join(f"{metric:>11}" for metric in metrics)]
+    for name, row in means.items():
+        lines.append(f"{name:{width}}" + "".join(f"{row.get(m, math.nan):11.3f}" for m in metrics))
+    return "\n".join(lines)
+
+
+def write_json(path: Path, results: Results) -> None:
+    """Write metric → mean; with several sets of predictions, that under each one's name."""
+    means = {
+        name: {metric: None if math.isnan(v) else v for metric, v in result.means().items()}
+        for name, result in results.items()
+    }
+    content = means if len(means) > 1 else next(iter(means.values()))
+    atomic.write_file(path, f"{json.dumps(content, indent=2)}\n".encode())
+
+
+def write_csv(path: Path, results: Results) -> None:
+    text, metrics = io.StringIO(), _metrics_in(results)
+    writer = csv.writer(text)
+    writer.writerow(["predictions", "clip", "frames", *metrics])
+    for name, result in results.items():
+        for clip, scores in result.clips.items():
+            means = (known_mean(scores.get(metric, [])) for metric in metrics)
+            frames = max(map(len, scores.values()), default=0)
+            writer.writerow(
+                [*map(_as_text, (name, clip)), frames, *("" if math.isnan(v) else v for v in means)]
+            )
+    atomic.write_file(path, text.getvalue().encode(errors="backslashreplace"))
+
+
+def write_worst(path: Path, results: Results) -> None:
+    """Draw the worst frame of each of the worst clips: input, truth, prediction and error."""
+    rows = []
+    for name, result in results.items():
+        for frame in result.worst:
+            true, pred = (picture[..., 0].astype(int) for picture in frame.pictures[-2:])
+            error = np.dstack([pred - true, 0 * true, true - pred]).clip(0).astype(np.uint8)
+            caption = f"{name}: {frame.name}, MAD {frame.mad:.1f} (red: too much; blue: missing)"
+            rows.append(
+                (caption, Image.fromarray(np.concatenate([*frame.pictures, error], axis=1)))
+            )
+    pitch = rows[0][1].height + _CAPTION_HEIGHT
+    sheet = Image.new(
+        "RGB", (max(800, *(row.width for _, row in rows)), pitch * len(rows)), "white"
+    )
+    for number, (caption, row) in enumerate(rows):
+        printable = caption.encode(errors="replace").decode()
+        ImageDraw.Draw(sheet).text((4, number * pitch + 3), printable, "black", font_size=14)
+        sheet.paste(row, (0, number * pitch + _CAPTION_HEIGHT))
+    atomic.write_picture(path, sheet)
+
+
+def _metrics_in(results: Results) -> list[str]:
+    clips = [clip for result in results.values() for clip in result.clips.values()]
+    return [metric for metric in METRICS if any(metric in clip for clip in clips)]
+
+
+def _as_text(cell: str) -> str:
+    """Keep a spreadsheet from reading a name as a formula."""
+    return (
+        f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell[:1] in "\t\r" else cell
+    )

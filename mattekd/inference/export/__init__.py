@@ -1,0 +1,1 @@
+"""Writing a network for other runtimes, and checking what was written."""

@@ -1,0 +1,49 @@
+"""Checking an exported network against PyTorch."""
+
+import torch
+from torch import Tensor
+
+from mattekd.dataset.sources import synthetic
+from mattekd.errors import MattekdError
+from mattekd.inference.predictors import Predictor, TorchPredictor, to_floats
+from mattekd.media.images import Size
+from mattekd.model import MattingNetwork
+from mattekd.model.blocks.layers import Sign
+
+_FRAMES = 5
+_CPU = torch.device("cpu")
+_CASES = (((160, 96), 1.0), ((203, 301), 0.5))
+
+
+def check_agreement(
+    network: MattingNetwork,
+    exported: Predictor,
+    fixed: tuple[Size, float] | None = None,
+    half: bool = False,
+) -> float:
+    """Return the largest difference on some clips; for signs or 16 bits, the mean one."""
+    errors = []
+    for size, ratio in [fixed] if fixed else _CASES:
+        src = to_floats(synthetic.example_clip(size, _FRAMES), _CPU)
+        expected = _run(TorchPredictor(network, _CPU), src, ratio)
+        difference = (_run(exported, src, None if fixed else ratio) - expected).abs()
+        error, allowed = (difference.mean(), 0.01) if half else (difference.max(), 1e-3)
+        if any(isinstance(module, Sign) and module.binary for module in network.modules()):
+            # A rounding can flip a sign, so the yardstick is what one does to PyTorch itself.
+            noise = torch.randn(src.shape, generator=torch.Generator().manual_seed(0))
+            nudged = _run(
+                TorchPredictor(network, _CPU), src + noise * (1e-3 if half else 1e-5), ratio
+            )
+            error, allowed = difference.mean(), 2 * (nudged - expected).abs().mean().item() + 0.005
+        if not error <= allowed:
+            raise MattekdError(
+                f"The export differs from PyTorch by {error:.2g} at {size[0]}×{size[1]}, where "
+                f"{allowed:.2g} is allowed, so it was not written.{' Try fp32.' * half}"
+            )
+        errors.append(error.item())
+    return max(errors)
+
+
+def _run(predictor: Predictor, src: Tensor, ratio: float | None) -> Tensor:
+    predictor.reset()
+    return torch.cat([torch.cat(predictor(frame, ratio), dim=1) for frame in src.split(1)])

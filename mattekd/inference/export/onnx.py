@@ -1,0 +1,137 @@
+"""Export to ONNX, with the inputs and outputs of RobustVideoMatting's own files."""
+
+import copy
+import io
+import warnings
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mattekd import __version__
+from mattekd.errors import MattekdError, require
+from mattekd.inference.export.agreement import check_agreement
+from mattekd.inference.predictors import (
+    STATES,
+    OnnxPredictor,
+    default_ratio,
+    load_for_use,
+)
+from mattekd.media.images import Size
+from mattekd.model import MattingNetwork
+from mattekd.model.blocks.layers import bake_binary_weights
+from mattekd.model.blocks.ops import rescale, resize
+from mattekd.model.network import decode
+from mattekd.storage import atomic
+
+FORMAT_VERSION = 1
+_OPSET = 17
+
+
+class _Rescale(torch.autograd.Function):
+    """A resize whose factor stays an input of the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ratio: Tensor) -> Tensor:
+        return rescale(x, ratio.item())
+
+    @staticmethod
+    def symbolic(graph: Any, x: Any, ratio: Any) -> Any:
+        scales = graph.op(
+            "Concat", graph.op("Constant", value_t=torch.ones(2)), ratio, ratio, axis_i=0
+        )
+        no_region = graph.op("Constant", value_t=torch.empty(0))
+        mode = {"mode_s": "linear", "coordinate_transformation_mode_s": "half_pixel"}
+        return graph.op("Resize", x, no_region, scales, **mode).setType(
+            x.type().with_sizes([None, 3, None, None])
+        )
+
+
+class _OneFrame(nn.Module):
+    def __init__(self, network: MattingNetwork, fixed_ratio: float | None) -> None:
+        super().__init__()
+        self.network, self._fixed_ratio = network, fixed_ratio
+
+    def forward(self, src: Tensor, *more: Tensor) -> list[Tensor]:
+        network, states = self.network, more[:4]
+        if self._fixed_ratio is not None:
+            return network(src, *states, self._fixed_ratio)
+        base = _Rescale.apply(src, more[4])
+        hidden, _, new_states = decode(network, base, states, 1)
+        output = network.project_mat(hidden)
+        refined = network.refiner(src, base, output, hidden).to(src.dtype)
+        # At a ratio of 1 the network does not use its refiner.
+        output = torch.where(more[4] == 1, resize(output, src.shape[-2:]), refined)
+        return [(output[:, :3] + src).clamp(0, 1), output[:, 3:].clamp(0, 1), *new_states]
+
+
+def export_onnx(
+    checkpoint: str | PathLike[str],
+    output: str | PathLike[str],
+    *,
+    size: tuple[int, int] | None = None,
+    downsample_ratio: float | None = None,
+    precision: str = "fp32",
+) -> float:
+    """Write an ONNX file, once it has matched PyTorch. Return the error that was found.
+
+    With `size`, a width and a height, all shapes and the ratio are fixed, as TensorRT needs.
+    """
+    onnx = require("onnx", "onnx")
+    require("onnxruntime", "onnx")
+    if precision not in ("fp32", "fp16"):
+        raise MattekdError(f"--precision is fp32 or fp16, not {precision}.")
+    if size is None and downsample_ratio is not None:
+        raise MattekdError("A fixed --downsample-ratio needs --size. Without both, it is an input.")
+    ratio = (
+        None
+        if size is None
+        else default_ratio(size)
+        if downsample_ratio is None
+        else downsample_ratio
+    )
+    if size is not None and ratio is not None and not (0 < ratio <= 1 and min(size) * ratio >= 16):
+        raise MattekdError("--size times a --downsample-ratio of at most 1 must be at least 16.")
+    network = load_for_use(Path(checkpoint).expanduser())
+    model = onnx.load_from_string(_trace(network, size, ratio, precision == "fp16"))
+    if size is not None:
+        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    about = {"mattekd_format": FORMAT_VERSION, "mattekd": __version__, "variant": network.variant}
+    onnx.helper.set_model_props(model, {key: str(value) for key, value in about.items()})
+    with atomic.staged(Path(output).expanduser()) as partial:
+        partial.write_bytes(model.SerializeToString())
+        fixed = (size, ratio) if size and ratio else None
+        exported = OnnxPredictor(partial, torch.device("cpu"))
+        return check_agreement(network, exported, fixed, precision == "fp16")
+
+
+@torch.no_grad()
+def _trace(network: MattingNetwork, size: Size | None, ratio: float | None, half: bool) -> bytes:
+    width, height = size or (134, 70)
+    src = torch.rand(1, 3, height, width)
+    states = network(src, downsample_ratio=ratio or 0.5)[2:]
+    baked = bake_binary_weights(copy.deepcopy(network)).to(torch.half if half else torch.float)
+    inputs = [x.half() if half else x for x in (src, *states)]
+    names = ["src", *(f"{state}i" for state in STATES)], ["fgr", "pha", *(f"{s}o" for s in STATES)]
+    axes = None
+    if size is None:
+        axes = {
+            name: {n: f"{name}_{'nchw'[n]}" for n in range(4)} for side in names for name in side
+        }
+        axes |= {name: {0: "batch", 2: "height", 3: "width"} for name in ("src", "fgr", "pha")}
+        inputs.append(torch.tensor([0.5]))
+        names[0].append("downsample_ratio")
+    file = io.BytesIO()
+    # The tracing exporter: the newer one cannot keep a resize's factor as an input.
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            *(_OneFrame(baked, ratio).eval(), tuple(inputs), file),  # type: ignore[arg-type]
+            input_names=names[0],
+            output_names=names[1],
+            dynamic_axes=axes,
+            opset_version=_OPSET,
+            dynamo=False,
+        )
+    return file.getvalue()

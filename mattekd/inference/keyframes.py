@@ -1,0 +1,115 @@
+"""Applying corrected frames to a stream of mattes."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mattekd.errors import MattekdError, blaming
+from mattekd.inference.predictors import default_ratio, to_floats
+from mattekd.inference.sources import Frame, Source
+from mattekd.media.images import image_size, read_image
+from mattekd.model import MattingNetwork
+from mattekd.model.blocks.ops import rescale, resize
+from mattekd.model.keyframes.carrying import Appearance, carry, plain_change
+from mattekd.model.keyframes.fusion import FusionNetwork
+
+Matted = tuple[list[Frame], Tensor, Tensor]
+"""Frames, with their foregrounds and alphas."""
+
+
+class _Key(NamedTuple):
+    number: int
+    seen: Appearance
+    corrected: Tensor
+
+
+def check_keyframes(keyframes: Mapping[int, Path], source: Source) -> None:
+    """Refuse what is wrong before the clip is matted."""
+    if not source.related:
+        raise MattekdError("--keyframe needs a video or a folder of frames, not photographs.")
+    width, height = source.size
+    for number, path in keyframes.items():
+        with blaming(f"--keyframe {number}: "):
+            if not 0 <= number < source.length:
+                raise MattekdError(f"the clip's frames are 0 to {source.length - 1}.")
+            if (size := image_size(path)) != (width, height):
+                raise MattekdError(
+                    f"{path} is {size[0]}×{size[1]}, and the frames are {width}×{height}."
+                )
+            read_image(path, "matte")
+
+
+class Corrector:
+    """Holds back only the frames that a keyframe yet to come will reach."""
+
+    def __init__(
+        self,
+        network: MattingNetwork,
+        keyframes: Mapping[int, Path],
+        reach: int,
+        ratio: float | None,
+        fusion: FusionNetwork | None,
+    ) -> None:
+        self._network, self._keyframes, self._reach = network, keyframes, reach
+        self._ratio, self._fusion = ratio, fusion
+
+    def __call__(self, stream: Iterable[Matted]) -> Iterator[Matted]:
+        upcoming, number = deque(sorted(self._keyframes)), -1
+        held: deque[tuple[int, Matted]] = deque()
+        before: _Key | None = None
+        singles = (
+            ([f], fgr[t : t + 1], pha[t : t + 1])
+            for fs, fgr, pha in stream
+            for t, f in enumerate(fs)
+        )
+        for number, (frames, fgr, pha) in enumerate(singles):
+            if upcoming and number == upcoming[0]:
+                key = self._key(upcoming.popleft(), frames[0], pha)
+                while held:
+                    yield self._corrected(*held.popleft(), before, key)
+                before = key
+                yield frames, fgr, key.corrected
+            elif upcoming and upcoming[0] - number <= self._reach:
+                held.append((number, (frames, fgr.cpu(), pha.cpu())))
+            else:
+                yield self._corrected(number, (frames, fgr, pha), before, None)
+        if upcoming:  # A video's header may promise more frames than it has.
+            raise MattekdError(f"--keyframe {upcoming[0]}: the clip's frames are 0 to {number}.")
+
+    def _key(self, number: int, frame: Frame, old: Tensor) -> _Key:
+        corrected = to_floats([read_image(self._keyframes[number], "matte")], old.device)
+        # As it would have been saved, so that what was not repainted is no correction.
+        saved = (255 * old).round() / 255
+        return _Key(number, self._look_at(frame, saved), corrected)
+
+    @torch.no_grad()
+    def _corrected(self, number: int, matted: Matted, *keys: _Key | None) -> Matted:
+        near = [key for key in keys if key and abs(key.number - number) <= self._reach]
+        if not near:
+            return matted
+        device = near[0].corrected.device
+        frames, fgr, pha = matted[0], matted[1].to(device), matted[2].to(device)
+        seen = self._look_at(frames[0], pha)
+        distances = [abs(key.number - number) for key in near]
+        change = torch.zeros_like(seen.alpha)
+        # Between two keyframes, the nearer one counts for more.
+        for key, distance, other in zip(near, distances, reversed(distances), strict=True):
+            carried = carry(key.seen, key.corrected, seen)
+            share = torch.tensor([distance / (self._reach + 1)], device=device)
+            own = (
+                plain_change(carried, seen.alpha)
+                if self._fusion is None
+                else self._fusion(seen.frames, seen.alpha, carried, share)
+            )
+            fading = min(4 * (1 - share.item()), 1)  # So that the matte does not jump at the end.
+            change += own * fading * other / sum(distances)
+        return frames, fgr, (pha + resize(change, pha.shape[-2:])).clamp(0, 1)
+
+    def _look_at(self, frame: Frame, alpha: Tensor) -> Appearance:
+        src = to_floats([frame.pixels], alpha.device)
+        base = rescale(src, self._ratio or default_ratio((src.shape[3], src.shape[2])))
+        return Appearance.seen_by(self._network, base, alpha)

@@ -1,0 +1,159 @@
+"""Writing results. Each appears under its name only once all are whole."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from mattekd.errors import MattekdError, first_line, require
+from mattekd.inference.sources import Frame, Source, VideoSource
+from mattekd.media.sound import Sound
+from mattekd.storage import atomic
+
+
+class _Codec(NamedTuple):
+    name: str
+    pixels: str
+    options: dict[str, str]
+    quality: dict[str, str]
+    """Used when no bit rate is given."""
+
+
+_H264 = _Codec("libx264", "yuv420p", {"preset": "veryfast"}, {"crf": "18"})
+_VP9 = _Codec("libvpx-vp9", "yuv420p", {"cpu-used": "5", "row-mt": "1"}, {"crf": "24", "b": "0"})
+_PRORES = _Codec("prores_ks", "yuva444p10le", {"profile": "4444"}, {})
+CONTAINERS = {
+    ".mp4": ("mp4", _H264, None),
+    ".m4v": ("mp4", _H264, None),
+    ".mkv": ("matroska", _H264, None),
+    ".mov": ("mov", _H264, _PRORES),
+    ".webm": ("webm", _VP9, _VP9._replace(pixels="yuva420p")),
+}
+"""By suffix: the format, its codec, and its codec with alpha."""
+PICTURES = {".png": True, ".webp": True, ".tif": True, ".tiff": True, ".jpg": False, ".jpeg": False}
+"""By suffix: whether it holds alpha."""
+
+
+class Sink(ABC):
+    @abstractmethod
+    def write(self, frame: Frame) -> None:
+        """Take grey, RGB or RGBA pixels."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Write whatever is held back."""
+
+
+class PictureSink(Sink):
+    def __init__(self, path: Path, cleanup: ExitStack) -> None:
+        self._path, self._partial = path, cleanup.enter_context(atomic.staged(path))
+
+    def write(self, frame: Frame) -> None:
+        atomic.save_picture(_picture(frame.pixels), self._partial, self._path)
+
+
+class FolderSink(Sink):
+    def __init__(self, path: Path, cleanup: ExitStack) -> None:
+        self._partial = cleanup.enter_context(atomic.staged_folder(path))
+
+    def write(self, frame: Frame) -> None:
+        _picture(frame.pixels).save(self._partial / f"{frame.name}.png", compress_level=1)
+
+
+class VideoSink(Sink):
+    """Keeps the source's time stamps, colour tags and sound."""
+
+    def __init__(
+        self, path: Path, source: Source, mbps: float | None, with_sound: bool, cleanup: ExitStack
+    ) -> None:
+        self._av, self._path, self._source, self._mbps = require("av", "video"), path, source, mbps
+        kind, *self._codecs = CONTAINERS[path.suffix.lower()]
+        partial = cleanup.enter_context(atomic.staged(path))
+        self._container = self._av.open(cleanup.enter_context(partial.open("w+b")), "w", kind)
+        cleanup.callback(self._abandon)
+        self._converter = self._av.video.reformatter.VideoReformatter()
+        self._stream: Any = None
+        self._durations: dict[int, int] = {}
+        self._sound = None
+        if with_sound and isinstance(source, VideoSource):
+            self._sound = Sound(source.path, source.start, cleanup)
+
+    def write(self, frame: Frame) -> None:
+        with self._reporting():
+            if self._stream is None:
+                self._open(frame.pixels.shape)
+            stream, time_base = self._stream, self._source.time_base
+            picture = self._to_yuv(frame.pixels)
+            picture.pts, picture.time_base = round(frame.time / time_base), time_base
+            self._durations[picture.pts] = round(frame.duration / time_base)
+            self._mux(stream.encode(picture))
+            if self._sound is not None:
+                self._sound.copy_until(frame.time)
+
+    def finish(self) -> None:
+        with self._reporting():
+            self._mux(self._stream.encode())
+            if self._sound is not None:
+                self._sound.copy_until(None)
+            self._container.close()
+
+    def _open(self, shape: tuple[int, ...]) -> None:
+        height, width, channels = shape
+        codec = self._codecs[channels == 4]
+        assert codec is not None
+        options = codec.options | ({} if self._mbps else codec.quality)
+        self._stream = stream = self._container.add_stream(codec.name, self._source.rate, options)
+        stream.width, stream.height, stream.pix_fmt = width, height, codec.pixels
+        if codec is _H264 and (width % 2 or height % 2):
+            stream.pix_fmt = "yuv444p"  # Halved colour needs even sides.
+        stream.time_base = stream.codec_context.time_base = self._source.time_base
+        # In short bursts on all cores: one busy core would hold up all the network's threads.
+        stream.thread_type = "SLICE"
+        if self._mbps:
+            stream.bit_rate = round(self._mbps * 1e6)
+        colour = self._source.colour
+        if codec is _PRORES:
+            colour = colour | {"color_range": 1}  # It has no full range.
+        for tag, value in colour.items():
+            setattr(stream.codec_context, tag, value)
+        if self._sound is not None:
+            self._sound.add_streams(self._container)
+
+    def _to_yuv(self, pixels: np.ndarray) -> Any:
+        encoder, modes = self._stream.codec_context, self._av.video.reformatter.Interpolation
+        if pixels.shape[2] == 1:
+            pixels = pixels.repeat(3, axis=2)
+        picture = self._av.VideoFrame.from_numpy_buffer(
+            pixels, "rgba" if pixels.shape[2] == 4 else "rgb24"
+        )
+        picture.colorspace = encoder.colorspace  # The result inherits it.
+        return self._converter.reformat(
+            picture,
+            format=encoder.pix_fmt,
+            interpolation=modes.BILINEAR | modes.ACCURATE_RND,
+            dst_color_range=encoder.color_range or 1,
+            threads=0,
+        )
+
+    def _mux(self, packets: list[Any]) -> None:
+        for packet in packets:
+            packet.duration = self._durations.pop(packet.pts, 0)
+            self._container.mux(packet)
+
+    def _abandon(self) -> None:
+        with suppress(self._av.FFmpegError, OSError):
+            self._container.close()
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except self._av.FFmpegError as error:
+            raise MattekdError(f"Cannot write {self._path}: {first_line(error)}.") from error
+
+
+def _picture(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)

@@ -1,0 +1,1 @@
+"""Pictures, video and sound: the one place that decodes them."""

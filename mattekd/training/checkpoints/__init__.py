@@ -1,0 +1,1 @@
+"""A run's folder, and carrying on from what it holds."""

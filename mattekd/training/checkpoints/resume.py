@@ -1,0 +1,92 @@
+"""Deciding where a run writes, and what it carries on from."""
+
+import glob
+import logging
+import re
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from mattekd.config.settings import Settings, flag
+from mattekd.errors import MattekdError
+from mattekd.storage.checkpoint import Checkpoint, DamagedCheckpointError, newest_checkpoint
+from mattekd.training.checkpoints.state import RunState
+from mattekd.training.distributed.cluster import Cluster
+
+log = logging.getLogger(__name__)
+
+
+class Resumed(NamedTuple):
+    folder: Path
+    checkpoint: Checkpoint
+    state: RunState
+    on_this_node: bool = True
+
+
+def in_subfolder(settings: Settings, name: str) -> Settings:
+    log_dir, checkpoint_dir = Path(settings.log_dir, name), Path(settings.checkpoint_dir, name)
+    return replace(
+        settings, log_dir=str(log_dir), checkpoint_dir=str(checkpoint_dir), run_name=None
+    )
+
+
+def name_run(settings: Settings, cluster: Cluster) -> str | None:
+    """Return the subfolder for --run-name: a new one or, with `--resume auto`, the newest."""
+    if settings.run_name is None:
+        return None
+    stamped = re.compile(rf"{re.escape(settings.run_name)}-\d{{8}}-\d{{6}}")
+    folders = Path(settings.checkpoint_dir).expanduser().glob(f"{glob.escape(settings.run_name)}-*")
+    earlier = [f.name for f in folders if settings.resume == "auto" and stamped.fullmatch(f.name)]
+    new = cluster.broadcast(f"{settings.run_name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    return max((name for names in cluster.gather(earlier) for name in names), default=new)
+
+
+def find_resumed(settings: Settings, cluster: Cluster) -> Resumed | None:
+    """Return the newest whole checkpoint on any node's disk. The other nodes are sent a copy."""
+    if settings.resume is None:
+        return None
+    auto = settings.resume == "auto"
+    path = Path(settings.checkpoint_dir if auto else settings.resume).expanduser()
+    found, damage = None, None
+    with cluster.together("reading a checkpoint"):
+        try:
+            if cluster.leads_node and (newest := newest_checkpoint(path)):
+                found = Resumed(*newest, RunState.from_json(newest[1].state))
+        except DamagedCheckpointError as error:
+            damage = str(error)
+    offers = cluster.gather(found.state.saved_at if found else None)
+    damage = next(filter(None, cluster.gather(damage)), None)
+    if not any(offers):
+        if damage:
+            raise MattekdError(f"--resume: {damage}")
+        if not auto:
+            raise MattekdError(
+                f"--resume: {path} is not an engine checkpoint, and holds none. "
+                "To start from plain weights, use --checkpoint."
+            )
+        log.info("There is nothing to resume in %s: starting afresh.", path)
+        return None
+    if damage:
+        log.warning("%s Using another node's copy.", damage)
+    latest = max(filter(None, offers))
+    found = cluster.broadcast(found, offers.index(latest))
+    assert found is not None
+    if auto and settings.checkpoint and found.state.settings["epoch_start"] != settings.epoch_start:
+        log.info("%s is from a run with another --epoch-start: using --checkpoint.", found.folder)
+        return None
+    return found._replace(on_this_node=offers[cluster.rank] == latest)
+
+
+def report_changes(before: RunState, now: RunState) -> None:
+    """Say what differs from the run that wrote the checkpoint."""
+    defaults = asdict(Settings())  # For settings that are newer than the checkpoint.
+    for name, value in now.settings.items():
+        old = before.settings.get(name, defaults[name])
+        if old != value and name != "resume":
+            log.warning(
+                "Changed since the checkpoint: %s was %s, and is %s.", flag(name), old, value
+            )
+    for name, value in now.layout.items():
+        if (old := before.layout.get(name, value)) != value:
+            log.warning("Changed since the checkpoint: %s was %s, and is %s.", name, old, value)

@@ -1,0 +1,152 @@
+"""The checkpoint folder: who writes to it, what goes in, and what becomes of older files."""
+
+import errno
+import fcntl
+import itertools
+import logging
+import re
+import shutil
+import uuid
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from mattekd.config.settings import Settings
+from mattekd.errors import MattekdError
+from mattekd.storage import atomic
+from mattekd.storage.checkpoint import (
+    Checkpoint,
+    checkpoints_in,
+    step_of,
+    update_state,
+    write_checkpoint,
+)
+from mattekd.storage.weights import write_adapters, write_beside, write_weights
+from mattekd.training.checkpoints.resume import Resumed
+from mattekd.training.distributed.cluster import Cluster
+
+log = logging.getLogger(__name__)
+
+_FUSION = "fusion.safetensors"
+
+
+class RunFolder:
+    """One rank writes a complete copy to each distinct folder, so nodes need not share a disk."""
+
+    def __init__(
+        self, settings: Settings, cluster: Cluster, resumed: Resumed | None, cleanup: ExitStack
+    ) -> None:
+        self.path = Path(settings.checkpoint_dir).expanduser()
+        self.stop_file = self.path / "STOP"
+        self._cluster, self._keep = cluster, settings.keep_checkpoints
+        self._settings = settings
+        self._writes = self._elect()
+        self._latest: Path | None = None
+        self._strangers: list[Path] = []  # What this run would replace, and is not its own past.
+        with cluster.together(f"opening {self.path}"):
+            if self._writes:
+                self._lock(cleanup)
+                atomic.sweep(self.path)
+                if resumed is not None and resumed.folder.resolve().parent == self.path.resolve():
+                    self._take_up(resumed)
+                else:
+                    self._take_over(settings, resumed)
+
+    def save(self, checkpoint: Checkpoint, step: int, epoch: int) -> None:
+        """Write `epoch-N.pth` and an engine checkpoint, then drop the oldest ones."""
+        with self._cluster.together("saving a checkpoint"):
+            if self._writes:
+                self._set_strangers_aside()
+                # Plain weights first: a resume will not come back to write them.
+                if self._settings.trains_network:
+                    self._write_plain(checkpoint, f"epoch-{epoch}")
+                elif self._settings.trains_fusion:
+                    write_beside(self.path / _FUSION, checkpoint.adapters)
+                self._latest = write_checkpoint(self.path, step, checkpoint)
+        with self._cluster.together("removing old checkpoints"):
+            if self._writes:
+                for old in checkpoints_in(self.path)[: -self._keep]:
+                    atomic.remove_folder(old)
+
+    def save_scores(self, checkpoint: Checkpoint, improved: Iterable[str], step: int) -> None:
+        """Write `best-<score>.pth`, and note in this step's checkpoint that it is validated."""
+        with self._cluster.together("saving the best weights"):
+            if self._writes:
+                self._set_strangers_aside()
+                for score in improved:
+                    self._write_plain(checkpoint, f"best-{score}")
+                if self._latest is not None and step_of(self._latest) == step:
+                    update_state(self._latest, checkpoint.state)
+
+    def remove_stop_file(self) -> None:
+        if self._writes:
+            self.stop_file.unlink(missing_ok=True)
+
+    def _write_plain(self, checkpoint: Checkpoint, stem: str) -> None:
+        write_weights(self.path / f"{stem}.pth", checkpoint.weights)
+        write_adapters(self.path / f"{stem}.pth", checkpoint.adapters)
+
+    def _elect(self) -> bool:
+        """Of the nodes that see the same folder, the one that makes a claim in it first writes."""
+        claim = self.path / f".claim-{self._cluster.broadcast(uuid.uuid4().hex)}"
+        elected = False
+        for turn in (self._cluster.rank == 0, self._cluster.leads_node):
+            with self._cluster.together("creating --checkpoint-dir"):
+                if turn:
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    with suppress(FileExistsError):
+                        claim.mkdir()
+                        elected = True
+        if elected:
+            claim.rmdir()
+        return elected
+
+    def _lock(self, cleanup: ExitStack) -> None:
+        file = cleanup.enter_context((self.path / ".lock").open("w"))
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # Other errors mean that the file system has no locks.
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise MattekdError(f"Another running job writes to {self.path}.") from error
+
+    def _take_up(self, resumed: Resumed) -> None:
+        """Carry on from a checkpoint of this folder's own run."""
+        progress = resumed.state.progress
+        first_stranger = progress.step + 1 if resumed.on_this_node else progress.step
+        if later := [c for c in checkpoints_in(self.path) if (step_of(c) or 0) >= first_stranger]:
+            self._strangers = [*later, *self._plain_files_from(progress.epoch)]
+        self._latest = resumed.folder
+        if not resumed.on_this_node:  # The next stage, or the next resume, will look for it here.
+            self._set_strangers_aside()
+            self._latest = write_checkpoint(self.path, progress.step, resumed.checkpoint)
+
+    def _take_over(self, settings: Settings, resumed: Resumed | None) -> None:
+        """Begin in a folder whose files, if it has any, are another run's."""
+        epoch = resumed.state.progress.epoch if resumed else settings.epoch_start
+        self._strangers = [*checkpoints_in(self.path), *self._plain_files_from(epoch)]
+        if self._strangers and settings.resume is None and settings.checkpoint is None:
+            raise MattekdError(
+                f"{self.path} holds an earlier run. Carry it on with --resume auto, or choose "
+                "another --checkpoint-dir or a --run-name."
+            )
+
+    def _plain_files_from(self, epoch: int) -> list[Path]:
+        """Return the plain files that training from this epoch on would replace."""
+        numbered = ((file, re.match(r"epoch-(\d+)\.", file.name)) for file in self.path.iterdir())
+        epochs = [file for file, match in numbered if match and int(match[1]) >= epoch]
+        return [*epochs, *self.path.glob("best-*"), *self.path.glob(_FUSION)]
+
+    def _set_strangers_aside(self) -> None:
+        # Not before the first save: a job that is restarted until then still needs them in place.
+        if not self._strangers:
+            return
+        names = (self.path / f"earlier-{number}" for number in itertools.count(1))
+        archive = next(name for name in names if not name.exists())
+        archive.mkdir()
+        for stranger in self._strangers:
+            if stranger.is_dir():
+                stranger.rename(archive / stranger.name)
+            else:  # It stays until it is replaced, for the scripts that point at it.
+                shutil.copy2(stranger, archive)
+        log.warning("Files of an earlier run that this one replaces are kept in %s.", archive)
+        self._strangers = []

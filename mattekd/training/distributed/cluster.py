@@ -1,0 +1,116 @@
+"""The job's ranks, and the small messages that keep them in step."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from mattekd.errors import MattekdError, first_line
+from mattekd.training.distributed.launch import Launch
+from mattekd.training.distributed.rendezvous import meet
+from mattekd.training.distributed.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Cluster:
+    """Joins the job. Methods that talk to other ranks must be called by all of them."""
+
+    def __init__(self, launch: Launch, timeout: float) -> None:
+        self.rank, self.world_size = launch.rank, launch.world_size
+        self.leads_node = launch.local_rank == 0
+        self.device = _claim_device(launch)
+        store = meet(launch, timeout)
+        self.watchdog = Watchdog(store, self.rank, self.world_size, timeout)
+        limit = timedelta(seconds=timeout + 30)  # The watchdog goes first: it can name the cause.
+        backend = "nccl" if self.on_gpu else "gloo"
+        dist.init_process_group(backend, None, limit, self.world_size, self.rank, store)
+        # On the CPU, so that a message never waits for the GPU's queue.
+        self._control = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=limit))
+        nodes = self.gather(launch.node)
+        self.nodes = [
+            [r for r, node in enumerate(nodes) if node == n] for n in dict.fromkeys(nodes)
+        ]
+        self.cores = (
+            len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        )
+        if not self.on_gpu and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(torch.get_num_threads() // nodes.count(launch.node), 1))
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value, on every rank."""
+        values: list[Any] = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value, self._control)
+        return values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        box = [value]
+        if self.world_size > 1:
+            dist.broadcast_object_list(box, source, self._control)
+        return box[0]
+
+    def any(self, value: bool) -> bool:
+        flag = torch.tensor(int(value))
+        if self.world_size > 1:
+            dist.all_reduce(flag, group=self._control)
+        return bool(flag)
+
+    @contextmanager
+    def together(self, activity: str) -> Iterator[None]:
+        """Wait for all ranks at the block's end, and raise any rank's error on all of them."""
+        self.watchdog.note(activity)
+        message = None
+        try:
+            yield
+        except MattekdError as error:
+            message = str(error)
+        except OSError as error:
+            message = f"{error.filename or 'A file'}: {first_line(error)}, while {activity}."
+        self.watchdog.note(f"waiting for the others to finish {activity}")
+        messages = self.gather(message)
+        for rank, failure in enumerate(messages):
+            if failure is not None:
+                raise MattekdError(failure if all(messages) else f"On rank {rank}: {failure}")
+
+    def batchnorm_group(self, scope: str) -> dist.ProcessGroup | None:
+        """Return the ranks that share statistics with this one, or None if it is alone."""
+        if scope == "off" or self.world_size == 1:
+            return None
+        # A group of its own, since DeepSpeed's reductions overlap with the backward pass.
+        teams = self.nodes if scope == "node" else [list(range(self.world_size))]
+        group = cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(teams)[0])
+        return group if group.size() > 1 else None
+
+    def close(self) -> None:
+        self.any(False)  # Rank 0 serves the store, so it must not leave first.
+        self.watchdog.close()
+        dist.destroy_process_group()
+
+
+def _claim_device(launch: Launch) -> torch.device:
+    usable = os.environ.get("DS_ACCELERATOR") != "cpu" and torch.cuda.is_available()
+    gpus = torch.cuda.device_count() if usable else 0
+    # With --gpus-per-task, Slurm shows each rank its own GPU only.
+    index = 0 if gpus == 1 and "SLURM_LOCALID" in os.environ else launch.local_rank
+    os.environ["LOCAL_RANK"] = str(index)  # DeepSpeed reads its device from here.
+    if gpus == 0:
+        return torch.device("cpu")
+    if index >= gpus:
+        raise MattekdError(f"Local rank {index} has no GPU: this node shows {gpus}.")
+    if gpus > 1 and not launch.launched:
+        log.warning("Plain python uses 1 of %d GPUs. `deepspeed train_ds.py …` uses all.", gpus)
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)

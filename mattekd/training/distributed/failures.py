@@ -1,0 +1,42 @@
+"""Turning an exception in a run into one message that names its cause."""
+
+import traceback
+
+import torch
+import torch.distributed as dist
+
+from mattekd.errors import MattekdError, first_line
+from mattekd.training.distributed.watchdog import Watchdog
+
+_LOST_CONTACT = ("gloo/", "Connection closed by peer", "Connection reset by peer")
+_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc", "Insufficient memory")
+
+
+def explain(error: Exception, watchdog: Watchdog) -> str:
+    """Return the message to exit with. The other ranks are told, unless the fault was theirs."""
+    text = str(error)
+    if isinstance(error, MattekdError):
+        message = text
+    elif isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        sign in text for sign in (*_OUT_OF_MEMORY, "MemoryError")
+    ):
+        message = (
+            f"Out of memory while {watchdog.activity}. Add --activation-checkpointing, use fp16 or "
+            "bf16, or lower --batch-size-per-gpu (--gradient-accumulation-steps makes up for it), "
+            "--seq-length-lr or --resolution-lr; for the hr pass and its validation, "
+            "--seq-length-hr or --resolution-hr. --dry-run shows the peak."
+        )
+    elif "DataLoader worker" in text and ("killed" in text or "exited unexpectedly" in text):
+        message = (
+            f"{first_line(error)} The node or its /dev/shm may be out of memory: "
+            "lower --num-workers."
+        )
+    elif isinstance(error, dist.DistError) or any(sign in text for sign in _LOST_CONTACT):
+        return f"{watchdog.explain_lost_contact()} ({first_line(error)[-200:]})"
+    elif isinstance(error, OSError):
+        message = f"{error.filename or 'A file'}: {first_line(error)}, while {watchdog.activity}."
+    else:
+        traceback.print_exception(error)
+        message = f"{type(error).__name__} while {watchdog.activity}: {first_line(error)}"
+    watchdog.report_failure(message)
+    return message

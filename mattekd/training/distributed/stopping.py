@@ -1,0 +1,65 @@
+"""Requests to stop: signals, a STOP file, the clock, and the launcher's death."""
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from mattekd.training.distributed.cluster import Cluster
+
+
+class Stopper:
+    """Collects this rank's reasons to stop, so that all ranks can stop at the same point."""
+
+    def __init__(
+        self, cluster: Cluster, launchers: list[psutil.Process], deadline: float | None
+    ) -> None:
+        self._cluster, self._launchers, self._deadline = cluster, launchers, deadline
+        self._signal: str | None = None
+        self.reason: str | None = None
+        """Set once the ranks have agreed to stop."""
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        def remember(number: int, _frame: object) -> None:
+            self._signal = signal.Signals(number).name
+
+        numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            numbers.append(signal.SIGHUP)
+        before = {number: signal.signal(number, remember) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                # Launchers repeat their signal, which must not spoil an exit that is under way.
+                signal.signal(number, signal.SIG_IGN if self._signal else handler)
+
+    def agree(self, stop_file: Path) -> bool:
+        """Return whether any rank wants to stop. A collective."""
+        if self.reason is None:
+            own = self._own_reason(stop_file)
+            if self._cluster.any(own is not None):
+                self.reason = next(reason for reason in self._cluster.gather(own) if reason)
+        return self.reason is not None
+
+    def _own_reason(self, stop_file: Path) -> str | None:
+        if self._signal:
+            return f"rank {self._cluster.rank} received {self._signal}"
+        if self._deadline is not None and time.time() >= self._deadline:
+            return "--max-minutes have passed"
+        if self._cluster.leads_node and stop_file.exists():
+            return f"{stop_file} was found"
+        if not all(map(_alive, self._launchers)):
+            return "the launcher has ended"
+        return None
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

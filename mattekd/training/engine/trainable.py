@@ -1,0 +1,142 @@
+"""The student's engine: DeepSpeed, made to step as plain PyTorch does."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mattekd.config.ds_config import EngineConfig
+from mattekd.training.engine.masters import Masters
+from mattekd.training.engine.runtime import initialize
+from mattekd.training.engine.scaling import LossScale
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    """Parameters that share a rate, and are always used together."""
+
+    name: str
+    rate: float
+    parameters: dict[str, nn.Parameter]
+
+
+class Step(NamedTuple):
+    applied: bool
+    """False if a loss or gradient was not finite on some rank; then nothing changed on any."""
+    gradient_norm: float | Tensor
+    """Unscaled, and before clipping."""
+
+
+class Engine:
+    """Trains the given groups of a module's parameters, and freezes the rest."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        groups: Sequence[ParameterGroup],
+        config: EngineConfig,
+        optimizer_state: Mapping[str, Tensor],
+    ) -> None:
+        self.module, self._config = module, config
+        self.groups = {group.name: group for group in groups}
+        weights = {name: value.clone() for name, value in module.state_dict().items()}
+        trained = {name for group in groups for name in group.parameters}
+        # A frozen parameter has no master copy, and a 16-bit engine is about to round it.
+        self._frozen = {}
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad_(name in trained)
+            if name not in trained:
+                self._frozen[name] = weights[name]
+        self._keys = list(weights)
+
+        self._adam = torch.optim.Adam(
+            [{"name": g.name, "lr": g.rate, "params": list(g.parameters.values())} for g in groups],
+            **config.adam,
+            fused=True,
+        )
+        self._engine = initialize(module, config, self._adam)
+        self._engine.clip_fp32_gradients = lambda: None  # `_bare_step` has the norm, and clips.
+        self.loss_scale = LossScale(self._engine, config)
+        shapes = {name: value.shape for name, value in weights.items()}
+        self._masters = Masters(self._engine, self._adam, [g.parameters for g in groups], shapes)
+        # Also on a fresh start: DeepSpeed makes its masters from the rounded 16-bit weights.
+        self._masters.load(weights, optimizer_state)
+
+        self._active: Collection[str] = ()
+        self._hidden: list[tuple[Tensor, Tensor | None]] = []
+        self._adam.register_step_pre_hook(self._hide_idle_gradients)
+        self._adam.register_step_post_hook(self._restore_idle_gradients)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._engine(*args, **kwargs)
+
+    def set_rates(self, factor: float) -> dict[str, float]:
+        """Set each group's rate to this multiple of its base, and return the rates."""
+        for group in self._adam.param_groups:
+            group["lr"] = factor * self.groups[group["name"]].rate
+        return {group["name"]: group["lr"] for group in self._adam.param_groups}
+
+    def learn(self, loss: Tensor, active: Sequence[str]) -> Step | None:
+        """Add a loss's gradients; at the end of an accumulation, step the active groups."""
+        # A non-finite loss can have finite gradients. Spoiling one gets it to all ranks for free.
+        witness = next(iter(self.groups[active[0]].parameters.values()))
+        zero_or_nan = loss.detach() * 0
+        with witness.register_hook(lambda gradient: gradient + zero_or_nan.to(gradient.dtype)):
+            self._engine.backward(self.loss_scale.apply(loss))
+        self._active = active
+        if not self._engine.is_gradient_accumulation_boundary():
+            self._engine.step()
+            return None
+        return self._bare_step() if self._engine.optimizer is self._adam else self._wrapped_step()
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return the module's state dict, on the CPU, with fp32 master weights. A collective."""
+        buffers = {name: b.to("cpu", copy=True) for name, b in self.module.named_buffers()}
+        state = self._frozen | buffers | self._masters.weights()
+        return {key: state[key] for key in self._keys}
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """Return Adam's state by parameter name. A collective."""
+        return self._masters.optimizer_state()
+
+    def close(self) -> None:
+        self._engine.destroy()
+
+    def _wrapped_step(self) -> Step:
+        # Without ZeRO, DeepSpeed reports the norm of the gradients as they were scaled.
+        scale = self.loss_scale.value if self._config.zero_stage == 0 else 1
+        self._engine.step()
+        if not self._engine.was_step_applied():
+            return Step(False, math.inf)
+        return Step(True, self._engine.get_global_grad_norm() / scale)
+
+    def _bare_step(self) -> Step:
+        """Step in ZeRO 0 with fp32 weights, where DeepSpeed checks nothing."""
+        parameters = list(self.module.parameters())
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        if self.loss_scale.value != 1:
+            torch._foreach_div_(gradients, self.loss_scale.value)
+        norm = nn.utils.get_total_norm(gradients)
+        if clipping := self._engine.gradient_clipping():
+            nn.utils.clip_grads_with_norm_(parameters, clipping, norm)
+        finite = bool(norm.isfinite())
+        self.loss_scale.update(overflow=not finite)
+        if not finite:
+            self._active = ()
+        self._engine.step()
+        return Step(finite, norm)
+
+    def _hide_idle_gradients(self, *_: object) -> None:
+        # DeepSpeed gives an unused parameter a zero gradient, and Adam's momentum would move it.
+        idle = (group for group in self._adam.param_groups if group["name"] not in self._active)
+        self._hidden = [(master, master.grad) for group in idle for master in group["params"]]
+        for master, _gradient in self._hidden:
+            master.grad = None
+
+    def _restore_idle_gradients(self, *_: object) -> None:
+        while self._hidden:
+            master, gradient = self._hidden.pop()
+            master.grad = gradient

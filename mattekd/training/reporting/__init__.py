@@ -1,0 +1,1 @@
+"""What a run says about itself: on the console, in TensorBoard and in files."""

@@ -1,0 +1,186 @@
+"""The loop: load, step, log, save, validate."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from mattekd.console import ProgressBar
+from mattekd.dataset.loader import Batch, to_device
+from mattekd.distill.codebook import write_codebook
+from mattekd.errors import MattekdError, listing
+from mattekd.storage.checkpoint import Checkpoint
+from mattekd.training.checkpoints.run_folder import RunFolder
+from mattekd.training.distributed.stopping import Stopper
+from mattekd.training.job import Job
+from mattekd.training.learner import Outcome
+from mattekd.training.objectives import Moment
+from mattekd.training.passes import Pass
+from mattekd.training.reporting.logs import Logs
+from mattekd.training.reporting.monitor import Monitor
+from mattekd.training.schedule import rate_factor
+from mattekd.training.student import split_weights
+from mattekd.training.validation import improvements, validate
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Runs a job to its end, or until it is asked to stop."""
+
+    def __init__(self, job: Job, folder: RunFolder, stopper: Stopper, cleanup: ExitStack) -> None:
+        self._job, self._folder, self._stopper = job, folder, stopper
+        self._settings, self._plan, self._state = job.settings, job.plan, job.state
+        self._logs, self._monitor = Logs(job, cleanup), Monitor(job)
+        self._batches: Iterator[Batch] | None = None
+        self._skips_in_a_row: Counter[str] = Counter()
+        done = job.state.progress.iterations
+        total = done + job.plan.remaining(job.state.progress)
+        hidden = job.settings.disable_progress_bar or job.cluster.rank > 0
+        self._bar = cleanup.enter_context(ProgressBar(done, total, hidden))
+
+    def run(self) -> bool:
+        """Return whether the run has reached its end."""
+        settings, plan, state = self._settings, self._plan, self._state
+        self._validate_if_due()
+        while plan.remaining(state.progress) and self._stopper.reason is None:
+            epoch = state.progress.epoch
+            self._iterate()
+            state.progress = progress = plan.advance(state.progress)
+
+            last, epoch_ended = not plan.remaining(progress), progress.epoch > epoch
+            every = settings.validation_interval
+            state.validation_due = last or (progress.step % every == 0 if every else epoch_ended)
+            on_interval = progress.step % settings.checkpoint_save_interval == 0
+            saving = self._should_stop() or last or epoch_ended or on_interval
+            if saving:
+                self._save(epoch)
+            self._validate_if_due()
+            if not saving and self._stopper.reason is not None:  # Asked during validation.
+                self._save(epoch)
+        self._bar.close()
+        if self._stopper.reason is not None:
+            self._folder.remove_stop_file()
+            log.info(
+                "Stopped at step %d: %s. --resume auto carries on.",
+                *(state.progress.step, self._stopper.reason),
+            )
+            return False
+        if settings.trains_codebook:
+            self._write_codebook()
+        log.info("Finished at step %d. Weights are in %s.", state.progress.step, self._folder.path)
+        return True
+
+    def _iterate(self) -> None:
+        job, settings, progress = self._job, self._settings, self._state.progress
+        factor = rate_factor(settings, progress.iterations, self._state.horizon)
+        rates = job.learner.engine.set_rates(factor)
+
+        def due(interval: int, turns: int) -> bool:
+            # Passes that take turns are each logged at their first turn in an interval.
+            return progress.step % interval < turns or self._plan.remaining(progress) <= turns
+
+        outcomes, logged = {}, {}
+        with self._monitor.timing("iteration"):
+            for slot, current in zip(self._plan.slots, self._plan.passes(progress), strict=True):
+                moment = Moment(
+                    progress.iterations,
+                    self._state.horizon,
+                    logged=due(settings.log_train_loss_interval, len(slot)),
+                    pictured=due(settings.log_train_images_interval, len(slot))
+                    and job.cluster.rank == 0,
+                )
+                outcomes[current] = self._step(current, moment)
+                self._logs.images(progress.step, outcomes[current].images)
+                if moment.logged:
+                    logged[current] = outcomes[current]
+        self._monitor.count(outcomes)
+        if logged:
+            scalars = self._monitor.losses(logged)
+            if due(settings.log_train_loss_interval, 1):
+                scalars |= self._monitor.health(rates)
+                loss = scalars[self._plan.slots[0][0].tag("total")]
+                self._bar.set_postfix(epoch=progress.epoch, loss=f"{loss:.3f}", refresh=False)
+            self._logs.scalars(progress.step, scalars)
+        self._bar.update()
+
+    def _step(self, current: Pass, moment: Moment) -> Outcome:
+        learner = self._job.learner
+        curable = learner.engine.loss_scale.can_fall
+        batches = (self._next_batch(current) for _ in range(self._plan.accumulation))
+        outcome = learner.step(current, batches, moment)
+        if not outcome.skipped:
+            self._skips_in_a_row[current.name] = 0
+            return outcome
+        self._state.skipped_steps += 1
+        if not curable:
+            self._skips_in_a_row[current.name] += 1
+            self._report_skip(current)
+        return outcome
+
+    def _next_batch(self, current: Pass) -> Batch:
+        job, progress = self._job, self._state.progress
+        job.cluster.watchdog.note(
+            f"loading data for the {current.name} pass of step {progress.step}"
+        )
+        if self._batches is None:
+            self._batches = job.loader.load(self._plan.requests_from(progress))
+        with self._monitor.timing("data"):
+            batch = next(self._batches)
+        job.cluster.watchdog.note(f"running the {current.name} pass of step {progress.step}")
+        return to_device(batch, job.cluster.device)
+
+    def _report_skip(self, current: Pass) -> None:
+        progress, samples = self._state.progress, self._plan.sets[current.name]
+        requests = self._plan.requests(progress, current)
+        own = [samples.describe(draw.sample) for request in requests for draw in request.draws]
+        names = listing([name for names in self._job.cluster.gather(own) for name in names], 16)
+        what = f"The {current.name} pass had a non-finite loss or gradient"
+        if (count := self._skips_in_a_row[current.name]) < self._settings.max_skipped_steps:
+            log.warning("%s at step %d, and was skipped. Samples: %s", what, progress.step, names)
+            return
+        raise MattekdError(
+            f"{what} {count} times in a row (--max-skipped-steps), last at step {progress.step}, "
+            f"on {names}. Lower the rates, or try bf16 or --disable-mixed-precision."
+        )
+
+    def _should_stop(self) -> bool:
+        return self._stopper.agree(self._folder.stop_file)
+
+    def _validate_if_due(self) -> None:
+        state = self._state
+        if not state.validation_due or "valid" not in self._plan.sets:
+            return
+        self._batches = None  # Validation takes the loader over.
+        result = validate(self._job, interrupted=self._should_stop)
+        if result is None:
+            return
+        step, improved = state.progress.step, improvements(result.scores, state.best)
+        log.info("Step %d: %s", step, ", ".join(f"{k} {v:.4g}" for k, v in result.scores.items()))
+        self._logs.scalars(step, result.scores)
+        self._logs.images(step, result.images)
+        state.best, state.validation_due = state.best | improved, False
+        self._folder.save_scores(self._checkpoint(), improved, step)
+
+    def _save(self, epoch: int) -> None:
+        self._folder.save(self._checkpoint(), self._state.progress.step, epoch)
+
+    def _write_codebook(self) -> None:
+        path = Path(self._settings.codebook).expanduser()
+        vectors = self._job.learner.engine.weights()["codebook.vectors"]
+        with self._job.cluster.together("writing --codebook"):
+            if self._job.cluster.leads_node:
+                write_codebook(path, vectors)
+        log.info("The codebook is in %s.", path)
+
+    def _checkpoint(self) -> Checkpoint:
+        job, state, engine = self._job, self._state, self._job.learner.engine
+        job.cluster.watchdog.note("gathering the weights")
+        job.learner.statistics.take_from_first_rank()
+        state.loss_scale = engine.loss_scale.state()
+        state.saved_at = job.cluster.broadcast(time.time())
+        return Checkpoint(
+            *split_weights(engine.weights()), engine.optimizer_state(), state.to_json()
+        )

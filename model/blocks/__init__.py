@@ -1,0 +1,1 @@
+"""The layers and stages that the networks are built from."""

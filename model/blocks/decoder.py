@@ -1,0 +1,129 @@
+"""The recurrent decoder. Tensors are (B·T, C, H, W), and states (B, C, H, W)."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor, nn
+
+from mattekd.model.blocks.gru import ConvGRU, gated
+from mattekd.model.blocks.layers import LastReLU, Shift, bconv, binary_unit, float_unit
+from mattekd.model.blocks.ops import (
+    at_least_fp32,
+    channels_last,
+    crop,
+    halve,
+    join_wide,
+    rescale,
+    resize,
+)
+
+HIDDEN_CHANNELS = 16
+
+
+def edge_mask(coarse_pha: Tensor) -> Tensor:
+    """Mark the coarse matte's edges: what does not survive halving and doubling."""
+    solid = at_least_fp32((coarse_pha > 0).to(coarse_pha.dtype))
+    size = solid.shape[-2:]
+    # max(side // 2, 1), as arithmetic that an export can follow.
+    blurred = resize(resize(solid, [side // 2 + 1 // side for side in size]), size)
+    return ((blurred - solid).abs() >= 0.01).to(coarse_pha.dtype)
+
+
+def _upsample_and_join(x: Tensor, *skips: Tensor) -> Tensor:
+    return join_wide([crop(rescale(x, 2), skips[0].shape[-2:]), *map(channels_last, skips)])
+
+
+def _fit(mask: Tensor | None, x: Tensor) -> Tensor | None:
+    return None if mask is None else resize(mask, x.shape[-2:])
+
+
+class _Bottleneck(nn.Module):
+    def __init__(self, channels: int, binary: bool) -> None:
+        super().__init__()
+        self.gru = ConvGRU(channels, binary)
+        self.conv = nn.Sequential(*binary_unit(channels, HIDDEN_CHANNELS, 3)) if binary else None
+
+    def forward(self, x: Tensor, state: Tensor | None, frames: int) -> tuple[Tensor, Tensor]:
+        return self.gru(x, state, frames)
+
+
+class _UpsamplingStage(nn.Module):
+    def __init__(self, inputs: int, outputs: int, binary: bool) -> None:
+        super().__init__()
+        self.conv = nn.Sequential(*(binary_unit if binary else float_unit)(inputs, outputs, 3))
+        self.conv_1x1 = nn.Sequential(*binary_unit(inputs, outputs, 1)) if binary else None
+        self.gru = ConvGRU(outputs, binary, masked=binary)
+
+    def forward(
+        self,
+        x: Tensor,
+        feature: Tensor,
+        image: Tensor,
+        state: Tensor | None,
+        frames: int,
+        mask: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        x = _upsample_and_join(x, feature, image)
+        mask = _fit(mask, x)
+        return self.gru(gated(self.conv, self.conv_1x1, x, mask), state, frames, mask)
+
+
+class _OutputStage(nn.Module):
+    def __init__(self, inputs: int, outputs: int, binary: bool) -> None:
+        super().__init__()
+
+        def branch(kernel: int) -> nn.Sequential:
+            first = (
+                [*bconv(inputs, outputs, kernel), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+                if binary
+                else float_unit(inputs, outputs, kernel)
+            )
+            *second, relu = float_unit(outputs, outputs, kernel)
+            return nn.Sequential(*first, *second, LastReLU() if binary else relu)
+
+        self.conv = branch(3)
+        if isinstance(shift := self.conv[0], Shift):
+            shift.inplace = True  # The 1x1 branch has had the input by then.
+        self.conv_1x1 = branch(1) if binary else None
+
+    def forward(self, x: Tensor, image: Tensor, mask: Tensor | None) -> Tensor:
+        x = _upsample_and_join(x, image)
+        if self.conv_1x1 is None or mask is None:
+            return self.conv(x)
+        return self.conv_1x1(x).addcmul_(self.conv(x), resize(mask, x.shape[-2:]))
+
+
+class Decoder(nn.Module):
+    """Five stages from stride 16 to stride 1. The binary one spends its 3x3s on the edges."""
+
+    def __init__(self, skips: Sequence[int], widths: Sequence[int], binary: bool) -> None:
+        """Take the widths of f1 to f3, and of the stages at strides 16, 8, 4 and 2."""
+        super().__init__()
+        self.decode4 = _Bottleneck(widths[0], binary)
+        self.decode3 = _UpsamplingStage(widths[0] + skips[2] + 3, widths[1], binary)
+        self.decode2 = _UpsamplingStage(widths[1] + skips[1] + 3, widths[2], binary)
+        self.decode1 = _UpsamplingStage(widths[2] + skips[0] + 3, widths[3], binary)
+        self.decode0 = _OutputStage(widths[3] + 3, HIDDEN_CHANNELS, binary)
+
+    def forward(
+        self,
+        s0: Tensor,
+        features: list[Tensor],
+        states: Sequence[Tensor | None],
+        frames: int,
+        project: Callable[[Tensor], Tensor],
+    ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+        """Return the hidden features, the coarse residual‖alpha if binary, and the new states.
+
+        `features` is emptied, so that each is freed before the last stage, where memory peaks.
+        """
+        r1, r2, r3, r4 = states
+        s1 = halve(s0)
+        s2 = halve(s1)
+        x, state4 = self.decode4(features.pop(), r4, frames)
+        coarse = None if self.decode4.conv is None else project(self.decode4.conv(x))
+        mask = None if coarse is None else edge_mask(coarse[:, 3:])
+        x, state3 = self.decode3(x, features.pop(), halve(s2), r3, frames, mask)
+        x, state2 = self.decode2(x, features.pop(), s2, r2, frames, mask)
+        x, state1 = self.decode1(x, features.pop(), s1, r1, frames, mask)
+        del s1, s2
+        return self.decode0(x, s0, mask), coarse, [state1, state2, state3, state4]

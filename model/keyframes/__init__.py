@@ -1,0 +1,1 @@
+"""Carrying a corrected matte to the frames round it."""

@@ -1,0 +1,110 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+
+from mattekd import MattekdError, cli
+from mattekd.dataset.sources.synthetic import example_clip
+from mattekd.inference import export_onnx, matte_video
+from mattekd.inference.export import onnx as export
+from mattekd.inference.loading import load_predictor
+from mattekd.inference.predictors import to_floats
+from mattekd.model import MattingNetwork, load_network
+from mattekd.storage.weights import write_weights
+
+CPU = torch.device("cpu")
+
+
+def calibrated(variant, folder):
+    """A file whose statistics fit its random weights, and whose alpha is not clamped away."""
+    network = MattingNetwork(variant)
+    for name, module in network.named_modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1
+            if name.endswith("bn3"):
+                module.weight.data.fill_(0.1)  # Or a random ResNet amplifies every rounding.
+    with torch.no_grad():
+        for name, parameter in network.named_parameters():
+            if parameter.ndim == 4 and name.endswith("bias"):
+                parameter.normal_(0, 0.1)
+        network.refiner.box_filter.weight.mul_(0.99)
+        network.project_mat.conv.bias[3] = 0.5
+        clips = [to_floats(example_clip((128, 128), 2, seed), CPU) for seed in range(4)]
+        network(torch.stack(clips), downsample_ratio=0.5)
+    write_weights(folder / f"{variant}.pth", network.state_dict())
+    return folder / f"{variant}.pth"
+
+
+@torch.no_grad()
+def in_pytorch(weights, src, ratio, dtype=torch.float32):
+    network, rec, images = load_network(weights).to(dtype), [None] * 4, []
+    for frame in src.to(dtype):
+        fgr, pha, *rec = network(frame[None], *rec, ratio)
+        images.append(torch.cat([fgr, pha], dim=1))
+    return torch.cat(images)
+
+
+def as_rvms_players_do(path, src, ratio):
+    session, images = onnxruntime.InferenceSession(str(path)), []
+    rec = [np.zeros((1, 1, 1, 1), np.float32)] * 4
+    for frame in src.numpy():
+        states = dict(zip(("r1i", "r2i", "r3i", "r4i"), rec, strict=True))
+        fgr, pha, *rec = session.run(
+            [], {"src": frame[None], **states, "downsample_ratio": np.float32([ratio])}
+        )
+        images.append(np.concatenate([fgr, pha], axis=1))
+    assert " ".join(output.name for output in session.get_outputs()) == "fgr pha r1o r2o r3o r4o"
+    return torch.from_numpy(np.concatenate(images))
+
+
+@pytest.mark.parametrize("variant", ["mobilenetv3", "resnet50", "bimobilenet"])
+def test_an_export_matches_pytorch_over_ten_frames_at_two_sizes(tmp_path, variant):
+    weights, output = calibrated(variant, tmp_path), tmp_path / "model.onnx"
+    cli.main(["export", f"--checkpoint={weights}", f"--output={output}"])
+    onnx.checker.check_model(output)
+    for size, ratio in (((64, 48), 1), ((131, 77), 0.5)):
+        src = to_floats(example_clip(size, 10, seed=9), CPU)
+        expected = in_pytorch(weights, src, ratio)
+        assert 0.05 < expected[:, 3].mean() < 0.95
+        difference = (as_rvms_players_do(output, src, ratio) - expected).abs()
+        if variant == "bimobilenet":
+            own = (in_pytorch(weights, src, ratio, torch.float64) - expected).abs().mean()
+            assert difference.mean() <= 2 * own + 0.005
+        else:
+            assert difference.max() < 1e-4
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_fixed_export_has_only_static_shapes_and_mattes_a_file(tmp_path, precision):
+    weights, output = calibrated("mobilenetv3", tmp_path), tmp_path / "fixed.onnx"
+    export_onnx(weights, output, size=(96, 64), downsample_ratio=0.5, precision=precision)
+    graph = onnx.load(output).graph
+    shapes = {
+        value.name: [d.dim_value for d in value.type.tensor_type.shape.dim]
+        for value in (*graph.input, *graph.output)
+    }
+    assert "downsample_ratio" not in shapes
+    assert (shapes["pha"], shapes["r4i"], shapes["r4o"]) == ([1, 1, 64, 96], *[[1, 64, 2, 3]] * 2)
+    assert graph.input[0].type.tensor_type.elem_type == {"fp32": 1, "fp16": 10}[precision]
+
+    Image.fromarray(example_clip((96, 64), 1)[0]).save(tmp_path / "in.png")
+    matte_video(output, tmp_path / "in.png", output_alpha=tmp_path / "a.png")
+    matte_video(weights, tmp_path / "in.png", output_alpha=tmp_path / "b.png", downsample_ratio=0.5)
+    ours, theirs = (np.asarray(Image.open(tmp_path / name), float) for name in ("a.png", "b.png"))
+    assert abs(ours - theirs).mean() < (0.01 if precision == "fp32" else 2.5)
+    with pytest.raises(MattekdError, match="Add --input-resize 96 64"):
+        load_predictor(output)(torch.rand(1, 3, 32, 32), None)
+
+
+def test_an_export_that_differs_is_not_written(tmp_path, monkeypatch):
+    def baked_wrongly(network):
+        network.project_mat.conv.bias += 0.01
+        return network
+
+    weights = calibrated("mobilenetv3", tmp_path)
+    monkeypatch.setattr(export, "bake_binary_weights", baked_wrongly)
+    with pytest.raises(MattekdError, match=r"differs from PyTorch by 0\.01"):
+        export_onnx(weights, tmp_path / "model.onnx", size=(64, 64))
+    assert list(tmp_path.iterdir()) == [weights]

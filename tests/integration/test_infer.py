@@ -1,0 +1,227 @@
+import threading
+import time
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from mattekd import MattekdError, cli
+from mattekd.dataset.sources.foregrounds import find_foregrounds
+from mattekd.dataset.sources.synthetic import example_clip
+from mattekd.inference import matte_video
+from mattekd.inference.pipeline import behind, in_background
+from mattekd.inference.predictors import load_for_use, to_floats
+from mattekd.inference.sources import open_source
+from mattekd.model import MattingNetwork
+from mattekd.storage.weights import write_weights
+from tests.support.videos import counting_frames, write_video
+
+
+@pytest.fixture(scope="module")
+def constant(tmp_path_factory):
+    """Return the file of a network whose foreground is its input, and whose alpha is constant."""
+
+    def write(alpha):
+        weights = MattingNetwork("mobilenetv3").state_dict()
+        weights["project_mat.conv.weight"].zero_()
+        weights["project_mat.conv.bias"].copy_(torch.tensor([0, 0, 0, alpha]))
+        write_weights(path := tmp_path_factory.mktemp("constant") / "weights.pth", weights)
+        return path
+
+    return {alpha: write(alpha) for alpha in (0, 0.6, 1)}
+
+
+def frames_of(path):
+    return list(open_source(path, None, Fraction(1)).frames())
+
+
+def sound_of(path):
+    with av.open(str(path)) as container:
+        return [
+            sum(frame.samples / frame.rate for frame in container.decode(track))
+            for track in container.streams.audio
+        ]
+
+
+def assert_same_pictures(actual, expected, tolerance=2.5):
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.pixels.shape == theirs.pixels.shape
+        assert abs(ours.pixels - theirs.pixels.astype(int)).mean() < tolerance
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "suffix"),
+    [
+        ("film.mp4", {"rate": Fraction(24000, 1001), "sound": "aac"}, ".mp4"),
+        ("phone.mov", {"rotation": -90, "sound": "pcm_s16le"}, ".mp4"),
+        ("variable.mkv", {"times": [0, 40, 50, 300, 310, 700, 800, 900]}, ".mp4"),
+        ("variable.mp4", {"times": [0, 40, 50, 300, 310, 700, 800, 900]}, ".mkv"),
+        ("full range.mp4", {"pixels": "yuvj420p", "sound": "aac"}, ".webm"),
+        ("odd.mkv", {"pixels": "yuv444p", "sound": "libopus"}, ".mp4"),
+        ("odd.mp4", {"pixels": "yuv444p", "sound": "aac"}, ".mov"),
+        ("broadcast.ts", {"sound": "aac"}, ".mkv"),
+    ],
+)
+def test_a_video_keeps_its_frames_times_and_sound(constant, tmp_path, name, options, suffix):
+    pictures = counting_frames(8, *((63, 47) if "odd" in name else (64, 48)))
+    pictures[:, 32:] = (200, 40, 90)
+    source = write_video(tmp_path / name, pictures, **options)
+    (output,) = matte_video(
+        constant[1], source, output_composition=tmp_path / f"out{suffix}", seq_chunk=3
+    )
+    before, after = frames_of(source), frames_of(output)
+    assert_same_pictures(after, before)
+    times = [[float(f.time - side[0].time) for f in side] for side in (after, before)]
+    assert times[0] == pytest.approx(times[1], abs=1e-3)
+    assert float(after[-1].duration) == pytest.approx(before[-1].duration, abs=2e-3)
+    assert sound_of(output) == pytest.approx(sound_of(source), abs=0.05)
+    assert after[0].pixels.shape[:2] == ((64, 48) if "phone" in name else pictures.shape[1:3])
+    if "film" in name or "range" in name:
+        ours, theirs = (open_source(path, None, Fraction(1)) for path in (output, source))
+        assert ours.rate == theirs.rate
+        assert (ours.colour["color_range"] == 2) == ("range" in name)
+
+
+@pytest.mark.parametrize("name", ["out.webm", "out.mov", "frames"])
+def test_real_alpha(constant, tmp_path, name):
+    source = write_video(tmp_path / "in.mp4", counting_frames(3))
+    matte_video(constant[0.6], source, output_composition=tmp_path / "out" / name)
+    people = find_foregrounds(tmp_path / "out", stills=False)
+    colour, alpha = (s.decode(s.frames[0], 1) for s in people.open(0, np.array([2])))
+    assert people.colour.lengths.tolist() == [3]
+    assert (alpha.mean(), colour[-1, -1, 0]) == pytest.approx((153, 8), abs=2)
+
+
+def test_backgrounds_and_the_other_outputs(constant, tmp_path):
+    source = write_video(tmp_path / "in.mp4", counting_frames(7))
+    Image.new("RGB", (10, 30), (10, 20, 250)).save(tmp_path / "wall.png")
+    write_video(tmp_path / "slow.mkv", 10 * counting_frames(3)[:, 16:, 16:], rate=5)
+
+    def corners(alpha, name="out", **options):
+        matte_video(constant[alpha], source, output_composition=tmp_path / name, **options)
+        return np.array([frame.pixels[-1, -1] for frame in frames_of(tmp_path / name)], int)
+
+    assert corners(0, "out.mp4")[0] == pytest.approx([120, 255, 155], abs=3)
+    assert corners(0, background=tmp_path / "wall.png")[0].tolist() == [10, 20, 250]
+    looped = corners(0, background=tmp_path / "slow.mkv")[:, 0]
+    assert looped == pytest.approx([0, 0, 40, 40, 80, 80, 0], abs=2)
+    others = {"output_alpha": tmp_path / "pha.mp4", "output_foreground": tmp_path / "fgr"}
+    mixed = corners(0.6, background="100, 200, 0", **others)[5]
+    assert mixed == pytest.approx([12 + 40, 12 + 80, 12], abs=2)
+    assert frames_of(tmp_path / "pha.mp4")[0].pixels.mean() == pytest.approx(153, abs=1)
+    assert_same_pictures(frames_of(tmp_path / "fgr"), frames_of(source), 1e-9)
+
+
+def test_frames_share_a_state_and_photographs_do_not(teacher, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    picture = Image.fromarray(
+        np.random.default_rng(0).integers(256, size=(40, 56, 3), dtype=np.uint8)
+    )
+    for name in ("clip/9.png", "clip/10.png", "photos/a.png", "photos/c.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        picture.save(name)
+    picture.resize((701, 333)).save("photos/b.jpg")
+    for source in ("photos", "photos/a.png", "clip"):
+        cli.main(["infer", f"--checkpoint={teacher}", f"--input-source={source}"])
+    matte_video(teacher, "clip", output_composition="frames")
+
+    def read(name):
+        return np.asarray(Image.open(name))
+
+    assert len(frames_of(tmp_path / "clip_matted.mp4")) == 2
+    assert read("photos_matted/b.png").shape == (333, 701, 4)
+    for name in ("photos_matted/a.png", "photos_matted/c.png", "frames/9.png"):
+        assert (read(name) == read("a_matted.png")).all()
+    assert (read("frames/10.png") != read("frames/9.png")).any()
+
+
+@pytest.mark.parametrize("name", ["cut.mp4", "cut.mkv", "cut.webm"])
+def test_a_cut_off_video_is_named_and_leaves_a_good_file_alone(constant, tmp_path, name):
+    noise = np.random.default_rng(0).integers(256, size=(30, 32, 32, 3), dtype=np.uint8)
+    source = write_video(tmp_path / name, noise, "libvpx" if "webm" in name else "libx264")
+    source.write_bytes(source.read_bytes()[: source.stat().st_size // 2])
+    (tmp_path / "out.mp4").write_text("good")
+    outputs = {"output_composition": tmp_path / "out.mp4", "output_alpha": tmp_path / "alpha"}
+    with pytest.raises(MattekdError, match=f"{name}( is cut off|: Invalid data)"):
+        matte_video(constant[1], source, **outputs)
+    assert (tmp_path / "out.mp4").read_text() == "good"
+    assert sorted(path.name for path in tmp_path.iterdir()) == [name, "out.mp4"]
+    assert not [t for t in threading.enumerate() if t.name.startswith("ThreadPool")]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"input_source": "tone.wav"}, "tone.wav has no moving picture"),
+        ({"input_source": "nowhere.mp4"}, "--input-source: nowhere.mp4 does not exist"),
+        ({"checkpoint": "in.mp4"}, "--checkpoint: in.mp4 is (not a plain|damaged)"),
+        ({"variant": "resnet50"}, "holds a mobilenetv3, not a resnet50"),
+        ({"output_alpha": "in.mp4"}, "would be overwritten"),
+        ({"output_alpha": "out.avi"}, "A video ends in .mp4"),
+        ({"output_alpha": "out.png"}, "is one picture"),
+        ({"background": "wall.jpg"}, "is not a file, or a colour"),
+        ({"downsample_ratio": 0.1}, "less than 16 pixels"),
+        ({"device": "cuda:99"}, "--device cuda:99 cannot be used"),
+        ({"frame_rate": "fast"}, "--frame-rate must be"),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_bad_input(constant, tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+    write_video(tmp_path / "in.mp4", counting_frames(2))
+    with av.open("tone.wav", "w") as container:
+        samples = av.AudioFrame.from_ndarray(np.zeros((1, 800), np.int16), "s16", "mono")
+        samples.sample_rate = 8000
+        container.mux(container.add_stream("pcm_s16le", 8000, layout="mono").encode(samples))
+    with pytest.raises(MattekdError, match=message):
+        matte_video(**{"checkpoint": constant[1], "input_source": "in.mp4"} | options)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.mp4", "tone.wav"]
+
+
+def test_a_stage_runs_ahead_but_not_far():
+    made = []
+    items = in_background(made.append(n) or n for n in range(100))
+    assert next(items) == 0
+    deadline = time.monotonic() + 60
+    while len(made) < 3 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    items.close()
+    assert made == [0, 1, 2]
+
+
+@pytest.mark.parametrize("failing", [0, 49])
+def test_calls_behind_keep_their_order_and_their_errors(failing):
+    made = []
+
+    def call(number):
+        made.append(1 / (number - failing) and number)
+
+    def feed():
+        with behind() as later:
+            for number in range(50):
+                later(call, number)
+
+    with pytest.raises(ZeroDivisionError):
+        feed()
+    assert made == sorted(made)
+    assert failing <= len(made) <= failing + 3
+
+
+def test_the_stages_together_give_the_networks_matte(teacher, tmp_path):
+    source = write_video(tmp_path / "in.mp4", example_clip((192, 128), 5))
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        matte_video(teacher, source, output_alpha=tmp_path / "out", downsample_ratio=0.25)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+    src = to_floats([frame.pixels for frame in frames_of(source)], torch.device("cpu"))
+    expected = load_for_use(teacher)(src[None], downsample_ratio=0.25)[1][0, :, 0]
+    written = np.array([Image.open(tmp_path / f"out/{n:04d}.png") for n in range(5)])
+    assert written.std() > 0
+    assert abs(written - 255 * expected.numpy()).max() < 0.6

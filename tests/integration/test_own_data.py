@@ -1,0 +1,377 @@
+"""Data as it comes: every form trains, and an untidy file gives what its clean twin gives."""
+
+import json
+import math
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from pycocotools import mask as rle
+
+from mattekd import MattekdError, cli
+from mattekd.config.settings import Settings
+from mattekd.dataset.loader import Loader
+from mattekd.dataset.sampling import Crop, Draw, Request, seeded
+from mattekd.dataset.sets.segmentation import MaskFolder
+from mattekd.dataset.sources import annotations
+from mattekd.dataset.sources.annotations import Coco, _runs
+from mattekd.dataset.sources.foregrounds import find_foregrounds, find_splits
+from mattekd.media import images
+from mattekd.model import Prediction
+from mattekd.training.data import open_sets
+from mattekd.training.validation import validate
+from tests.support.jobs import changed, iterate
+from tests.support.processes import metrics, train
+from tests.support.videos import write_video
+
+FRAMES = 11
+COLOUR = np.broadcast_to(
+    np.arange(FRAMES)[:, None, None, None] * 20 + np.array([30, 20, 10]), (FRAMES, 32, 48, 3)
+).astype(np.uint8)
+ALPHA = np.zeros((FRAMES, 32, 48, 1), np.uint8)
+for _t in range(FRAMES):
+    ALPHA[_t, 8:, 2 * _t : 2 * _t + 20] = 255
+RGBA = np.concatenate([COLOUR, ALPHA], axis=3)
+
+
+def save(pattern, clip, convert=lambda image: image, **options):
+    for number, frame in enumerate(clip):
+        path = pattern.parent / pattern.name.format(number)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        convert(Image.fromarray(frame.squeeze())).save(path, **options)
+
+
+def pair(root, fgr="fgr/a/{:04d}.png", pha="pha/a/{:04d}.png", **alpha_options):
+    save(root / fgr, COLOUR)
+    save(root / pha, ALPHA, **alpha_options)
+
+
+def as_array(change):
+    return lambda image: Image.fromarray(change(np.asarray(image)))
+
+
+def with_litter(root):
+    pair(root)
+    for name in ("fgr/.DS_Store", "fgr/a/Thumbs.db", "pha/a/._0003.png", "pha/__MACOSX/a/x.png"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text("litter")
+
+
+def on_its_side(root):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    save(root / "fgr/a/{}.jpg", np.rot90(COLOUR, axes=(1, 2)), exif=exif, quality=100)
+    save(root / "pha/a/{}.png", ALPHA)
+
+
+def on_its_side_in(suffix):
+    def write(root):
+        exif = Image.Exif()
+        exif[0x0112] = 6
+        save(
+            root / f"a/{{}}.{suffix}",
+            np.rot90(RGBA, axes=(1, 2)),
+            exif=exif,
+            lossless=True,
+            exact=True,
+        )
+
+    return write
+
+
+def palette(colour):
+    def convert(image):
+        numbered = Image.fromarray(np.asarray(image) // 255)
+        numbered.putpalette([0, 0, 0, *colour])
+        return numbered
+
+    return convert
+
+
+def videos(root):
+    write_video(root / "fgr/a.mp4", COLOUR)
+    write_video(root / "pha/a.mov", ALPHA)
+
+
+def video_and_frames(root):
+    write_video(root / "fgr/a.mkv", COLOUR)
+    save(root / "pha/a/{}.png", ALPHA)
+
+
+FORMS = {
+    "clean": pair,
+    "litter": with_litter,
+    "no padding": lambda root: pair(root, "fgr/a/{}.png", "pha/a/{}.png"),
+    "padding on one side": lambda root: pair(root, "fgr/a/{}.png"),
+    "mixed formats": lambda root: pair(root, "fgr/a/{:04d}.BMP", "pha/a/{:04d}.TIF"),
+    "other folder names": lambda root: pair(root, "FG/a/{}.png", "Alpha/a/{}.png"),
+    "name endings": lambda root: pair(root, "fgr/a/f{}.png", "pha/a/f{}_matte.png"),
+    "spaces and accents": lambda root: pair(
+        root, "fgr/été 1/{}.png", unicodedata.normalize("NFD", "pha/été 1/{}.png")
+    ),
+    "nested": lambda root: pair(root, "fgr/x/a/{}.png", "pha/x/a/{}.png"),
+    "RGB matte": lambda root: pair(root, convert=lambda image: image.convert("RGB")),
+    "opaque RGBA matte": lambda root: pair(root, convert=lambda image: image.convert("RGBA")),
+    "matte in the alpha channel": lambda root: pair(
+        root, convert=as_array(lambda a: np.dstack([0 * a + 255, a]))
+    ),
+    "one bit": lambda root: pair(root, convert=lambda image: image.convert("1")),
+    "0 and 1": lambda root: pair(root, convert=as_array(lambda a: a // 255)),
+    "16 bits": lambda root: pair(root, convert=as_array(lambda a: a.astype(np.uint16) * 257)),
+    "8 bits in 16": lambda root: pair(root, convert=as_array(lambda a: a.astype(np.uint16))),
+    "0 and 1 in 16": lambda root: pair(
+        root, convert=as_array(lambda a: a.astype(np.uint16) // 255)
+    ),
+    "floats": lambda root: pair(
+        root, pha="pha/a/{}.tif", convert=as_array(lambda a: a / np.float32(255))
+    ),
+    "grey palette": lambda root: pair(root, convert=palette((255, 255, 255))),
+    "coloured palette": lambda root: pair(root, convert=palette((128, 0, 0))),
+    "RGBA frames": lambda root: save(root / "a/{}.png", RGBA),
+    **{f"EXIF in {suffix}": on_its_side_in(suffix) for suffix in ("png", "webp", "tif")},
+}
+LOSSY_FORMS = {
+    "EXIF in JPEG": on_its_side,
+    "0 and 1 in JPEG": lambda root: pair(
+        root, pha="pha/a/{}.jpg", convert=as_array(lambda a: a // 255), quality=100
+    ),
+    "two videos": videos,
+    "video and frames": video_and_frames,
+    "VP8": lambda root: write_video(root / "a.webm", RGBA, "libvpx", "yuva420p"),
+    "VP9": lambda root: write_video(root / "a.webm", RGBA, "libvpx-vp9", "yuva420p"),
+    "ProRes": lambda root: write_video(root / "a.mov", RGBA, "prores_ks", "yuva444p10le"),
+}
+
+
+def read_all(root):
+    people = find_foregrounds(root, stills=False)
+    assert people.colour.lengths.tolist() == [FRAMES]
+    layers = people.open(0, np.arange(FRAMES))
+    return np.concatenate([[s.decode(f, 1) for f in s.frames] for s in layers], axis=3)
+
+
+@pytest.mark.parametrize("form", FORMS | LOSSY_FORMS)
+def test_each_form_gives_the_same_frames(tmp_path, form):
+    (FORMS | LOSSY_FORMS)[form](tmp_path)
+    error = abs(read_all(tmp_path) - RGBA.astype(int)).mean((0, 1, 2))
+    assert error.max() <= (0 if form in FORMS else 2.5)
+
+
+def spoil(path, content=None):
+    return lambda root: (pair(root), Image.fromarray(content).save(root / path))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda root: save(root / "a/{}.png", COLOUR), r"a/0\.png: it has no alpha channel"),
+        (lambda root: write_video(root / "a.mp4", COLOUR), r"a\.mp4: it has no alpha channel"),
+        (lambda root: save(root / "pha/a/{}.png", ALPHA), "neither fgr/ nor img/"),
+        (
+            spoil("pha/a/0002.png", RGBA[0, ..., :3] * np.uint8([5, 0, 0])),
+            "0002.png: a matte must be grey",
+        ),
+        (spoil("pha/a/0002.png", ALPHA[0, :8, :, 0]), "0002.png is 48×8, but"),
+        (spoil("pha/a/0002.jpg", ALPHA[0, ..., 0]), "both a/0002.jpg and a/0002.png"),
+        (spoil("pha/a/0011.png", ALPHA[0, ..., 0]), "fgr/a has no partner for 0011"),
+        (lambda root: pair(root, pha="pha/b/{}.png"), "pha has no partner for a of"),
+        (
+            lambda root: (videos(root), write_video(root / "pha/a.mov", ALPHA[1:])),
+            r"a\.mp4 has 11 frames, but .*a\.mov has 10",
+        ),
+        (lambda root: (videos(root), write_video(root / "fgr/a.mkv", COLOUR)), "two extensions"),
+    ],
+)
+def test_what_cannot_be_read_rightly_is_named(tmp_path, make, message):
+    make(tmp_path)
+    with pytest.raises(MattekdError, match=message):
+        read_all(tmp_path)
+
+
+def test_huge_files_are_refused_unread(tmp_path):
+    Image.new("1", (12_000, 11_000)).save(tmp_path / "huge.png")
+    with pytest.raises(MattekdError, match="more than 120 million pixels"):
+        images.read_image(tmp_path / "huge.png", "RGB")
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(annotations.MOST_BYTES + 1)
+    with pytest.raises(MattekdError, match="larger than 2 GiB"):
+        Coco(tmp_path, tmp_path, tmp_path / "huge.json", ["person"])
+
+
+def test_with_no_split_every_tenth_clip_is_held_out(tmp_path):
+    save(tmp_path / "{}.png", [*RGBA, *RGBA])
+    train, valid = find_splits(tmp_path, stills=True)
+    assert valid.clips.tolist() == [4, 14]
+    assert sorted([*train.clips, *valid.clips]) == list(range(22))
+
+
+def test_every_form_of_foreground_trains(make_job, tmp_path):
+    folder = tmp_path / "people"
+    LOSSY_FORMS["VP9"](folder)
+    write_video(folder / "b.mov", RGBA, "prores_ks", "yuva444p10le")
+    save(folder / "frames/{}.png", RGBA)
+    save(folder / "still{}.png", RGBA[:2])
+    write_video(tmp_path / "scenes/street.mp4", COLOUR)
+    videos(tmp_path / "pairs")
+    for people, samples in ((folder, 8), (tmp_path / "pairs", 2)):
+        paths = {"videomatte_dir": people, "background_videos_dir": tmp_path / "scenes"}
+        job = make_job(prefix=None, seq_length_lr=6, max_unreadable_share=0, **paths)
+        assert len(job.plan.sets["lr"]) == samples - (people == folder)
+        job = make_job(prefix=None, batch_size_per_gpu=samples, **paths)
+        assert all(math.isfinite(v) for v in iterate(job, 1)[0].scalars.values())
+
+
+def test_pictures_with_no_clean_foreground_train_without_its_loss(make_job, tmp_path):
+    pair(tmp_path / "own", "image/{}.jpg", "alpha/{}.png")
+    settings = {"dataset": "imagematte", "imagematte_dir": tmp_path / "own", "prefix": None}
+    job = make_job(model_variant="bimobilenet", disable_validation=False, **settings)
+    (outcome,) = iterate(job, 1)
+    assert outcome.scalars["train_lr_fgr_l1"] == 0 < outcome.scalars["train_lr_pha_l1"]
+    moved = job.learner.engine.optimizer_state()["exp_avg/network.project_mat.conv.bias"]
+    assert (moved != 0).tolist() == [False, False, False, True]
+    assert "valid_fgr_mse" not in validate(job, lambda: False).scores
+
+
+def test_unreadable_samples_are_replaced_up_to_a_share(own_data):
+    sets = open_sets(Settings(prefix=str(own_data), dataset="imagematte", seq_length_lr=1))
+    (own_data / "ImageMatte/train/fgr/0000.png").write_text("damaged")
+    loader = Loader(sets, 0, most_unreadable=0.1)
+    batches = loader.load(Request("lr", 0, (Draw(n, 0),), Crop(32, 32)) for n in range(9))
+    assert next(batches)["pha"].any()
+    assert len(loader._reported) == 1
+    with pytest.raises(MattekdError, match=r"0000\.png.* past --max-unreadable-share"):
+        list(batches)
+
+
+def test_a_rare_class_is_not_taken_for_empty_labels(make_job, tmp_path):
+    masks = np.zeros((40, 32, 48), np.uint8)
+    masks[1, 8:] = 15
+    save(tmp_path / "own/img/{}.png", [COLOUR[0]] * 40)
+    save(tmp_path / "own/seg/{}.png", masks)
+    job = make_job(passes="segmentation", segmentation_dir=tmp_path / "own", prefix=None)
+    assert len(job.plan.sets["seg_image"]) == 36
+
+
+def test_a_run_refuses_empty_mattes_at_its_start(make_job, own_data):
+    for path in own_data.glob("VideoMatte*/train/pha/*/*"):
+        Image.new("L", (64, 64)).save(path)
+    with pytest.raises(MattekdError, match="In the lr set, no label that was read goes above 0"):
+        make_job(prefix=own_data)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_compressed_run_lengths_read_as_pycocotools_wrote_them(seed):
+    mask = np.repeat(seeded(seed).random((9, 7)) < 0.4, seed * 9 + 1, axis=0).astype(np.uint8)
+    runs = _runs(rle.encode(np.asfortranarray(mask))["counts"].decode())
+    assert (np.repeat(np.arange(len(runs)) % 2, runs) == mask.T.ravel()).all()
+
+
+@pytest.fixture
+def instances(tmp_path):
+    shapes = [
+        [[0, 0, 2, 0, 2, 4, 0, 4]],
+        {"size": [4, 4], "counts": "<22"},
+        [[2, 0, 3, 0, 3, 4, 2, 4]],
+    ]
+    content = {
+        "images": [{"id": 7, "file_name": "day 1\\a.png"}, {"id": 8, "file_name": "b.png"}],
+        "categories": [{"id": 5, "name": "Person"}, {"id": 1, "name": "cat"}],
+        "annotations": [
+            {"image_id": 7, "category_id": category, "segmentation": shape}
+            for category, shape in zip((5, 5, 1), shapes, strict=True)
+        ],
+    }
+    (tmp_path / "coco.json").write_text(json.dumps(content), "utf-16")
+    save(tmp_path / "day 1/a.png", COLOUR[:1, :4, :4])
+    return tmp_path, tmp_path, tmp_path / "coco.json"
+
+
+def test_coco_instances_by_category_name(instances, make_job):
+    people = Coco(*instances, ["person"])
+    assert people.images.file(0) == instances[0] / "day 1/a.png"
+    assert (people.mask(0, (4, 4)) // 255).tolist() == [[1, 1, 0, 1]] * 2 + [[1, 1, 0, 0]] * 2
+    assert (Coco(*instances, ["cat"]).mask(0, (4, 4)) // 255).tolist() == [[0, 0, 1, 0]] * 4
+    with pytest.raises(MattekdError, match=r"no category 'cats'\. Did you mean 'cat'"):
+        Coco(*instances, ["cats"])
+    paths = {"coco_images_dir": instances[0], "coco_annotations": instances[2], "prefix": None}
+    job = make_job(passes="segmentation", segmentation_categories="cat, person", **paths)
+    assert iterate(job, 1)[0].scalars["seg_image_loss"] > 0
+
+
+@pytest.mark.parametrize(
+    ("labels", "ignored", "expected"),
+    [
+        ((), 255, [0, 255, 255, 128]),
+        ((15,), None, [0, 0, 255, 0]),
+        ((15, 3), 0, [128, 255, 255, 0]),
+    ],
+)
+def test_numbered_masks(tmp_path, labels, ignored, expected):
+    save(tmp_path / "images/a.jpg", COLOUR[:1, :2, :4])
+    save(tmp_path / "masks/a.png", np.uint8([[[0, 3, 15, 255]] * 2]))
+    assert MaskFolder(tmp_path, labels, ignored).mask(0, (4, 2))[0].ravel().tolist() == expected
+
+
+def test_ignored_pixels_teach_nothing(make_job, tmp_path):
+    save(tmp_path / "own/img/{}.png", COLOUR)
+    save(tmp_path / "own/seg/{}.png", np.where(ALPHA > 0, 1, 9).astype(np.uint8))
+    settings = {"segmentation_dir": tmp_path / "own", "ignore_label": 9, "prefix": None}
+    job = make_job(passes="segmentation", auxiliary_weights="0.5,0,0.25", **settings)
+    (current,), before = job.plan.slots[0], job.learner.engine.weights()
+    (outcome,) = iterate(job, 1)
+    assert {"seg_image_decode1", "seg_image_decode3"} < outcome.scalars.keys()
+    assert {"auxiliary.decode1.weight", "auxiliary.decode3.bias"} < changed(
+        before, job.learner.engine.weights()
+    )
+
+    logits = torch.tensor([2.0, -2, 2, -2, 2, 2]).view(1, 1, 1, 1, 6).requires_grad_()
+    batch = {"seg": torch.tensor([255, 255, 0, 0, 128, 255]).view_as(logits) / 255}
+    measured = current.measure(Prediction([], seg=logits), batch)
+    measured["loss"].backward()
+    assert (logits.grad.flatten() == 0).tolist() == [False] * 4 + [True, False]
+    scores = current.scores({name: value.item() for name, value in measured.items()})
+    assert (scores["seg_iou"], scores["seg_miou"]) == pytest.approx((50, (50 + 100 / 3) / 2))
+
+
+def test_a_segmenter_trains_with_no_matting_data(flags, data, tmp_path):
+    folder = tmp_path / "own"
+    shutil.copytree(data / "SuperviselyPersonDataset", folder / "train")
+    shutil.copytree(data / "SuperviselyPersonDataset", folder / "val")
+    settings = {"segmentation_dir": folder, "prefix": None, "passes": "segmentation"}
+    settings |= {"learning_rate_decoder": 5e-3, "bn_momentum": 0.3, "auxiliary_weights": "0.4"}
+    train(
+        flags(disable_validation=False, max_steps=30, validation_interval=15, **settings)
+    ).succeed()
+    assert max(row.get("valid_seg_iou", 0) for row in metrics(tmp_path / "run")) > 70
+    assert (tmp_path / "run/ckpt/best-miou.pth").exists()
+
+
+def check_data(prefix, tmp_path):
+    cli.main(["check-data", "--prefix", str(prefix), f"--sheet={tmp_path}/sheet.png"])
+
+
+def test_check_data_passes_clean_data(data, tmp_path, capsys):
+    check_data(data, tmp_path)
+    output = capsys.readouterr().out
+    assert "SD/train/fgr: 24 frames read, 0 problems" in output
+    assert "only 8 backgrounds" in output
+    assert "also in training" not in output
+    assert np.asarray(Image.open(tmp_path / "sheet.png")).std() > 20
+
+
+def test_check_data_lists_every_problem(own_data, tmp_path, capsys):
+    cut = own_data / "BackgroundVideos/train/0002/00005.jpg"
+    cut.write_bytes(cut.read_bytes()[:700])
+    (own_data / "YouTubeVIS/train/JPEGImages/0001/00003.jpg").unlink()
+    shutil.copy(own_data / "Backgrounds/train/0001.jpg", own_data / "Backgrounds/valid/new.jpg")
+    for number in range(4):
+        name = f"ImageMatte/train/pha/000{number}.png"
+        Image.new("L", (64, 64), 3).save(own_data / name)
+    with pytest.raises(SystemExit, match="3 problem"):
+        check_data(own_data, tmp_path)
+    output = capsys.readouterr().out
+    for expected in (f"{cut}: ", "0001/00003.jpg: No such", "goes above 3", "new.jpg (as in"):
+        assert expected in output

@@ -1,0 +1,242 @@
+import importlib.util
+import json
+import math
+import os
+import subprocess
+import sys
+from dataclasses import asdict
+
+import pytest
+
+from mattekd import MattekdError
+from mattekd.config.ds_config import student_config, teacher_config
+from mattekd.config.flags import parse_flags
+from mattekd.config.recipes import as_recipe
+from mattekd.config.settings import Settings
+from mattekd.training.distributed.launch import read_launch
+from mattekd.training.engine import check_config
+from mattekd.training.schedule import rate_factor
+from tests.support.processes import ROOT
+
+
+def parse(*flags):
+    return parse_flags(list(map(str, flags)))[None]
+
+
+@pytest.fixture
+def resolve(tmp_path):
+    def resolve(content, ranks=1, on_gpu=False, **settings):
+        path = tmp_path / "ds.json"
+        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        return student_config(Settings(deepspeed_config=str(path), **settings), ranks, on_gpu)
+
+    return resolve
+
+
+def test_the_published_flags_keep_their_names_and_defaults():
+    published = """--learning-rate-backbone 1e-4 --learning-rate-aspp 2e-4 --dataset videomatte
+        --learning-rate-decoder 2e-4 --learning-rate-refiner 0 --seq-length-lr 15 --epoch-end 16
+        --resolution-lr 512 --resolution-hr 2048 --seq-length-hr 6 --downsample-ratio 0.25
+        --num-workers 8 --epoch-start 0 --log-train-loss-interval 20 --distributed-port 12388
+        --log-train-images-interval 500 --checkpoint-save-interval 500
+        --distributed-addr localhost --deepspeed --local_rank=3"""
+    assert parse(*published.split()) == parse()
+
+
+def test_flags_win_over_the_recipe_and_the_recipe_over_defaults(tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("learning-rate-aspp: 3e-4\nsync_bn: off\ntrain_hr: yes\nseed: 010\n")
+    settings = parse("--config", recipe)
+    assert (settings.learning_rate_aspp, settings.sync_bn) == (3e-4, "off")
+    assert (settings.train_hr, settings.seed) == (True, 10)
+    settings = parse("--seed", 0, "--config", recipe, "--no-train-hr")
+    assert (settings.train_hr, settings.seed, settings.sync_bn) == (False, 0, "off")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_saved_settings_read_back(tmp_path, encoding):
+    settings = Settings(prefix="données: #1", log_dir="null", sync_bn="off", max_minutes=1e-7)
+    (tmp_path / "saved.yaml").write_text(as_recipe(settings), encoding, newline="\r\n")
+    assert asdict(parse("--config", tmp_path / "saved.yaml")) == asdict(settings)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nlearning_rate_backbon: 1", "line 2.*Did you mean 'learning_rate_backbone'"),
+        ("seed: 1\nseed: 2", "given twice"),
+        ("seed: [1]", "single value"),
+        ("prefix:", "'prefix' must be some text"),
+        ("train_hr: maybe", "true or false"),
+        ("seed: 1\n  a: b", "line 2 is not valid YAML"),
+        ("- seed", "not a recipe"),
+        ("version: 2", "this release reads 1"),
+        ("seed: !!python/object/apply:os.getpid []", "single value"),
+    ],
+)
+def test_bad_recipes(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(MattekdError, match=message):
+        parse("--config", tmp_path / "bad.yaml")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--distil", "Did you mean '--distill'"),
+        ("--model-variant resnet", "Did you mean 'resnet50'"),
+        ("--seq-length-lr 0", "--seq-length-lr must be at least 1"),
+        ("--learning-rate-aspp nan", "at least 0, not nan"),
+        ("--epoch-end 1.5", "a whole number"),
+        ("--epoch-start 20", "must be above --epoch-start"),
+        ("--teacher-checkpoint a.pth", "Add --distill"),
+        ("--train-hr --resolution-hr 128", "at least 64"),
+        ("--config nowhere.yaml", "Cannot read nowhere.yaml"),
+        ("--stages recipes/rvm --resume run/ckpt", "use --resume auto"),
+        ("--seed", "expected one argument"),
+    ],
+)
+def test_bad_flags(flags, message):
+    with pytest.raises(MattekdError, match=message):
+        parse(*flags.split())
+
+
+@pytest.mark.parametrize(
+    ("folder", "frames"), [("rvm", [15, 50, 40, 40]), ("bimatting", [15, 20, 40, 20])]
+)
+def test_the_four_stages(folder, frames, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # Shipped recipes are found from anywhere.
+    stages = list(parse_flags(["--stages", f"recipes/{folder}"]).values())
+    assert [stage.seq_length_lr for stage in stages] == frames
+    assert [(s.epoch_start, s.epoch_end) for s in stages] == [(0, 20), (20, 22), (22, 23), (23, 28)]
+    assert [s.learning_rate_refiner > 0 and s.train_hr for s in stages] == [
+        False,
+        False,
+        True,
+        True,
+    ]
+
+
+def test_the_docs_table_is_current():
+    spec = importlib.util.spec_from_file_location("table", ROOT / "scripts/settings_table.py")
+    table = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(table)
+    assert table.PAGE.read_text() == table.page(), "Run scripts/settings_table.py"
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("ds_configs/*.json")), ids=lambda path: path.stem)
+def test_shipped_configs_are_valid_and_named_for_what_they_are(cluster, path):
+    config = student_config(Settings(deepspeed_config=str(path)), 1, on_gpu=False)
+    check_config(config, str(path))
+    assert config.precision.endswith(path.stem[:4])
+    assert (f"zero{config.zero_stage}" in path.stem) == (config.zero_stage > 0)
+    assert ("clip" in path.stem) == (json.loads(path.read_text())["gradient_clipping"] > 0)
+
+
+def test_precision(resolve):
+    assert str(student_config(Settings(), 1, on_gpu=True)) == "fp16, ZeRO 0, no clipping"
+    assert student_config(Settings(), 1, on_gpu=False).precision == "fp32"
+    both = {"fp16": {"enabled": "auto"}, "bfloat16": {"enabled": True}}
+    assert resolve(both, on_gpu=True).precision == "bf16"
+    assert resolve(both, on_gpu=True, disable_mixed_precision=True).precision == "fp32"
+    student = resolve(both | {"zero_optimization": {"stage": 3}})
+    assert str(teacher_config(Settings(), student, False)) == "bf16, ZeRO 0, no clipping"
+
+
+def test_batch_sizes_come_from_the_flags_or_the_json(resolve):
+    def sizes(content, **settings):
+        config = resolve(content, ranks=2, **settings)
+        return config.batch_size, config.accumulation, config.json["train_batch_size"]
+
+    auto = {"train_batch_size": "auto", "gradient_clipping": "auto"}
+    assert sizes(auto) == (1, 1, 2)
+    assert sizes(auto, batch_size_per_gpu=3, gradient_accumulation_steps=2) == (3, 2, 12)
+    assert sizes({"train_batch_size": 8}) == (4, 1, 8)
+    assert sizes({"train_batch_size": 8}, batch_size_per_gpu=1) == (1, 4, 8)
+    assert sizes({"train_batch_size": 8, "gradient_accumulation_steps": 2}) == (2, 2, 8)
+    with pytest.raises(MattekdError, match="does not fit --batch-size-per-gpu 2"):
+        sizes({"train_micro_batch_size_per_gpu": 4}, batch_size_per_gpu=2)
+    with pytest.raises(MattekdError, match='"train_batch_size" is 3'):
+        sizes({"train_batch_size": 3})
+
+
+def test_comments_and_trailing_commas_are_read_as_deepspeed_reads_them(resolve):
+    text = '// Ours\n{"zero_optimization": {"stage": 2.0,}, "gradient_clipping": 5e-1, # Low\n}'
+    assert str(resolve(text)) == "fp32, ZeRO 2, clipping at 0.5"
+
+
+def test_buckets_fit_a_small_network(resolve):
+    zero = resolve({"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}}).json
+    assert zero["zero_optimization"]["reduce_bucket_size"] == 5e6
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"fp16": {},\n"bf16" {}}', "line 2 is not valid JSON"),
+        ('{"fp16": {}, "fp16": {}}', "given twice"),
+        ("", "must hold a JSON object"),
+        ("[]", "must hold a JSON object"),
+        ({"fp16": True}, "must be an object"),
+        ({"fp16": {"enabled": "false"}}, "must be true, false"),
+        ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "only one"),
+        ({"gradient_cliping": 1}, "Did you mean 'gradient_clipping'"),
+        ({"gradient_clipping": "1"}, "must be a number"),
+        ({"scheduler": {"type": "WarmupLR"}}, "Use --lr-schedule"),
+        ({"optimizer": {"type": "Adam", "params": {"lr": 0.1}}}, "--learning-rate-backbone"),
+        ({"optimizer": {"type": "Lamb"}}, "must be Adam or AdamW"),
+        ({"optimizer": {"type": "Adam", "params": {"betas": [2, 2]}}}, "Invalid beta"),
+        ({"zero_optimization": {"stage": 4}}, "0, 1, 2 or 3"),
+        ({"zero_optimization": {"stage": 2, "overlap": True}}, '"overlap": Extra inputs'),
+        ({"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, "needs ZeRO stage 1"),
+        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "to the CPU"),
+    ],
+)
+def test_bad_json(cluster, resolve, content, message):
+    with pytest.raises(MattekdError, match=rf"ds\.json.*{message}"):
+        check_config(resolve(content), "ds.json")
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("step", [0.5, 1, 1, 0.1, 0.01, 0.01]),
+        ("polynomial", [0.5, 1, 1, 0.5**0.9, 0.1**0.9, 0]),
+        ("cosine", [0.5, 1, 1, 0.5, math.sin(math.pi / 20) ** 2, 0]),
+    ],
+)
+def test_schedules(schedule, expected):
+    settings = Settings(lr_schedule=schedule, warmup_steps=2)
+    assert [rate_factor(settings, i, 12) for i in (0, 1, 2, 7, 11, 99)] == pytest.approx(expected)
+
+
+def test_launchers_variables():
+    batch_script = {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "8"}
+    assert read_launch(Settings(), batch_script).world_size == 1
+    srun = batch_script | {
+        "SLURM_PROCID": "5",
+        "SLURM_LOCALID": "1",
+        "SLURM_STEP_NUM_TASKS": "8",
+        "SLURM_STEP_NUM_NODES": "2",
+        "SLURM_STEP_NODELIST": "gpu[07-09,12],big1",
+    }
+    launch = read_launch(Settings(distributed_port=99), srun)
+    assert (launch.rank, launch.local_rank, launch.address, launch.port) == (5, 1, "gpu07", 99)
+    inner = {
+        "RANK": "3",
+        "WORLD_SIZE": "4",
+        "LOCAL_RANK": "0",
+        "MASTER_ADDR": "a",
+        "MASTER_PORT": "7",
+    }
+    launch = read_launch(Settings(distributed_addr="b"), srun | inner)
+    assert (launch.rank, launch.local_rank, launch.address, launch.port) == (3, 0, "a", 7)
+
+
+def test_messages_survive_an_ascii_terminal():
+    code = (
+        "from mattekd.console import *; show_messages(); logging.getLogger('mattekd').info('\\xd7')"
+    )
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"\\xd7\n"

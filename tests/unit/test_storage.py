@@ -1,0 +1,159 @@
+import hashlib
+import http.server
+import json
+import threading
+from functools import partial
+
+import pytest
+import torch
+import torchvision
+
+from mattekd import MattekdError, cli
+from mattekd.model import MattingNetwork, load_network
+from mattekd.model.pretrained import IMAGENET
+from mattekd.storage.checkpoint import Checkpoint, newest_checkpoint, write_checkpoint
+from mattekd.storage.download import Download
+from mattekd.storage.weights import read_weights, write_weights
+from mattekd.training.student import split_weights
+from tests.support.jobs import changed
+from tests.support.processes import Ranks, train
+
+WEIGHTS = {"a": torch.arange(4.0)}
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """A folder that is served on loopback, with the paths that were asked for."""
+    folder, asked = tmp_path / "mirror", []
+    folder.mkdir()
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            asked.append(self.path)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        variables = {
+            "MATTEKD_DOWNLOAD_MIRROR": f"http://127.0.0.1:{server.server_port}",
+            "TORCH_HOME": str(tmp_path / "cache"),
+        }
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        yield folder, asked, lambda _rank: variables
+        server.shutdown()
+
+
+@pytest.mark.parametrize("name", ["w.pth", "w.safetensors"])
+def test_weights_read_back(tmp_path, name):
+    write_weights(tmp_path / name, WEIGHTS)
+    assert not changed(read_weights(tmp_path / name), WEIGHTS)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    for length in (0, 5, 20, (tmp_path / name).stat().st_size - 9):
+        (tmp_path / "cut").write_bytes((tmp_path / name).read_bytes()[:length])
+        with pytest.raises(MattekdError, match="damaged"):
+            read_weights(tmp_path / "cut")
+
+
+def test_loading_weights_runs_no_code(tmp_path):
+    torch.save({"a": Touch(tmp_path / "ran")}, tmp_path / "evil.pth")
+    with pytest.raises(MattekdError, match="could run code"):
+        read_weights(tmp_path / "evil.pth")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_keys_that_do_not_fit_are_listed(tmp_path):
+    weights = MattingNetwork().state_dict() | {"extra": torch.ones(1)}
+    weights["project_seg.conv.bias"] = torch.ones(2)
+    del weights["aspp.aspp1.0.weight"]
+    write_weights(tmp_path / "w.pth", weights)
+    message = r"Missing: aspp.aspp1.0.weight. Unexpected: extra. .*conv.bias \(2,\) for \(1,\)"
+    with pytest.raises(MattekdError, match=message):
+        load_network(tmp_path / "w.pth")
+    write_weights(tmp_path / "w.pth", WEIGHTS)
+    with pytest.raises(MattekdError, match="none of the networks"):
+        load_network(tmp_path / "w.pth")
+
+
+def test_any_damage_to_the_newest_checkpoint_falls_back_to_the_one_before(tmp_path):
+    for step in (9, 10):
+        newest = write_checkpoint(
+            tmp_path, step, Checkpoint(WEIGHTS, WEIGHTS, WEIGHTS, {"at": step})
+        )
+    for file in newest.iterdir():
+        whole = file.read_bytes()
+        assert newest_checkpoint(tmp_path)[1].state == {"at": 10}
+        flipped = whole.replace(b": 10", b": 11") if file.suffix == ".json" else whole[:-1] + b"!"
+        for spoilt in (b"", whole[:-3], flipped):
+            file.write_bytes(spoilt)
+            assert newest_checkpoint(tmp_path)[1].state == {"at": 9}
+        file.unlink()
+        assert newest_checkpoint(tmp_path)[1].state == {"at": 9}
+        with pytest.raises(MattekdError, match=f"is damaged: {file.name}"):
+            newest_checkpoint(newest)
+        file.write_bytes(whole)
+
+
+def test_a_newer_format_is_not_mistaken_for_damage(tmp_path):
+    for step in (1, 2):
+        newest = write_checkpoint(tmp_path, step, Checkpoint(WEIGHTS, {}, {}, {}))
+    (newest / "checkpoint.json").write_text(json.dumps({"version": 2}))
+    with pytest.raises(MattekdError, match="Upgrade mattekd"):
+        newest_checkpoint(tmp_path)
+
+
+def test_a_download_is_checked_and_cached(mirror):
+    folder, asked, _ = mirror
+    download = partial(Download, "https://example.invalid/w.pth")
+    with pytest.raises(MattekdError, match="404"):
+        download().fetch()
+    (folder / "w.pth").write_text("<html>Please log in</html>")
+    with pytest.raises(MattekdError, match="not a weights file"):
+        download().fetch()
+    write_weights(folder / "w.pth", WEIGHTS)
+    with pytest.raises(MattekdError, match="checksum"):
+        download("0000").fetch()
+    assert not download().path.exists()
+    checksum = hashlib.sha256((folder / "w.pth").read_bytes()).hexdigest()[:8]
+    for _ in range(2):
+        assert not changed(read_weights(download(checksum).fetch()), WEIGHTS)
+    assert len(asked) == 4
+
+
+def test_distill_alone_downloads_the_teacher_once_a_node(mirror, flags, teacher):
+    folder, asked, environment = mirror
+    (folder / "rvm_mobilenetv3.pth").symlink_to(teacher)
+    settings = flags(distill=True, max_steps=1, checkpoint=teacher, backbone_weights=None)
+    assert "GPL-3.0" in train(settings, ranks=2, environment=environment).succeed()
+    assert asked == ["/rvm_mobilenetv3.pth"]  # And no backbone, with --checkpoint.
+
+
+def test_fetch_fills_the_cache(mirror, teacher, tmp_path):
+    folder, _, environment = mirror
+    (folder / "rvm_mobilenetv3.pth").symlink_to(teacher)
+    Ranks(cli.main, ["fetch", "teacher"], environment=environment).succeed()
+    assert (
+        load_network(tmp_path / "cache/hub/checkpoints/rvm_mobilenetv3.pth").variant
+        == "mobilenetv3"
+    )
+
+
+def test_a_float_backbone_starts_from_the_cached_imagenet_weights(mirror, make_job):
+    for variant, published in (("mobilenetv3", "mobilenet_v3_large"), ("resnet50", "resnet50")):
+        assert (
+            IMAGENET[variant].url
+            == torchvision.models.get_model_weights(published).IMAGENET1K_V1.url
+        )
+    with pytest.raises(MattekdError, match=r"Cannot download .* --backbone-weights none"):
+        make_job(backbone_weights=None)
+    classifier = torchvision.models.mobilenet_v3_large().state_dict()
+    write_weights(IMAGENET["mobilenetv3"].path, classifier)
+    weights, _ = split_weights(make_job(backbone_weights=None).learner.engine.weights())
+    assert torch.equal(weights["backbone.features.16.0.weight"], classifier["features.16.0.weight"])

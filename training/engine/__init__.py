@@ -1,6 +1,0 @@
-"""The one package that imports DeepSpeed. It holds the workarounds of docs/deepspeed.md."""
-
-from mattekd.training.engine.runtime import DEEPSPEED_VERSION, check_config, frozen_engine
-from mattekd.training.engine.student import Engine, ParameterGroup
-
-__all__ = ["DEEPSPEED_VERSION", "Engine", "ParameterGroup", "check_config", "frozen_engine"]
