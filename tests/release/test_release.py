@@ -12,13 +12,11 @@ from safetensors.torch import load_file
 
 from mattekd import MattekdError
 from mattekd.cli import main
+from mattekd.config.flags import parse_flags  # Private: no command only shows the settings.
 from mattekd.inference import export_bits, export_onnx, matte_video
 from mattekd.model import load_network
-
-# The one private name: no command shows the settings without training.
-from mattekd.training.flags import parse_flags
-from tests.processes import Ranks, metrics
 from tests.release import interface, program
+from tests.support.processes import Ranks, metrics
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 
