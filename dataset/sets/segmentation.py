@@ -12,9 +12,11 @@ from mattekd.dataset.sampling import Crop, Rng, Sample, frame_offsets
 from mattekd.dataset.sources import index
 from mattekd.dataset.sources.annotations import VideoInstances
 from mattekd.dataset.sources.index import Clips
+from mattekd.dataset.sources.mattes import stored_samples
 from mattekd.errors import MattekdError
 from mattekd.media.frames import open_frames
 from mattekd.media.images import Size, read_image
+from mattekd.media.mattes import MatteReader
 
 IGNORED = 128
 """In a mask, a pixel that counts as neither foreground nor background."""
@@ -40,14 +42,17 @@ class MaskFolder:
             raise MattekdError(f"{folder} needs a folder img/ and a folder seg/ or masks/.")
         self.images, self._masks = index.paired(images, masks, stills=True)
         self._labels, self._ignored = list(labels), ignored
+        self._reader = None
+        if not labels and ignored is None:
+            # Low values are objects by number, unless a JPEG's noise made them.
+            suffixes = (self._masks.file(n).suffix.lower() for n in range(len(self._masks)))
+            lossy = any(suffix in (".jpg", ".jpeg") for suffix in suffixes)
+            self._reader = MatteReader(stored_samples(self._masks), numbered=not lossy)
 
     def mask(self, index: int, size: Size) -> np.ndarray:
         path = self._masks.file(index)
-        if not self._labels and self._ignored is None:
-            values = read_image(path, "matte", size)
-            # Low values are objects by number, unless a JPEG's noise made them.
-            numbered = values.max() < 128 and path.suffix.lower() not in (".jpg", ".jpeg")
-            return (values > (0 if numbered else 127)) * np.uint8(255)
+        if self._reader is not None:
+            return (self._reader(read_image(path, "stored", size), path) > 127) * np.uint8(255)
         values = read_image(path, "labels", size)
         mask = (np.isin(values, self._labels) if self._labels else values > 0) * np.uint8(255)
         return np.where(values == self._ignored, np.uint8(IGNORED), mask)

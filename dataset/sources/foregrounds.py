@@ -7,8 +7,10 @@ import numpy as np
 
 from mattekd.dataset.sources import index
 from mattekd.dataset.sources.index import Clips
+from mattekd.dataset.sources.mattes import open_mattes, stored_samples
 from mattekd.errors import MattekdError
 from mattekd.media.frames import Source, open_frames
+from mattekd.media.mattes import MatteReader
 
 HELD_OUT_EVERY = 10
 
@@ -22,13 +24,14 @@ class Foregrounds:
     """False for whole pictures, whose colour at a soft edge is mixed with their background's."""
     clips: np.ndarray
     """The numbers of the clips that are in use."""
+    reader: MatteReader
 
     def open(self, clip: int, numbers: np.ndarray) -> list[Source]:
         """Return the colour and the alpha of these frames."""
         colour = open_frames(self.colour.frames(clip, numbers), "RGB")
         if self.alpha is None:
             return [colour, open_frames(colour.frames, "alpha", colour.size)]
-        return [colour, open_frames(self.alpha.frames(clip, numbers), "matte", colour.size)]
+        return [colour, open_mattes(self.reader, self.alpha.frames(clip, numbers), colour.size)]
 
 
 def find_foregrounds(folder: Path, stills: bool) -> Foregrounds:
@@ -44,7 +47,8 @@ def find_foregrounds(folder: Path, stills: bool) -> Foregrounds:
         colour = (index.stills_in if stills else index.clips_in)(folder)
     if not len(colour):
         raise MattekdError(f"{colour.root} holds no images or videos.")
-    return Foregrounds(colour, alpha, not (pha and not fgr), np.arange(len(colour)))
+    reader = MatteReader(stored_samples(alpha) if alpha else ())
+    return Foregrounds(colour, alpha, not (pha and not fgr), np.arange(len(colour)), reader)
 
 
 def find_splits(

@@ -21,6 +21,7 @@ from mattekd.errors import MattekdError
 from mattekd.inference.pipeline import sharing_threads
 from mattekd.inference.predictors import Predictor, to_bytes, to_floats
 from mattekd.media.images import read_image
+from mattekd.media.mattes import MatteReader
 
 METRICS = ("pha_mad", "pha_mse", "pha_grad", "pha_conn", "pha_dtssd", "fgr_mad", "fgr_mse")
 WORST_FRAMES = 6
@@ -142,9 +143,9 @@ def _read(files: Sequence[Path], layers: Sequence[str]) -> list[np.ndarray]:
     pictures: list[np.ndarray] = []
     for file, layer in zip(files, layers, strict=True):
         size = (pictures[0].shape[1], pictures[0].shape[0]) if pictures else None
-        # A prediction whose highest level is 1 is nearly empty, and is no mask of 0 and 1.
-        kind = "RGB" if layer != "pha" else "levels" if pictures else "matte"
-        pictures.append(read_image(file, kind, size))  # type: ignore[arg-type]
+        pixels = read_image(file, "stored" if layer == "pha" else "RGB", size)
+        reader = MatteReader([pixels], ones=not pictures)
+        pictures.append(reader(pixels, file) if layer == "pha" else pixels)
     return pictures
 
 

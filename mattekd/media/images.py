@@ -10,16 +10,16 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from mattekd.errors import MattekdError, first_line
+from mattekd.media.mattes import GREY_TOLERANCE, MatteReader
 
 Size = tuple[int, int]
 """Width and height, as Pillow and OpenCV order them."""
-Channels = Literal["RGB", "matte", "levels", "alpha", "labels"]
-"""Colour; a matte, however it is stored; one that is never a mask of 0 and 1; the alpha channel;
-or a mask's numbers as they are."""
+Channels = Literal["RGB", "matte", "stored", "alpha", "labels"]
+"""Colour; a matte that belongs to no set; a matte's pixels as they are, for a `MatteReader`; the
+alpha channel; or a mask's numbers as they are."""
 
 MOST_PIXELS = 120_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
-_GREY_TOLERANCE = 24
 
 
 def image_size(path: Path) -> Size:
@@ -40,15 +40,15 @@ def read_image(
             (f for f in (8, 4, 2) if f * scale <= 1 and width % f == 0 and height % f == 0), 1
         )
         image.draft("RGB" if channels == "RGB" else "L", (width // factor, height // factor))
-        lossy = image.format in ("JPEG", "MPO")
         ImageOps.exif_transpose(image, in_place=True)
         match channels:
             case "RGB":
                 pixels = _colour(image)
-            case "levels":
-                pixels = _levels(image)
+            case "stored":
+                pixels = _stored(image)
             case "matte":
-                pixels = _matte(image, lossy)
+                stored = np.atleast_3d(_stored(image))
+                pixels = MatteReader([stored])(stored, path)
             case "alpha":
                 pixels = _alpha(image)
             case "labels":
@@ -79,25 +79,17 @@ def _alpha(image: Image.Image) -> np.ndarray:
     return np.asarray(image.convert("RGBA").getchannel("A"))
 
 
-def _levels(image: Image.Image) -> np.ndarray:
+def _stored(image: Image.Image) -> np.ndarray:
+    """Return grey levels of any depth, RGB or RGBA."""
     if _is_deep(image):
-        return _to_8_bits(image, mask_too=True)
-    if image.has_transparency_data and (alpha := _alpha(image)).min() < 255:
-        return alpha
-    if image.mode not in ("L", "1", "LA"):
-        colours = _colour(image)
-        if np.ptp(colours, axis=2).max() > _GREY_TOLERANCE:
-            if image.mode != "P":
-                raise ValueError("a matte must be grey, and this is in colour")
+        return np.asarray(image)
+    if image.has_transparency_data:
+        return np.asarray(image.convert("RGBA"))
+    if image.mode == "P":
+        colours = np.asarray(image.convert("RGB"))
+        if 2 * (np.ptp(colours, axis=2) > GREY_TOLERANCE).sum() > colours.any(axis=2).sum():
             return (np.asarray(image) > 0) * np.uint8(255)  # Objects by number, as in DAVIS.
-    return np.asarray(image if image.mode == "L" else image.convert("L"))
-
-
-def _matte(image: Image.Image, lossy: bool) -> np.ndarray:
-    values = _levels(image)
-    # In a JPEG, a few ones are the noise of an empty frame; many are a mask.
-    ones = values.max() <= (2 if lossy else 1) and (not lossy or (values == 1).mean() > 0.02)
-    return (values > 0) * np.uint8(255) if ones else values
+    return np.asarray(image.convert("L" if image.mode in ("L", "1", "P") else "RGB"))
 
 
 def _labels(image: Image.Image) -> np.ndarray:
@@ -113,14 +105,13 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def _to_8_bits(image: Image.Image, mask_too: bool = False) -> np.ndarray:
+def _to_8_bits(image: Image.Image) -> np.ndarray:
     """Scale values of 16 or 32 bits, which Pillow would clip."""
     values = np.nan_to_num(np.asarray(image))
     top = values.max()
-    if image.mode == "F":
-        white = 1 if top < 2 else 255
-    else:
-        white = top if top == 255 or (top == 1 and mask_too) else 65535
+    white = 255 if top == 255 or image.mode == "F" else 65535
+    if image.mode == "F" and top < 2:
+        white = 1
     return (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
 
 

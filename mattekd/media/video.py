@@ -109,9 +109,10 @@ class Video:
             threads=1,
         )
         pixels = _merged_planes(converted) if planar else converted.to_ndarray()
-        if channels != "RGB":
-            in_alpha = channels == "alpha" or (has_alpha and pixels[..., 3].min() < 255)
-            pixels = pixels[..., 3:] if in_alpha else pixels[..., 1:2]
+        if channels == "alpha":
+            pixels = pixels[..., 3:]
+        elif channels != "RGB" and not has_alpha:
+            pixels = pixels[..., 1:2]
         return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
 
     def _decode_from(self, time: Fraction) -> Iterator[Any]:
