@@ -14,7 +14,7 @@ from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Loader
 from mattekd.dataset.sampling import Crop, Draw, Request
 from mattekd.dataset.sources import synthetic
-from mattekd.training.data import open_sets
+from mattekd.training.passes import open_sets
 
 # Clips, and frames in each. For stills, their number.
 CLIPS = {

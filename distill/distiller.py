@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mattekd.config.terms import TermSpec
-from mattekd.distill.pairs import Pair, Surveyed, find_pairs
+from mattekd.distill.pairs import Pair, TappedNetwork, find_pairs
 from mattekd.distill.taps import Features
 from mattekd.distill.terms import builtin  # noqa: F401  (It registers the terms.)
 from mattekd.distill.terms.base import Term, build_term
@@ -61,7 +61,10 @@ class Distiller(nn.Module):
         super().__init__()
         self.adapters = nn.ModuleDict()
         self.links: list[Link] = []
-        ours, theirs = Surveyed(student), {name: Surveyed(t) for name, t in teachers.items()}
+        ours, theirs = (
+            TappedNetwork(student),
+            {name: TappedNetwork(t) for name, t in teachers.items()},
+        )
         for spec in specs:
             teacher = spec.teacher or next(iter(teachers))
             with blaming(f"Distillation term '{spec.name}': "):
@@ -104,7 +107,7 @@ class Distiller(nn.Module):
         return losses
 
     def describe(self) -> str:
-        lines = []
+        lines = [f"{len(self.links)} distillation pairs (student ← teacher):"]
         for spec in {link.spec.name: link.spec for link in self.links}.values():
             links = [link for link in self.links if link.spec is spec]
             lines.append(f"{spec.name}: {spec.kind} × {spec.weight:g}, from {links[0].teacher}")
@@ -113,14 +116,14 @@ class Distiller(nn.Module):
                 note = "" if isinstance(adapter, nn.Identity) else "adapter; "
                 passes = ", ".join(sorted(link.passes))
                 lines.append(f"  {link.pair.student} ← {link.pair.teacher} ({note}{passes})")
-        return "\n".join(f"  {line}" for line in lines)
+        return "\n  ".join(lines)
 
     def _link(
         self,
         spec: TermSpec,
-        student: Surveyed,
+        student: TappedNetwork,
         teacher_name: str,
-        teacher: Surveyed,
+        teacher: TappedNetwork,
         passes: Mapping[str, PassShape],
     ) -> Iterator[Link]:
         term = build_term(spec)

@@ -22,7 +22,7 @@ _COMMON_BLOCKS = (
 )
 
 
-class Surveyed:
+class TappedNetwork:
     """A network with its taps."""
 
     def __init__(self, network: nn.Module) -> None:
@@ -51,7 +51,7 @@ class Pair(NamedTuple):
 
 
 def find_pairs(
-    entries: Sequence[str | tuple[str, str]], student: Surveyed, teacher: Surveyed
+    entries: Sequence[str | tuple[str, str]], student: TappedNetwork, teacher: TappedNetwork
 ) -> list[Pair]:
     """Resolve a term's `taps`."""
     twins = len({type(side.network.backbone) for side in (student, teacher)}) == 1
@@ -83,7 +83,7 @@ def _is_output(tap: str) -> bool:
 
 
 def _resolve(
-    entry: str | tuple[str, str], student: Surveyed, teacher: Surveyed, twins: bool
+    entry: str | tuple[str, str], student: TappedNetwork, teacher: TappedNetwork, twins: bool
 ) -> list[tuple[str, str]]:
     if isinstance(entry, tuple):
         return [entry]

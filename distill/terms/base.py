@@ -1,12 +1,9 @@
 """What a distillation term is, and how a recipe finds one. `builtin.py` has ours."""
 
-import importlib.util
-import sys
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, fields
-from pathlib import Path
 from typing import ClassVar, TypeVar
 
 from torch import Tensor, nn
@@ -15,8 +12,7 @@ from mattekd.config.terms import COMMON_KEYS, TermSpec
 from mattekd.config.values import KINDS, convert
 from mattekd.errors import MattekdError, suggestion
 from mattekd.model.blocks.layers import FloatConv2d
-
-__all__ = ["Term", "register_term"]
+from mattekd.registry import Registry
 
 
 @dataclass
@@ -52,36 +48,21 @@ class Term(ABC):
 
 
 T = TypeVar("T", bound=Term)
-_KINDS: dict[str, type[Term]] = {}
+TERMS = Registry[type[Term]]("kind")
 
 
 def register_term(kind: str) -> Callable[[type[T]], type[T]]:
     """Make a subclass of Term a dataclass, and let recipes name it as `kind`."""
 
     def register(term: type[T]) -> type[T]:
-        _KINDS[kind] = dataclass(term)
+        TERMS[kind] = dataclass(term)
         return term
 
     return register
 
 
-def load_plugin(file: str) -> None:
-    """Run a user's file, for the terms that it registers."""
-    path = Path(file).expanduser()
-    spec = importlib.util.spec_from_file_location(f"mattekd_plugin_{path.stem}", path)
-    if spec is None or spec.loader is None or not path.is_file():
-        raise MattekdError(f"--plugin: {path} is not a .py file.")
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-
-
 def build_term(spec: TermSpec) -> Term:
-    if spec.kind not in _KINDS:
-        raise MattekdError(
-            f"kind '{spec.kind}' is none of {', '.join(_KINDS)}.{suggestion(spec.kind, _KINDS)} "
-            "A kind of your own needs --plugin."
-        )
-    term = _KINDS[spec.kind]
+    term = TERMS[spec.kind]
     hints = typing.get_type_hints(term)
     known = {option.name: option for option in fields(term) if hints[option.name] in KINDS}
     for key in spec.options:

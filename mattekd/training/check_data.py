@@ -20,7 +20,8 @@ from mattekd.dataset.sets.matting import MattingSet
 from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.errors import MattekdError, listing
 from mattekd.storage import atomic
-from mattekd.training.data import open_sets, paths_of
+from mattekd.training.data import paths_of
+from mattekd.training.passes import open_sets
 
 log = logging.getLogger(__name__)
 

@@ -32,7 +32,7 @@ def _train(
     started: float,
 ) -> None:
     # Imported late, so that --help and a wrong flag are answered before torch has loaded.
-    from mattekd.distill.terms.base import load_plugin
+    from mattekd.registry import load_plugin
     from mattekd.training.distributed.cluster import Cluster
     from mattekd.training.distributed.failures import explain
     from mattekd.training.distributed.stopping import Stopper

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -48,42 +47,6 @@ _GLANCES = (12, 500)
 Sets = dict[str, SampleSet]
 
 
-def open_sets(settings: Settings, has_labeller: bool = True) -> Sets:
-    """Return the sets of the run's passes by their names, and `valid` if there is one.
-
-    `has_labeller` says whether a teacher can matte the unlabelled footage.
-    """
-    finder = _Finder(settings)
-    if settings.trains_codebook:
-        if settings.unlabeled is not None:
-            return {"codebook": finder.unlabeled(labelled=False)}
-        return {
-            "codebook": _Finder(replace(settings, seq_length_lr=1, train_hr=False)).matting()["lr"]
-        }
-    if settings.trains_fusion:
-        return {"fusion": _Finder(replace(settings, train_hr=False)).matting()["lr"]}
-    # Unlabelled footage is enough, unless the user has pointed at labelled data too.
-    folder = finder.paths[f"{settings.dataset}_dir"]
-    sets: Sets = {}
-    if (
-        settings.wants("matting")
-        and settings.unlabeled
-        and not (settings.passes or folder.exists())
-    ):
-        log.warning("There is no %s, so no matting pass has true labels.", folder)
-    elif settings.wants("matting"):
-        sets |= finder.matting()
-    if settings.wants("unlabeled"):
-        sets["unlabeled"] = finder.unlabeled(has_labeller)
-    if not settings.disable_validation and ("lr" in sets or ("unlabeled" in sets and has_labeller)):
-        sets |= finder.validation(refined="hr" in sets)
-    if settings.wants("segmentation"):
-        sets |= finder.segmentation(validated=not sets)
-    if not sets:
-        raise MattekdError(f"There is no data for --passes {settings.passes} in {settings.prefix}.")
-    return sets
-
-
 def glance_at_labels(sets: Mapping[str, SampleSet]) -> None:
     """Refuse a set whose labels, at a glance, are all empty or inverted."""
     for name, samples in sets.items():
@@ -115,13 +78,18 @@ def paths_of(settings: Settings) -> dict[str, Path]:
     return usual | given
 
 
-class _Finder:
+class SetFinder:
     """Lists each folder once."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, with_mistakes: bool = False) -> None:
+        self._with_mistakes = with_mistakes
         self._settings, self.paths = settings, paths_of(settings)
         self._splits = cache(self._find_splits)
         self._background_kinds = cache(self._find_background_kinds)
+
+    @property
+    def settings(self) -> Settings:
+        return self._settings
 
     def matting(self) -> Sets:
         settings, low = self._settings, self._folder(hr=False)
@@ -228,7 +196,7 @@ class _Finder:
         frames = settings.seq_length_hr if hr else settings.seq_length_lr
         scenes = (scenes or self._backgrounds) if people.clean else []
         shape = {"size": size, "frames": frames}
-        mistakes = settings.trains_fusion
+        mistakes = self._with_mistakes
         return MattingSet(people, scenes, training=training, with_mistakes=mistakes, **shape)
 
     def _find_background_kinds(self, split: str) -> tuple[Clips, Clips]:

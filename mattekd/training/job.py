@@ -6,21 +6,25 @@ import secrets
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 
+import torch
+
 from mattekd.config.ds_config import EngineConfig, student_config, teacher_config
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Loader
+from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.errors import MattekdError
 from mattekd.memory import keep_compiled_kernels, reuse_freed_memory
 from mattekd.training.checkpoints.resume import Resumed, report_changes
 from mattekd.training.checkpoints.state import RunState
-from mattekd.training.data import glance_at_labels, open_sets
+from mattekd.training.data import Sets, glance_at_labels
 from mattekd.training.distributed.cluster import Cluster
-from mattekd.training.engine import check_config
+from mattekd.training.engine import OPTIMIZERS, check_config
 from mattekd.training.learner import Learner
-from mattekd.training.networks import build_student, download_start
-from mattekd.training.passes import iteration_of
+from mattekd.training.networks import download_start
+from mattekd.training.passes import iteration_of, open_sets
 from mattekd.training.plan import Plan
-from mattekd.training.teachers import Teachers, teacher_sources
+from mattekd.training.tasks import task_of
+from mattekd.training.teachers import Teachers, labeller_of, teacher_sources
 
 log = logging.getLogger(__name__)
 
@@ -44,17 +48,15 @@ def build_job(
 ) -> Job:
     """Check the cheap things first, and fail on all ranks if anything fails on one."""
     keep_compiled_kernels()
+    task_type, optimizer = task_of(settings), OPTIMIZERS["adam"]
+    saved = resumed.checkpoint if resumed else None
     with cluster.together("reading the DeepSpeed JSON"):
         config = student_config(settings, cluster.world_size, cluster.on_gpu)
         for_teacher = teacher_config(settings, config, cluster.on_gpu)
-        check_config(config, settings.deepspeed_config)
+        check_config(config, settings.deepspeed_config, optimizer)
         check_config(for_teacher, settings.teacher_deepspeed_config)
         sources = teacher_sources(settings)
-        if settings.trains_fusion and settings.checkpoint is None and resumed is None:
-            raise MattekdError(
-                "--passes fusion learns from the mistakes of a trained, frozen network. "
-                "Give it as --checkpoint."
-            )
+        task_type.check(settings, sources, resuming=resumed is not None)
     seed = settings.seed
     if seed is None:
         seed = (
@@ -66,39 +68,35 @@ def build_job(
         batch_size_per_gpu=config.batch_size,
         gradient_accumulation_steps=config.accumulation,
     )
-    has_labeller = not all(source.is_foundation for source in sources.values())
+    labeller = labeller_of(sources)
+    has_labeller = labeller is not None
     with cluster.together("listing the data"):
-        sets = open_sets(settings, has_labeller)
+        sets = open_sets(settings, has_labeller, task_type.families)
         if cluster.leads_node:
             glance_at_labels(sets)
     _require_same_data(cluster.gather({name: len(samples) for name, samples in sets.items()}))
-    slots = iteration_of(settings, config.batch_size, sets, has_labeller)
+    slots = iteration_of(settings, config.batch_size, sets, has_labeller, task_type.families)
     passes = [each for slot in slots for each in slot]
     with cluster.together("downloading weights"):
         if cluster.leads_node:
-            if resumed is None:
+            if resumed is None and task_type.has_network:
                 download_start(settings)
             for source in sources.values():
                 source.fetch()
     with cluster.together("loading weights"):
         teachers = {name: source.load() for name, source in sources.items()}
-        student = build_student(settings, seed, teachers, passes, resumed and resumed.checkpoint)
-    for module in (student, *teachers.values()):
+        torch.manual_seed(seed % 2**63)
+        task = task_type(settings, passes, teachers, saved)
+    for module in (task, *teachers.values()):
         # DeepSpeed shares neither buffers nor fp32 values, and the nodes' files may differ.
         module.load_state_dict(cluster.broadcast(module.state_dict()))
-    _warn_of_surprises(settings, config, cluster)
+    _warn_of_surprises(settings, config, cluster, sets)
 
     cluster.watchdog.note("starting DeepSpeed")
     if not cluster.on_gpu:
         reuse_freed_memory()
-    learner = Learner(
-        settings,
-        cluster,
-        passes,
-        (student, config),
-        Teachers(teachers, for_teacher),
-        resumed.checkpoint.optimizer if resumed else {},
-    )
+    running = Teachers(teachers, for_teacher, labeller)
+    learner = Learner(task, running, cluster, config, optimizer, saved.optimizer if saved else {})
     cleanup.callback(learner.close)
     workers = min(settings.num_workers, cluster.cores)
     loader = Loader(sets, workers, cluster.on_gpu, settings.max_unreadable_share)
@@ -142,10 +140,12 @@ def _starting_state(plan: Plan, config: EngineConfig, resumed: Resumed | None) -
     return replace(resumed.state, horizon=horizon, settings=fresh.settings, layout=fresh.layout)
 
 
-def _warn_of_surprises(settings: Settings, config: EngineConfig, cluster: Cluster) -> None:
+def _warn_of_surprises(
+    settings: Settings, config: EngineConfig, cluster: Cluster, sets: Sets
+) -> None:
     if config.precision != "fp32" and not cluster.on_gpu:
         log.warning("%s runs slowly on a CPU: good for trying a config only.", config.precision)
-    if settings.unlabeled and not (settings.wants("unlabeled") or settings.trains_codebook):
+    if settings.unlabeled and not any(isinstance(each, UnlabeledSet) for each in sets.values()):
         log.warning("--unlabeled is not used: --passes leaves it out.")
     if settings.train_hr and settings.learning_rate_refiner == 0:
         log.warning("--learning-rate-refiner is 0, so --train-hr will not train the refiner.")

@@ -1,29 +1,27 @@
 """One optimizer step of one pass: batches → teachers and student → losses → engine."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from mattekd.config.ds_config import EngineConfig
-from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
 from mattekd.errors import MattekdError
 from mattekd.model import Prediction
-from mattekd.model.parts import Call, Mode
-from mattekd.training.batchnorm import BatchNormPolicy, Statistics, convert_batchnorm
+from mattekd.model.parts import Call
+from mattekd.model.transforms.batchnorm import BatchNormPolicy, RunningStatistics
 from mattekd.training.distributed.cluster import Cluster
-from mattekd.training.engine import Engine
-from mattekd.training.objectives import Moment, Objective, Tagged
+from mattekd.training.engine import Engine, OptimizerSpec, ParameterGroup
 from mattekd.training.passes import Pass
-from mattekd.training.recompute import recompute_blocks
-from mattekd.training.student import Student
+from mattekd.training.tasks.base import StepInfo, Tagged, Task
 from mattekd.training.teachers import Teachers
+from mattekd.training.transforms import TRANSFORMS
 
 
 @dataclass
-class Outcome:
+class StepResult:
     """What a step came to on this rank. Tensors stay on the device until they are logged."""
 
     skipped: bool = False
@@ -34,75 +32,77 @@ class Outcome:
 
 
 class Learner:
-    """The student's engine and the teachers'."""
+    """The task's engine and the teachers'."""
 
     def __init__(
         self,
-        settings: Settings,
-        cluster: Cluster,
-        passes: Sequence[Pass],
-        student: tuple[Student, EngineConfig],
+        task: Task,
         teachers: Teachers,
+        cluster: Cluster,
+        config: EngineConfig,
+        optimizer: OptimizerSpec,
         optimizer_state: Mapping[str, Tensor],
     ) -> None:
-        self.student, config = student
-        self.teachers, self._accumulation = teachers, config.accumulation
+        self.task, self.teachers, self._accumulation = task, teachers, config.accumulation
+        settings = task.settings
+        frozen = settings.freeze_bn or not task.trains_network
         group = cluster.batchnorm_group(settings.sync_bn)
-        policy = BatchNormPolicy(
-            group, settings.freeze_bn or settings.trains_fusion, settings.bn_momentum
-        )
-        convert_batchnorm(self.student, policy)
-        if settings.activation_checkpointing:
-            recompute_blocks(self.student.network, policy)
-        groups = self.student.groups(settings, passes, cluster.world_size)
-        self._trained_in = {
-            each.name: [group.name for group, used_in in groups if each.name in used_in]
-            for each in passes
-        }
-        for each in passes:
-            if each.call.mode is Mode.BACKBONE and not self.student.links_in(each.name):
-                raise MattekdError(
-                    "With only a foundation teacher, --unlabeled needs --distill and a term on the "
-                    "backbone. For mattes as labels, add --teacher-checkpoint."
-                )
-        if not groups:
-            raise MattekdError("The rate of every part that the passes use is 0.")
-        self.engine = Engine(self.student, [group for group, _ in groups], config, optimizer_state)
-        self.statistics = Statistics(self.student)
-        self._objective = Objective(settings, self.student, self.engine, teachers)
+        policy = BatchNormPolicy(group, frozen, settings.bn_momentum)
+        for transform in TRANSFORMS.values():
+            transform(task, policy)
+        groups = _parameter_groups(task, cluster.world_size)
+        self.engine = Engine(task, groups, config, optimizer, optimizer_state)
+        self.statistics = RunningStatistics(task)
 
     def step(
-        self, current: Pass, batches: Iterable[Batch], moment: Moment | None = None
-    ) -> Outcome:
+        self, current: Pass, batches: Iterable[Batch], info: StepInfo | None = None
+    ) -> StepResult:
         """Train on the batches of one accumulation."""
-        outcome, trained = Outcome(), self._trained_in[current.name]
-        self.student.train()
+        result = StepResult()
+        trained = [name for name, g in self.engine.groups.items() if current.name in g.passes]
+        self.task.train()
         self.statistics.remember()
         for batch in batches:
-            loss, scalars, outcome.images = self._objective(current, batch, moment or Moment())
-            self._add(outcome, scalars)
-            outcome.frames += current.batch_size * current.frames
+            labelled = current.label(batch, self.teachers.label)
+            loss, scalars, result.images = self.task.losses(
+                self.engine, self.teachers, current, labelled, info or StepInfo()
+            )
+            self._add(result, scalars)
+            result.frames += current.batch_size * current.frames
             if not trained:  # All that the pass uses is frozen, so it only feeds BatchNorm.
-                outcome.skipped |= not self.statistics.finite_everywhere()
-            elif (step := self.engine.learn(loss, trained)) is not None:
-                outcome.skipped = not step.applied
-                outcome.scalars[f"grad_norm/{current.name}"] = torch.as_tensor(step.gradient_norm)
-        if outcome.skipped:
+                result.skipped |= not self.statistics.finite_everywhere()
+            elif (update := self.engine.learn(loss, trained)) is not None:
+                result.skipped = not update.applied
+                result.scalars[f"grad_norm/{current.name}"] = torch.as_tensor(update.gradient_norm)
+        if result.skipped:
             self.statistics.roll_back()
-        return outcome
+        return result
 
     @torch.no_grad()
     def predict(self, src: Tensor, call: Call) -> Prediction:
         """Run the student alone, in eval mode."""
-        self.student.eval()
-        return self.engine("answer", src, call).prediction
+        self.task.eval()
+        return self.engine(src, call).prediction
 
     def close(self) -> None:
         self.engine.close()
         self.teachers.close()
 
-    def _add(self, outcome: Outcome, scalars: Mapping[str, Tensor]) -> None:
+    def _add(self, result: StepResult, scalars: Mapping[str, Tensor]) -> None:
         values = torch.stack([value.detach() for value in scalars.values()]) / self._accumulation
-        if outcome.scalars:
-            values += torch.stack([outcome.scalars[tag] for tag in scalars])
-        outcome.scalars = dict(zip(scalars, values, strict=True))
+        if result.scalars:
+            values += torch.stack([result.scalars[tag] for tag in scalars])
+        result.scalars = dict(zip(scalars, values, strict=True))
+
+
+def _parameter_groups(task: Task, ranks: int) -> list[ParameterGroup]:
+    """Return the groups that have a rate and a use."""
+    names = {parameter: name for name, parameter in task.named_parameters()}
+    groups: dict[str, ParameterGroup] = {}
+    for parameter, name, rate, passes in task.trainables(ranks):
+        if rate > 0 and passes and parameter.requires_grad:
+            group = groups.setdefault(name, ParameterGroup(name, rate, passes, {}))
+            group.parameters[names[parameter]] = parameter
+    if not groups:
+        raise MattekdError("The rate of every part that the passes use is 0.")
+    return list(groups.values())

@@ -1,26 +1,18 @@
 """Building the student from a run's settings."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from mattekd.config.settings import Settings
-from mattekd.distill.codebook import Codebook
-from mattekd.distill.distiller import Distiller, PassShape
-from mattekd.distill.pairs import Surveyed
 from mattekd.errors import MattekdError, blaming
 from mattekd.model import MattingNetwork
-from mattekd.model.keyframes.fusion import FusionNetwork
 from mattekd.model.pretrained import IMAGENET, OFFLINE_ADVICE, RVM_MOBILENETV3, load_backbone
 from mattekd.model.weights import for_twin, variant_of
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import load_strictly, read_adapters, read_weights
-from mattekd.training.passes import Pass
-from mattekd.training.student import Student, split_weights
-from mattekd.training.teachers import terms_of
 
 log = logging.getLogger(__name__)
 
@@ -38,54 +30,57 @@ def download_start(settings: Settings) -> None:
             IMAGENET[settings.model_variant].fetch()
 
 
-def build_student(
-    settings: Settings,
-    seed: int,
-    teachers: Mapping[str, nn.Module],
-    passes: Sequence[Pass],
-    resumed: Checkpoint | None,
-) -> Student:
+def start_network(settings: Settings, resumed: Checkpoint | None) -> MattingNetwork:
     """Return the student with the weights that training starts from."""
-    torch.manual_seed(seed % 2**63)
-    student = Student(network := MattingNetwork(settings.model_variant))
-    if settings.trains_codebook:
-        (teacher,) = teachers.values()
-        with blaming("--codebook-tap: "):
-            channels = Surveyed(teacher).tap(settings.codebook_tap, "teacher").shape[0]
-        student.codebook = Codebook(settings.codebook_size, channels)
-    elif settings.trains_fusion:
-        student.fusion = FusionNetwork()
-    elif settings.distill:
-        shapes = {each.name: PassShape(each.call.mode, each.frames) for each in passes}
-        student.distiller = Distiller(terms_of(settings), network, teachers, shapes)
-    if settings.auxiliary_weights:
-        student.add_auxiliary_heads(settings.numbers("auxiliary_weights", float))
+    network = MattingNetwork(settings.model_variant)
     if resumed is not None:
         _load(network, resumed.weights, "--resume: the checkpoint")
-        _load_adapters(student, resumed.adapters)
-    elif settings.checkpoint is not None:
-        published = settings.checkpoint == _PUBLISHED
-        path = RVM_MOBILENETV3.path if published else Path(settings.checkpoint).expanduser()
+    elif (path := _checkpoint(settings)) is not None:
         with blaming("--checkpoint: "):
             _load(network, for_twin(read_weights(path), network), str(path))
-            _load_adapters(student, read_adapters(path))
     elif (source := _backbone_weights(settings)) != "none":
         with blaming("--backbone-weights: "):
             file = None if source == "imagenet" else Path(source).expanduser()
             load_backbone(network.backbone, network.variant, file)
-    elif settings.backbone_weights is None and not (
-        student.codebook or settings.foundation_teacher
-    ):
+    elif settings.backbone_weights is None and not settings.foundation_teacher:
         log.warning(
             "The binary backbone starts from random weights, since no hub has ImageNet ones. "
             "Pre-train it with recipes/pretrain.yaml, or give BiMatting's as --backbone-weights."
         )
-    return student
+    return network
+
+
+def load_extras(task: nn.Module, settings: Settings, resumed: Checkpoint | None) -> int:
+    """Load what was trained beside the network. Return how many tensors were not saved with it."""
+    if resumed is not None:
+        saved = resumed.adapters
+    elif (path := _checkpoint(settings)) is not None:
+        with blaming("--checkpoint: "):
+            saved = read_adapters(path)
+    else:
+        return 0
+    own = split_weights(task.state_dict())[1]
+    fitting = {k: v for k, v in saved.items() if k in own and own[k].shape == v.shape}
+    task.load_state_dict(fitting, strict=False)
+    return len(own) - len(fitting)
+
+
+def split_weights(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Split a task's state dict into the network's, and the rest under their full names."""
+    network = {k.removeprefix("network."): v for k, v in state.items() if k.startswith("network.")}
+    return network, {key: v for key, v in state.items() if not key.startswith("network.")}
+
+
+def _checkpoint(settings: Settings) -> Path | None:
+    if settings.checkpoint == _PUBLISHED:
+        return RVM_MOBILENETV3.path
+    return None if settings.checkpoint is None else Path(settings.checkpoint).expanduser()
 
 
 def _backbone_weights(settings: Settings) -> str:
-    default = "imagenet" if settings.model_variant in IMAGENET else "none"
-    return "none" if settings.trains_codebook else settings.backbone_weights or default
+    return settings.backbone_weights or (
+        "imagenet" if settings.model_variant in IMAGENET else "none"
+    )
 
 
 def _load(network: MattingNetwork, weights: Mapping[str, Tensor], source: str) -> None:
@@ -96,15 +91,3 @@ def _load(network: MattingNetwork, weights: Mapping[str, Tensor], source: str) -
         if weights.keys() == network.state_dict().keys():
             raise MattekdError(f"{complaint}.")
     load_strictly(network, weights, complaint)
-
-
-def _load_adapters(student: Student, saved: Mapping[str, Tensor]) -> None:
-    own = split_weights(student.state_dict())[1]
-    fitting = {k: v for k, v in saved.items() if k in own and own[k].shape == v.shape}
-    student.load_state_dict(fitting, strict=False)
-    if len(fitting) < len(own) and not (student.fusion or student.codebook):
-        log.warning(
-            "%d of %d adapters start afresh: they were not saved with these weights and terms.",
-            len(own) - len(fitting),
-            len(own),
-        )

@@ -4,10 +4,8 @@ import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 from mattekd.config.settings import Settings
-from mattekd.distill.codebook import read_codebook, write_codebook
 from mattekd.training.checkpoints.resume import find_resumed, in_subfolder, name_run
 from mattekd.training.checkpoints.run_folder import RunFolder
 from mattekd.training.distributed.cluster import Cluster
@@ -15,6 +13,7 @@ from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.dry_run import dry_run
 from mattekd.training.job import build_job
 from mattekd.training.reporting.logs import announce
+from mattekd.training.tasks import task_of
 from mattekd.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -31,27 +30,11 @@ def run_stages(stages: Mapping[str | None, Settings], cluster: Cluster, stopper:
             log.info("Stage %s", stage)
         if handed_on is not None:
             settings = replace(settings, checkpoint=handed_on, backbone_weights=None)
-        if settings.trains_codebook and _codebook_exists(settings, cluster):
-            log.info("%s exists, so it is not trained again.", settings.codebook)
-        elif not _run_stage(settings, cluster, stopper):
+        task = task_of(settings)
+        if not (task.is_done(settings, cluster) or _run_stage(settings, cluster, stopper)):
             return
-        if settings.trains_network and not settings.dry_run:
+        if task.trains_network and not settings.dry_run:
             handed_on = settings.checkpoint_dir
-
-
-def _codebook_exists(settings: Settings, cluster: Cluster) -> bool:
-    """Return whether any node has the file. If so, all are given it."""
-    path = Path(settings.codebook).expanduser()
-    with cluster.together("reading --codebook"):
-        own = read_codebook(path) if cluster.leads_node and path.exists() else None
-    holders = cluster.gather(own is not None)
-    if not any(holders):
-        return False
-    vectors = cluster.broadcast(own, holders.index(True))
-    with cluster.together("writing --codebook"):
-        if cluster.leads_node and own is None and vectors is not None:
-            write_codebook(path, vectors)
-    return True
 
 
 def _run_stage(settings: Settings, cluster: Cluster, stopper: Stopper) -> bool:

@@ -13,13 +13,12 @@ from mattekd.config.recipes import read_recipe, shipped
 from mattekd.config.settings import Settings
 from mattekd.config.terms import TermSpec, parse_terms
 from mattekd.distill.taps import Features
-from mattekd.distill.teachers.foundation import Foundation, fetch_foundation, is_foundation
 from mattekd.distill.teachers.frozen import Teacher
-from mattekd.errors import MattekdError, blaming
-from mattekd.model import MattingNetwork, load_network
+from mattekd.distill.teachers.kinds import TEACHER_KINDS, TeacherKind, kind_of_teacher
+from mattekd.errors import blaming
 from mattekd.model.parts import Call, Mode
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
-from mattekd.training.batchnorm import BatchNormPolicy, convert_batchnorm
+from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
 from mattekd.training.engine import frozen_engine
 
 log = logging.getLogger(__name__)
@@ -29,24 +28,26 @@ class TeacherSource(NamedTuple):
     setting: str
     location: str | None
     """None is the published RVM."""
-    is_foundation: bool = False
+    kind_name: str = "matting"
+
+    @property
+    def kind(self) -> TeacherKind:
+        return TEACHER_KINDS[self.kind_name]
 
     def fetch(self) -> Path:
         """Return where it lies on this node, after downloading it if need be."""
         if self.location is None:
             with blaming("", f" {OFFLINE_ADVICE} --teacher-checkpoint FILE."):
                 return RVM_MOBILENETV3.fetch()
-        if self.is_foundation:
-            with blaming(f"{self.setting}: ", f" {OFFLINE_ADVICE} a folder."):
-                return fetch_foundation(self.location)
-        return Path(self.location).expanduser()
+        with blaming(f"{self.setting}: ", f" {OFFLINE_ADVICE} a folder."):
+            return self.kind.fetch(self.location)
 
     def load(self) -> nn.Module:
         if self.location is None:
             log.info("The teacher is the published RVM MobileNetV3 (%s).", RVM_MOBILENETV3.licence)
         path = self.fetch()
         with blaming(f"{self.setting}: "):
-            return Foundation(path) if self.is_foundation else load_network(path)
+            return self.kind.load(path)
 
 
 def teacher_sources(settings: Settings) -> dict[str, TeacherSource]:
@@ -56,18 +57,20 @@ def teacher_sources(settings: Settings) -> dict[str, TeacherSource]:
     sources = {}
     if settings.foundation_teacher:
         sources["foundation"] = TeacherSource(
-            "--foundation-teacher", settings.foundation_teacher, True
+            "--foundation-teacher", settings.foundation_teacher, "foundation"
         )
     for name, path in (settings.extra_teachers or {}).items():
-        foundation = is_foundation(Path(path).expanduser())
-        sources[name] = TeacherSource(f"extra_teachers: {name}", path, foundation)
+        sources[name] = TeacherSource(f"extra_teachers: {name}", path, kind_of_teacher(path))
     named = any(term.teacher == "matting" for term in parse_terms(settings.distill_terms or {}))
     if settings.teacher_checkpoint or named or not sources:
         matting = TeacherSource("--teacher-checkpoint", settings.teacher_checkpoint)
         sources = {"matting": matting, **sources}
-    if settings.trains_codebook and len(sources) > 1:
-        raise MattekdError(f"A codebook has one teacher, not {' and '.join(sources)}.")
     return sources
+
+
+def labeller_of(sources: Mapping[str, TeacherSource]) -> str | None:
+    """Return the teacher whose mattes are the labels of unlabelled footage."""
+    return next((name for name, source in sources.items() if source.kind.can_label), None)
 
 
 def terms_of(settings: Settings) -> list[TermSpec]:
@@ -76,9 +79,8 @@ def terms_of(settings: Settings) -> list[TermSpec]:
         return parse_terms(settings.distill_terms)
     terms = []
     for teacher, source in teacher_sources(settings).items():
-        kind = "foundation" if source.is_foundation else "matting"
-        recipe = read_recipe(shipped(f"recipes/distill/{kind}.yaml"))
-        suffix = "" if teacher == kind else f"_{teacher}"
+        recipe = read_recipe(shipped(source.kind.default_terms))
+        suffix = "" if teacher == source.kind_name else f"_{teacher}"
         for term in parse_terms(recipe["distill_terms"]):
             terms.append(replace(term, name=term.name + suffix, teacher=teacher))
     return terms
@@ -87,14 +89,13 @@ def terms_of(settings: Settings) -> list[TermSpec]:
 class Teachers:
     """Each teacher in a DeepSpeed engine of its own."""
 
-    def __init__(self, networks: Mapping[str, nn.Module], config: EngineConfig) -> None:
-        self.engines = {}
+    def __init__(
+        self, networks: Mapping[str, nn.Module], config: EngineConfig, labeller: str | None
+    ) -> None:
+        self.engines, self.labeller = {}, labeller
         for name, network in networks.items():
             convert_batchnorm(network, BatchNormPolicy())
             self.engines[name] = frozen_engine(Teacher(network), config)
-        matting = (name for name, n in networks.items() if isinstance(n, MattingNetwork))
-        self.labeller = next(matting, None)
-        """The one whose mattes are the labels of unlabelled footage."""
 
     def read(
         self, src: Tensor, call: Call, taps: Mapping[str, Collection[str]]

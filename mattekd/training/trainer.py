@@ -5,23 +5,21 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 
 from mattekd.console import ProgressBar
 from mattekd.dataset.loader import Batch, to_device
-from mattekd.distill.codebook import write_codebook
 from mattekd.errors import MattekdError, listing
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.training.checkpoints.run_folder import RunFolder
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.job import Job
-from mattekd.training.learner import Outcome
-from mattekd.training.objectives import Moment
+from mattekd.training.learner import StepResult
+from mattekd.training.networks import split_weights
 from mattekd.training.passes import Pass
 from mattekd.training.reporting.logs import Logs
 from mattekd.training.reporting.monitor import Monitor
 from mattekd.training.schedule import rate_factor
-from mattekd.training.student import split_weights
+from mattekd.training.tasks import StepInfo
 from mattekd.training.validation import improvements, validate
 
 log = logging.getLogger(__name__)
@@ -68,8 +66,8 @@ class Trainer:
                 *(state.progress.step, self._stopper.reason),
             )
             return False
-        if settings.trains_codebook:
-            self._write_codebook()
+        learner = self._job.learner
+        learner.task.finish(learner.engine, self._job.cluster)
         log.info("Finished at step %d. Weights are in %s.", state.progress.step, self._folder.path)
         return True
 
@@ -82,21 +80,21 @@ class Trainer:
             # Passes that take turns are each logged at their first turn in an interval.
             return progress.step % interval < turns or self._plan.remaining(progress) <= turns
 
-        outcomes, logged = {}, {}
+        results, logged = {}, {}
         with self._monitor.timing("iteration"):
             for slot, current in zip(self._plan.slots, self._plan.passes(progress), strict=True):
-                moment = Moment(
+                info = StepInfo(
                     progress.iterations,
                     self._state.horizon,
                     logged=due(settings.log_train_loss_interval, len(slot)),
                     pictured=due(settings.log_train_images_interval, len(slot))
                     and job.cluster.rank == 0,
                 )
-                outcomes[current] = self._step(current, moment)
-                self._logs.images(progress.step, outcomes[current].images)
-                if moment.logged:
-                    logged[current] = outcomes[current]
-        self._monitor.count(outcomes)
+                results[current] = self._step(current, info)
+                self._logs.images(progress.step, results[current].images)
+                if info.logged:
+                    logged[current] = results[current]
+        self._monitor.count(results)
         if logged:
             scalars = self._monitor.losses(logged)
             if due(settings.log_train_loss_interval, 1):
@@ -106,19 +104,19 @@ class Trainer:
             self._logs.scalars(progress.step, scalars)
         self._bar.update()
 
-    def _step(self, current: Pass, moment: Moment) -> Outcome:
+    def _step(self, current: Pass, info: StepInfo) -> StepResult:
         learner = self._job.learner
         curable = learner.engine.loss_scale.can_fall
         batches = (self._next_batch(current) for _ in range(self._plan.accumulation))
-        outcome = learner.step(current, batches, moment)
-        if not outcome.skipped:
+        result = learner.step(current, batches, info)
+        if not result.skipped:
             self._skips_in_a_row[current.name] = 0
-            return outcome
+            return result
         self._state.skipped_steps += 1
         if not curable:
             self._skips_in_a_row[current.name] += 1
             self._report_skip(current)
-        return outcome
+        return result
 
     def _next_batch(self, current: Pass) -> Batch:
         job, progress = self._job, self._state.progress
@@ -166,14 +164,6 @@ class Trainer:
 
     def _save(self, epoch: int) -> None:
         self._folder.save(self._checkpoint(), self._state.progress.step, epoch)
-
-    def _write_codebook(self) -> None:
-        path = Path(self._settings.codebook).expanduser()
-        vectors = self._job.learner.engine.weights()["codebook.vectors"]
-        with self._job.cluster.together("writing --codebook"):
-            if self._job.cluster.leads_node:
-                write_codebook(path, vectors)
-        log.info("The codebook is in %s.", path)
 
     def _checkpoint(self) -> Checkpoint:
         job, state, engine = self._job, self._state, self._job.learner.engine

@@ -19,12 +19,12 @@ _WATCHED = {"loss": ("valid_loss", 1), "mad": ("valid_pha_mad", 1), "miou": ("va
 """For each best-<name>.pth, its score, and the sign that makes lower better."""
 
 
-class Validation(NamedTuple):
+class ValidationResult(NamedTuple):
     scores: dict[str, float]
     images: dict[str, Tensor]
 
 
-def validate(job: Job, interrupted: Callable[[], bool]) -> Validation | None:
+def validate(job: Job, interrupted: Callable[[], bool]) -> ValidationResult | None:
     """Return the means over all samples, or None if `interrupted`, which all ranks ask together."""
     cluster, samples = job.cluster, job.plan.sets["valid"]
     current = validation_pass(job.settings, job.plan.sets)
@@ -41,7 +41,7 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> Validation | None:
         if interrupted():
             return None
         cluster.watchdog.note("validating")
-        batch = to_device(loaded, cluster.device)
+        batch = current.label(to_device(loaded, cluster.device), job.learner.teachers.label)
         prediction = job.learner.predict(current.source(batch), current.call)
         if index < len(samples):
             rows.append({k: float(v) for k, v in current.measure(prediction, batch).items()})
@@ -54,7 +54,7 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> Validation | None:
     names = dict.fromkeys(name for row in rows for name in row)
     means = {name: fmean(row[name] for row in rows if name in row) for name in names}
     images = {f"valid_{name}": torch.cat([p[name] for p in pictures]) for name in pictures[0]}
-    return Validation({f"valid_{k}": v for k, v in current.scores(means).items()}, images)
+    return ValidationResult({f"valid_{k}": v for k, v in current.scores(means).items()}, images)
 
 
 def improvements(scores: Mapping[str, float], best: Mapping[str, float]) -> dict[str, float]:

@@ -18,7 +18,7 @@ def take_a_step(job, folder):
     state = engine.weights() | engine.optimizer_state() | outcome.scalars
     torch.save({k: v.cpu() for k, v in state.items()}, folder / f"{job.cluster.rank}.pth")
     job.learner.statistics.take_from_first_rank()
-    first, *others = job.cluster.gather([b.tolist() for b in job.learner.student.buffers()])
+    first, *others = job.cluster.gather([b.tolist() for b in job.learner.task.buffers()])
     assert all(other == first for other in others)
 
 
@@ -86,7 +86,7 @@ def spoil_one_rank(job):
     engine = job.learner.engine
     current, (batch,) = next(steps(job, 1))
     job.learner.step(current, [batch])
-    bias = job.learner.student.network.project_mat.conv.bias
+    bias = job.learner.task.network.project_mat.conv.bias
     for in_input, in_gradient in ((math.nan, 0), (0, math.inf)):
         if job.cluster.rank == 0:
             in_input = in_gradient = 0

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from mattekd import MattekdError
 from mattekd.distill import codebook
 from mattekd.distill.codebook import modularity, one_in_each_cell, read_codebook
-from mattekd.training.objectives import Moment
+from mattekd.training.tasks import StepInfo
 from tests.support.jobs import latest, steps
 from tests.support.processes import metrics, train, with_job, zero
 
@@ -53,8 +53,8 @@ def test_one_token_is_kept_from_each_cell(seed):
 
 def compare_ranks(job):
     for number, step in enumerate(steps(job, 3)):
-        job.learner.step(*step, Moment(number))
-    first, second = job.cluster.gather(job.learner.student.codebook.vectors.detach())
+        job.learner.step(*step, StepInfo(number))
+    first, second = job.cluster.gather(job.learner.task.codebook.vectors.detach())
     assert torch.equal(first, second)
 
 
@@ -85,7 +85,7 @@ def test_a_codebook_is_trained_once_and_then_teaches(flags, make_job, dinov2, tm
 
 def test_concept_maps_have_one_colour_a_concept(make_job, teacher):
     job = make_job(teacher_checkpoint=teacher, codebook_tap="f2", **CODEBOOK)
-    images = job.learner.step(*next(steps(job, 1)), Moment(pictured=True)).images
+    images = job.learner.step(*next(steps(job, 1)), StepInfo(pictured=True)).images
     maps = images["train_codebook_concepts"]
     assert maps.shape == images["train_codebook_true_src"].shape
     assert 1 < len(maps.movedim(2, -1).flatten(0, -2).unique(dim=0)) <= 8

@@ -9,9 +9,9 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import PARTS, Mode, part_of
+from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
 from mattekd.storage.weights import read_weights, write_weights
-from mattekd.training.batchnorm import BatchNormPolicy, convert_batchnorm
-from mattekd.training.student import split_weights
+from mattekd.training.networks import split_weights
 from tests.support.jobs import changed, iterate, relative_error, section, steps
 from tests.support.processes import zero
 
@@ -108,7 +108,7 @@ def test_a_pass_moves_just_what_it_uses(make_job, distilling, teacher, tmp_path,
     write_weights(tmp_path / "start.pth", weights)
     settings = {"model_variant": variant, "checkpoint": tmp_path / "start.pth", **distilling}
     job = make_job(config=zero(stage), **settings, **EVERY_PASS)
-    engine, student = job.learner.engine, job.learner.student
+    engine, student = job.learner.engine, job.learner.task
     names = {parameter: name for name, parameter in student.named_parameters()}
     parts = {names[p]: part_of(path) for path, p in student.network.named_parameters()}
     for link in student.distiller.links:
@@ -153,7 +153,7 @@ def test_16_bits_give_the_gradients_of_fp32(make_job, teacher, distilling, stage
     )
     assert not changed(network_weights(job), read_weights(teacher))
     dtypes = []
-    watched = job.learner.student.network.project_mat.conv
+    watched = job.learner.task.network.project_mat.conv
     watched.register_forward_hook(lambda _module, _inputs, output: dtypes.append(output.dtype))
 
     step = next(steps(job, 1))
@@ -168,7 +168,7 @@ def test_16_bits_give_the_gradients_of_fp32(make_job, teacher, distilling, stage
         section(j.learner.engine.optimizer_state(), "exp_avg/network.proj") for j in (job, exact)
     )
     assert relative_error(*moments) < 0.2
-    assert all(b.dtype in (torch.float32, torch.int64) for b in job.learner.student.buffers())
+    assert all(b.dtype in (torch.float32, torch.int64) for b in job.learner.task.buffers())
 
 
 @pytest.mark.parametrize(("stage", "precision"), [(2, "fp16"), (1, "bf16"), (0, "autocast")])

@@ -16,8 +16,8 @@ from mattekd.model.keyframes.carrying import Appearance, carry, plain_change
 from mattekd.model.keyframes.fusion import FusionNetwork, load_fusion
 from mattekd.storage.weights import read_weights, write_beside
 from mattekd.train_loss import hardest_mean
-from mattekd.training.objectives import Moment
 from mattekd.training.schedule import hard_share
+from mattekd.training.tasks import StepInfo
 from tests.integration.test_export import calibrated
 from tests.support.jobs import assert_same_training, changed, latest, steps
 from tests.support.processes import train, zero
@@ -173,6 +173,6 @@ def test_the_hard_pixel_loss_and_its_schedule(make_job):
     shares = [hard_share(Settings(hard_pixel_share=0.15), done) for done in (0, 0.2, 0.35, 0.5, 1)]
     assert shares == pytest.approx([1, 1, 0.575, 0.15, 0.15])
     jobs = [make_job(hard_pixel_share=share) for share in (1, 0.1)]
-    every, hard = (job.learner.step(*next(steps(job, 1)), Moment(1, 1)).scalars for job in jobs)
+    every, hard = (job.learner.step(*next(steps(job, 1)), StepInfo(1, 1)).scalars for job in jobs)
     assert hard["train_lr_pha_l1"] > 1.2 * every["train_lr_pha_l1"]
     assert hard["train_lr_fgr_l1"] == every["train_lr_fgr_l1"]

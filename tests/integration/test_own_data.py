@@ -21,7 +21,7 @@ from mattekd.dataset.sources.annotations import Coco, _runs
 from mattekd.dataset.sources.foregrounds import find_foregrounds, find_splits
 from mattekd.media import images
 from mattekd.model import Prediction
-from mattekd.training.data import open_sets
+from mattekd.training.passes import open_sets
 from mattekd.training.validation import validate
 from tests.support.jobs import changed, iterate
 from tests.support.processes import metrics, train

@@ -8,7 +8,7 @@ import torch
 from mattekd import MattekdError
 from mattekd.config.flags import parse_flags
 from mattekd.distill.codebook import write_codebook
-from mattekd.distill.terms.base import _KINDS
+from mattekd.distill.terms.base import TERMS
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.blocks.layers import BinaryConv2d, Sign
 from mattekd.storage.weights import read_weights, write_weights
@@ -68,7 +68,7 @@ def test_a_resume_does_not_change_the_twin(flags):
 def test_each_teacher_gets_its_default_terms(make_job, distilling, teacher, dinov2):
     extras = f"{{second: '{teacher}', third: '{dinov2}'}}"
     job = make_job(foundation_teacher=dinov2, extra_teachers=extras, **distilling)
-    links = job.learner.student.distiller.links
+    links = job.learner.task.distiller.links
     assert {link.teacher for link in links} == {"matting", "foundation", "second", "third"}
     assert {"layers", "layers_second", "foundation_third"} < {link.spec.name for link in links}
     assert all(math.isfinite(v) for outcome in iterate(job, 1) for v in outcome.scalars.values())
@@ -108,7 +108,7 @@ distill_terms:
     assert output.count("Changed since") == 1
     assert_same_training(tmp_path / "whole", tmp_path / "resumed")
     tags = [tag for tag, value in metrics(tmp_path / "whole")[0].items() if value]
-    assert {tag.split("/")[1] for tag in tags if tag.startswith("distill_")} == {*_KINDS, "power"}
+    assert {tag.split("/")[1] for tag in tags if tag.startswith("distill_")} == {*TERMS, "power"}
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.launch import read_launch
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.job import build_job
-from mattekd.training.student import split_weights
+from mattekd.training.networks import split_weights
 from mattekd.training.trainer import Trainer
 from mattekd.training.validation import validate
 from tests.parity import published_shapes
@@ -162,7 +162,7 @@ def test_adapters_come_from_beside_the_plain_weights(flags, make_job, distilling
     settings = {"model_variant": "bimobilenet", **distilling}
     train(flags(max_steps=1, **settings)).succeed()
     job = make_job(checkpoint=tmp_path / "run/ckpt/epoch-0.pth", seed=5, **settings)
-    loaded = {k: v.cpu() for k, v in split_weights(job.learner.student.state_dict())[1].items()}
+    loaded = {k: v.cpu() for k, v in split_weights(job.learner.task.state_dict())[1].items()}
     assert not changed(loaded, latest(tmp_path / "run").adapters)
 
 
@@ -207,7 +207,7 @@ def train_and_probe(flags, path):
         Trainer(job, folder, Stopper(cluster, [], None), cleanup).run()
         src = torch.rand(1, 2, 3, 32, 32, device=cluster.device)
         probe = {"src": src, "fgr": job.learner.predict(src, Call.matting(1)).fgr}
-        for name, parameter in job.learner.student.network.named_parameters():
+        for name, parameter in job.learner.task.network.named_parameters():
             if parameter.requires_grad:
                 master = safe_get_full_fp32_param(parameter)
                 probe[name] = (parameter if master is None else master).detach()

@@ -7,7 +7,7 @@ from mattekd.dataset.sets.unlabeled import Footage
 from mattekd.media.frames import open_frames
 from mattekd.media.video import VideoFrame
 from mattekd.model.parts import Call
-from mattekd.training.passes import UnlabeledPass
+from mattekd.training.passes.unlabeled import PseudoLabelPass
 from tests.support.jobs import changed, iterate
 from tests.support.processes import metrics, train
 from tests.support.videos import counting_frames, write_video
@@ -54,7 +54,7 @@ def test_the_label_explains_the_pasted_picture(scenes_are_empty):
 
     img, scene = torch.rand(2, 2, 1, 3, 4, 4)
     batch = {"img": img, "scene": scene, "paste": torch.tensor([0.0, 1]).view(2, 1, 1, 1, 1)}
-    result = UnlabeledPass("unlabeled", 2, 1, Call.matting(1), scenes_are_empty).label(
+    result = PseudoLabelPass("unlabeled", 2, 1, Call.matting(1), scenes_are_empty).label(
         batch, teacher
     )
 

@@ -16,7 +16,7 @@ from mattekd.dataset.sampling import Crop, Draw, Request, seeded
 from mattekd.dataset.sources import index
 from mattekd.dataset.sources.annotations import Coco, VideoInstances
 from mattekd.media.images import image_size, read_image
-from mattekd.training.data import open_sets
+from mattekd.training.passes import open_sets
 
 CLIPS = "VideoMatte240K_JPEG_SD/train"
 

@@ -11,15 +11,14 @@ from torch import nn
 from mattekd import MattekdError, cli
 from mattekd.config.terms import parse_terms
 from mattekd.distill.distiller import Distiller, PassShape, total_loss
-from mattekd.distill.pairs import Surveyed, find_pairs, matches
+from mattekd.distill.pairs import TappedNetwork, find_pairs, matches
 from mattekd.distill.taps import read_taps
 from mattekd.distill.teachers.foundation import Foundation, fetch_foundation
 from mattekd.distill.teachers.frozen import Teacher
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.blocks.layers import BinaryConv2d
 from mattekd.model.parts import Call, Mode
-from mattekd.training.objectives import Moment
-from mattekd.training.student import Lesson, Student
+from mattekd.training.tasks import StepInfo
 from mattekd.training.validation import validate
 from tests.parity import VARIANTS
 from tests.support.jobs import iterate, steps
@@ -31,19 +30,19 @@ LAYERS = {"layers": {"kind": "standardized"}}
 
 @pytest.fixture(scope="module")
 def networks():
-    return {name: Surveyed(MattingNetwork(name)) for name in (*VARIANTS, "bimobilenet_float")}
+    return {name: TappedNetwork(MattingNetwork(name)) for name in (*VARIANTS, "bimobilenet_float")}
 
 
 def distilled(network, teacher, terms=LAYERS):
-    student = Student(network)
-    student.distiller = Distiller(parse_terms(terms), network, {"matting": teacher}, PASSES)
-    return student
+    return network, Distiller(parse_terms(terms), network, {"matting": teacher}, PASSES)
 
 
 def losses(student, teacher, src, name="lr"):
-    taps = [link.pair.teacher for link in student.links_in(name)]
-    lesson = Lesson(name, {"matting": Teacher(teacher)(src, CALLS[name], taps)}, None)
-    return student.answer(src, CALLS[name], lesson).losses
+    network, distiller = student
+    pairs = [link.pair for link in distiller.links_in(name)]
+    theirs = Teacher(teacher)(src, CALLS[name], [pair.teacher for pair in pairs])
+    _, ours = read_taps(network, src, CALLS[name], [pair.student for pair in pairs])
+    return distiller(name, ours, {"matting": theirs}, None)
 
 
 @pytest.mark.parametrize(("ours", "theirs"), list(itertools.product(VARIANTS, repeat=2)))
@@ -55,7 +54,7 @@ def test_any_two_variants_pair_up_and_fire(networks, ours, theirs):
         found = losses(student, teacher, torch.rand(1, 2, 3, 40, 34), name)
         assert torch.stack(list(found.values())).isfinite().all()
         fired |= found.keys()
-    assert fired == {link.name for link in student.distiller.links}
+    assert fired == {link.name for link in student[1].links}
     convolutions = sum(isinstance(module, nn.Conv2d) for module in network.modules())
     assert len(fired) == (convolutions if ours == theirs else 21)
 
@@ -73,7 +72,7 @@ def test_binary_convolutions_are_among_the_pairs(networks):
 
 
 def test_a_teacher_with_the_fast_filter_has_no_refiner_pairs(networks):
-    teacher = Surveyed(MattingNetwork("mobilenetv3", "fast_guided_filter"))
+    teacher = TappedNetwork(MattingNetwork("mobilenetv3", "fast_guided_filter"))
     for student in networks.values():
         pairs = find_pairs(["convolutions"], student, teacher)
         assert not [pair for pair in pairs if pair.student.startswith("refiner")]
@@ -82,7 +81,7 @@ def test_a_teacher_with_the_fast_filter_has_no_refiner_pairs(networks):
 def test_the_distillation_loss_alone_gives_the_student_a_gradient(teacher):
     network, frozen = MattingNetwork("bimobilenet"), load_network(teacher)
     student = distilled(network, frozen)
-    links = student.links_in("lr")
+    links = student[1].links_in("lr")
     total_loss(links, losses(student, frozen, torch.rand(1, 2, 3, 64, 64)), 0).backward()
     for link in links:
         assert network.get_submodule(link.pair.student).weight.grad.abs().sum() > 0, link.name
@@ -103,7 +102,7 @@ def test_the_size_of_the_loss_does_not_depend_on_shape_or_pairs(teacher, variant
     frozen = load_network(teacher)
     student = distilled(MattingNetwork(variant), frozen)
     for shape in [(1, 1, 3, 64, 64), (2, 5, 3, 64, 64), (1, 2, 3, 192, 128)]:
-        loss = total_loss(student.links_in("lr"), losses(student, frozen, torch.rand(shape)), 0)
+        loss = total_loss(student[1].links_in("lr"), losses(student, frozen, torch.rand(shape)), 0)
         assert loss == pytest.approx(2, abs=0.2)
 
 
@@ -146,16 +145,14 @@ def test_a_pair_takes_part_in_the_passes_that_suit_it(networks):
         "l2": {"taps": ["refiner", {"f1": "f2"}], "passes": ["hr", "segmentation"]},
     }
     student = distilled(networks["bimobilenet"].network, networks["mobilenetv3"].network, terms)
-    assert {link.name: set(link.passes) for link in student.distiller.links} == {
+    assert {link.name: set(link.passes) for link in student[1].links} == {
         "temporal/aspp": {"lr", "hr"},
         "alpha/pha": {"lr", "hr"},
         "segmentation/seg": {"seg_image"},
         "l2/refiner": {"hr"},
         "l2/f1": {"hr", "seg_image"},
     }
-    assert {
-        key: tuple(v.shape[:2]) for key, v in student.distiller.adapters.state_dict().items()
-    } == {
+    assert {key: tuple(v.shape[:2]) for key, v in student[1].adapters.state_dict().items()} == {
         "temporal:aspp:aspp.weight": (128, 128),
         "l2:f1:f2.weight": (24, 16),
     }
@@ -181,14 +178,12 @@ def test_a_pair_that_does_not_fire_is_an_error(networks):
     network = networks["mobilenetv3"].network
     student = distilled(network, network, {"alpha": None})
     with pytest.raises(MattekdError, match="teacher's side of alpha/pha did not run"):
-        student.answer(
-            torch.rand(1, 2, 3, 32, 32), CALLS["lr"], Lesson("lr", {"matting": {}}, None)
-        )
+        student[1]("lr", {"pha": torch.rand(1, 2, 1, 32, 32)}, {"matting": {}}, None)
 
 
 def test_nothing_is_held_between_passes_or_during_validation(make_job, distilling):
     job = make_job(disable_validation=False, **distilling)
-    made, student = [], job.learner.student
+    made, student = [], job.learner.task
     hook = student.distiller.register_forward_pre_hook(
         lambda _module, inputs: made.extend(
             weakref.ref(x) for side in (inputs[1], inputs[2]["matting"]) for x in side.values()
@@ -208,7 +203,7 @@ def test_nothing_is_held_between_passes_or_during_validation(make_job, distillin
 def test_terms_are_summed_with_their_scheduled_weights(make_job, distilling):
     terms = "{alpha: {weight: 3}, l2: {taps: [f1, f2], weight: 2, schedule: {0: 1, 1: 0}}}"
     job = make_job(distill_terms=terms, **distilling)
-    logged = job.learner.step(*next(steps(job, 1)), Moment(75, 100)).scalars
+    logged = job.learner.step(*next(steps(job, 1)), StepInfo(75, 100)).scalars
     alpha, f1, f2 = (logged[f"distill_lr/{name}"] for name in ("alpha/pha", "l2/f1", "l2/f2"))
     assert logged["train_lr_distill"] == pytest.approx(3 * alpha + 2 * 0.25 * (f1 + f2) / 2)
 

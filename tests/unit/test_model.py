@@ -9,7 +9,7 @@ from mattekd import MattekdError
 from mattekd.model import MattingNetwork
 from mattekd.model.blocks.layers import BinaryConv2d, DilatedDepthwise, Sign
 from mattekd.model.blocks.refiners import FastGuidedFilter
-from mattekd.training.batchnorm import BatchNormPolicy, convert_batchnorm
+from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
 from tests.parity import VARIANTS, seeded_network
 from tests.parity.seeded import seeded_frames
 from tests.support.jobs import changed

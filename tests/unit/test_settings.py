@@ -14,7 +14,7 @@ from mattekd.config.flags import parse_flags
 from mattekd.config.recipes import as_recipe
 from mattekd.config.settings import Settings
 from mattekd.training.distributed.launch import read_launch
-from mattekd.training.engine import check_config
+from mattekd.training.engine import OPTIMIZERS, check_config
 from mattekd.training.schedule import rate_factor
 from tests.support.processes import ROOT
 
@@ -194,7 +194,7 @@ def test_buckets_fit_a_small_network(resolve):
 )
 def test_bad_json(cluster, resolve, content, message):
     with pytest.raises(MattekdError, match=rf"ds\.json.*{message}"):
-        check_config(resolve(content), "ds.json")
+        check_config(resolve(content), "ds.json", OPTIMIZERS["adam"])
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from mattekd.model.pretrained import IMAGENET
 from mattekd.storage.checkpoint import Checkpoint, newest_checkpoint, write_checkpoint
 from mattekd.storage.download import Download
 from mattekd.storage.weights import read_weights, write_weights
-from mattekd.training.student import split_weights
+from mattekd.training.networks import split_weights
 from tests.support.jobs import changed
 from tests.support.processes import Ranks, train
 

@@ -10,7 +10,7 @@ import torch
 from mattekd import MattekdError
 from mattekd.config.terms import parse_terms
 from mattekd.distill.distiller import matte_edges, same_size, weighted_mean
-from mattekd.distill.terms.base import _KINDS, build_term
+from mattekd.distill.terms.base import TERMS, build_term
 from mattekd.distill.views import side_by_side, similarity
 
 CLIPS, FRAMES, CHANNELS, HEIGHT, WIDTH = SHAPE = 2, 3, 4, 4, 6
@@ -96,7 +96,7 @@ def term(kind, **keys):
     return build_term(*parse_terms({kind: keys}))
 
 
-@pytest.mark.parametrize("kind", sorted(_KINDS))
+@pytest.mark.parametrize("kind", sorted(TERMS))
 def test_a_term_equals_its_definition(kind, tmp_path):
     student, noise = np.random.default_rng(0).normal(size=(2, *SHAPE))
     teacher = 2 * (student + noise) + 1
@@ -108,7 +108,7 @@ def test_a_term_equals_its_definition(kind, tmp_path):
     assert error.shape[-2:] == (HEIGHT, WIDTH)
 
 
-@pytest.mark.parametrize("kind", sorted(_KINDS.keys() - {"codebook"}))
+@pytest.mark.parametrize("kind", sorted(TERMS.keys() - {"codebook"}))
 @pytest.mark.parametrize("scale", [0, 1, 300])
 def test_no_error_is_negative_and_all_gradients_are_finite(kind, scale):
     student, teacher = scale * torch.rand(2, *SHAPE)

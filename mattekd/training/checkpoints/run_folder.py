@@ -21,13 +21,11 @@ from mattekd.storage.checkpoint import (
     update_state,
     write_checkpoint,
 )
-from mattekd.storage.weights import write_adapters, write_beside, write_weights
 from mattekd.training.checkpoints.resume import Resumed
 from mattekd.training.distributed.cluster import Cluster
+from mattekd.training.tasks import task_of
 
 log = logging.getLogger(__name__)
-
-_FUSION = "fusion.safetensors"
 
 
 class RunFolder:
@@ -39,7 +37,7 @@ class RunFolder:
         self.path = Path(settings.checkpoint_dir).expanduser()
         self.stop_file = self.path / "STOP"
         self._cluster, self._keep = cluster, settings.keep_checkpoints
-        self._settings = settings
+        self._task = task_of(settings)
         self._writes = self._elect()
         self._latest: Path | None = None
         self._strangers: list[Path] = []  # What this run would replace, and is not its own past.
@@ -58,10 +56,7 @@ class RunFolder:
             if self._writes:
                 self._set_strangers_aside()
                 # Plain weights first: a resume will not come back to write them.
-                if self._settings.trains_network:
-                    self._write_plain(checkpoint, f"epoch-{epoch}")
-                elif self._settings.trains_fusion:
-                    write_beside(self.path / _FUSION, checkpoint.adapters)
+                self._task.write(self.path, f"epoch-{epoch}", checkpoint)
                 self._latest = write_checkpoint(self.path, step, checkpoint)
         with self._cluster.together("removing old checkpoints"):
             if self._writes:
@@ -74,17 +69,13 @@ class RunFolder:
             if self._writes:
                 self._set_strangers_aside()
                 for score in improved:
-                    self._write_plain(checkpoint, f"best-{score}")
+                    self._task.write(self.path, f"best-{score}", checkpoint)
                 if self._latest is not None and step_of(self._latest) == step:
                     update_state(self._latest, checkpoint.state)
 
     def remove_stop_file(self) -> None:
         if self._writes:
             self.stop_file.unlink(missing_ok=True)
-
-    def _write_plain(self, checkpoint: Checkpoint, stem: str) -> None:
-        write_weights(self.path / f"{stem}.pth", checkpoint.weights)
-        write_adapters(self.path / f"{stem}.pth", checkpoint.adapters)
 
     def _elect(self) -> bool:
         """Of the nodes that see the same folder, the one that makes a claim in it first writes."""
@@ -134,7 +125,8 @@ class RunFolder:
         """Return the plain files that training from this epoch on would replace."""
         numbered = ((file, re.match(r"epoch-(\d+)\.", file.name)) for file in self.path.iterdir())
         epochs = [file for file, match in numbered if match and int(match[1]) >= epoch]
-        return [*epochs, *self.path.glob("best-*"), *self.path.glob(_FUSION)]
+        patterns = ("best-*", *self._task.output_files)
+        return epochs + [file for pattern in patterns for file in self.path.glob(pattern)]
 
     def _set_strangers_aside(self) -> None:
         # Not before the first save: a job that is restarted until then still needs them in place.

@@ -1,9 +1,10 @@
-"""Reading and writing the fp32 master weights and Adam's state, however ZeRO has cut them up.
+"""Reading and writing the fp32 master weights and optimiser state, however ZeRO has cut them up.
 
 DeepSpeed's own `safe_get_full_*` and `safe_set_full_*` do not cover ZeRO 0, take a collective for
 each parameter, and cannot reach a group that has not stepped yet.
 """
 
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,11 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+from mattekd.errors import MattekdError, listing
+from mattekd.training.engine.optimizers import OptimizerSpec
+
+log = logging.getLogger(__name__)
 
 
 class _Shard(NamedTuple):
-    """This rank's piece of a parameter, inside one of the tensors that Adam updates."""
+    """This rank's piece of a parameter, inside one of the tensors that the optimiser updates."""
 
     master: Tensor
     in_master: int
@@ -29,44 +33,68 @@ class Masters:
     def __init__(
         self,
         engine: Any,
-        adam: torch.optim.Adam,
+        optimizer: torch.optim.Optimizer,
+        spec: OptimizerSpec,
         groups: list[dict[str, nn.Parameter]],
         shapes: Mapping[str, torch.Size],
     ) -> None:
-        self._adam, self._device = adam, engine.device
+        self._optimizer, self._spec, self._device = optimizer, spec, engine.device
         self._sharded = engine.zero_optimization_stage() > 0
         self._shapes = {name: shapes[name] for group in groups for name in group}
-        self._shards = dict(_find_shards(engine, adam, groups, shapes))
-        for shard in self._shards.values():
-            if shard.master not in adam.state:
-                zeros = {key: torch.zeros_like(shard.master) for key in MOMENTS}
-                step = torch.zeros((), device=shard.master.device)  # Where fused Adam wants it.
-                adam.state[shard.master] = {"step": step, **zeros}
+        self._shards = dict(_find_shards(engine, optimizer, groups, shapes))
+        for master in {shard.master for shard in self._shards.values()}:
+            state = {key: torch.zeros_like(master) for key in spec.state_keys}
+            # On the parameter's device, where a fused optimiser wants them.
+            state |= {key: torch.zeros((), device=master.device) for key in spec.counter_keys}
+            optimizer.state[master] = state
 
     def weights(self) -> dict[str, Tensor]:
         return self._gather(None)
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        """Return `exp_avg/<name>`, `exp_avg_sq/<name>` and `step/<name>`."""
-        state = {f"{key}/{name}": v for key in MOMENTS for name, v in self._gather(key).items()}
-        for name, shard in self._shards.items():
-            state[f"step/{name}"] = self._adam.state[shard.master]["step"].to("cpu", copy=True)
+        """Return `<key>/<name>` for each of the optimiser's keys and each parameter."""
+        state = {}
+        for key in self._spec.state_keys:
+            state |= {f"{key}/{name}": value for name, value in self._gather(key).items()}
+        for key in self._spec.counter_keys:
+            for name, shard in self._shards.items():
+                counter = self._optimizer.state[shard.master][key]
+                state[f"{key}/{name}"] = counter.to("cpu", copy=True)
         return state
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor], optimizer_state: Mapping[str, Tensor]) -> None:
-        """Set the master weights, and Adam's state; a parameter that has none starts from zero."""
+        """Set the master weights, and the state of each parameter that was trained before."""
+        saved: dict[str, dict[str, Tensor]] = {}
+        for entry, value in optimizer_state.items():
+            key, _, name = entry.partition("/")
+            saved.setdefault(name, {})[key] = value
+        fresh = []
         for name, shard in self._shards.items():
             piece = slice(shard.in_parameter, shard.in_parameter + shard.length)
             self._view(shard, None).copy_(weights[name].flatten()[piece])
-            for key in MOMENTS:
-                moment = optimizer_state.get(f"{key}/{name}", torch.zeros(self._shapes[name]))
-                self._view(shard, key).copy_(moment.flatten()[piece])
-            step = optimizer_state.get(f"step/{name}", 0)
-            self._adam.state[shard.master]["step"].fill_(float(step))
+            if name not in saved or not self._fits(name, saved[name]):
+                fresh.append(name)
+                continue
+            for key in self._spec.state_keys:
+                self._view(shard, key).copy_(saved[name][key].flatten()[piece])
+            for key in self._spec.counter_keys:
+                self._optimizer.state[shard.master][key].fill_(float(saved[name][key]))
+        if saved and fresh:
+            log.warning("The optimiser starts afresh for %s.", listing(fresh, limit=3))
+
+    def _fits(self, name: str, saved: Mapping[str, Tensor]) -> bool:
+        """An adapter can keep its name and change its shape. Other keys are another optimiser's."""
+        keys = (*self._spec.state_keys, *self._spec.counter_keys)
+        if saved.keys() != set(keys):
+            raise MattekdError(
+                f"--resume: for {name} the checkpoint has {listing(saved)}, and the optimiser "
+                f"needs {listing(keys)}. To start a new optimiser, use --checkpoint."
+            )
+        return all(saved[key].shape == self._shapes[name] for key in self._spec.state_keys)
 
     def _view(self, shard: _Shard, key: str | None) -> Tensor:
-        whole = shard.master if key is None else self._adam.state[shard.master][key]
+        whole = shard.master if key is None else self._optimizer.state[shard.master][key]
         return whole.detach().view(-1)[shard.in_master : shard.in_master + shard.length]
 
     def _gather(self, key: str | None) -> dict[str, Tensor]:
@@ -82,23 +110,23 @@ class Masters:
 
 def _find_shards(
     engine: Any,
-    adam: torch.optim.Adam,
+    optimizer: torch.optim.Optimizer,
     groups: list[dict[str, Any]],
     shapes: Mapping[str, torch.Size],
 ) -> Iterator[tuple[str, _Shard]]:
     stage, zero = engine.zero_optimization_stage(), engine.optimizer
-    for group, adam_group in zip(groups, adam.param_groups, strict=True):
+    for group, updated in zip(groups, optimizer.param_groups, strict=True):
         for index, (name, parameter) in enumerate(group.items()):
             size = shapes[name].numel()
             if stage == 0:
-                yield name, _Shard(adam_group["params"][index], 0, 0, size)
+                yield name, _Shard(updated["params"][index], 0, 0, size)
             elif stage == 3:
                 flat, offset, padded = zero.grad_position[zero.get_param_id(parameter)]
                 start = min(padded * zero._get_param_partition_rank(parameter), size)
                 master = zero.fp32_partitioned_groups_flat[flat]
                 yield name, _Shard(master, offset, start, min(padded, size - start))
             elif (mapping := parameter._hp_mapping) is None:
-                yield name, _Shard(adam_group["params"][0], 0, 0, 0)
+                yield name, _Shard(updated["params"][0], 0, 0, 0)
             else:
                 ours, whole = mapping.hp_fragment_address, mapping.lp_fragment_address
-                yield name, _Shard(adam_group["params"][0], ours.start, whole.start, ours.numel)
+                yield name, _Shard(updated["params"][0], ours.start, whole.start, ours.numel)

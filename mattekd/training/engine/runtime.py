@@ -17,6 +17,7 @@ from deepspeed.runtime.config import DeepSpeedConfig
 
 from mattekd.config.ds_config import EngineConfig
 from mattekd.errors import MattekdError
+from mattekd.training.engine.optimizers import OptimizerSpec
 
 DEEPSPEED_VERSION: str = deepspeed.__version__
 
@@ -30,21 +31,28 @@ if get_accelerator().device_name() == "cpu":
     get_accelerator().is_fp16_supported = lambda: True
 
 
-def check_config(config: EngineConfig, source: str | None) -> None:
-    """Have DeepSpeed and Adam check their settings, before anything slow is done."""
+def check_config(
+    config: EngineConfig, source: str | None, spec: OptimizerSpec | None = None
+) -> None:
+    """Have DeepSpeed and the optimiser check their settings, before anything slow is done."""
     deepspeed.init_distributed(get_accelerator().communication_backend_name(), verbose=False)
     try:
         DeepSpeedConfig(copy.deepcopy(config.json))
-        torch.optim.Adam([torch.zeros(1)], **config.adam)
+        if spec is not None:
+            spec.build([torch.zeros(1, 1)], **config.adam)
     except Exception as error:  # Assertions, pydantic's errors and DeepSpeed's own.
         raise MattekdError(f"{source}: {_explain(error)}") from error
+    if spec is not None and config.zero_stage > 0 and not spec.works_on_shards:
+        raise MattekdError(f"{source}: this optimiser needs whole parameters. Use ZeRO stage 0.")
     if config.precision.endswith("bf16") and not get_accelerator().is_bf16_supported():
         raise MattekdError(f"{source}: this GPU has no bf16. Use fp16.")
 
 
-def initialize(module: nn.Module, config: EngineConfig, adam: torch.optim.Adam | None) -> Any:
+def initialize(
+    module: nn.Module, config: EngineConfig, optimizer: torch.optim.Optimizer | None
+) -> Any:
     engine, *_ = deepspeed.initialize(
-        model=module, optimizer=adam, config=copy.deepcopy(config.json)
+        model=module, optimizer=optimizer, config=copy.deepcopy(config.json)
     )
     return engine
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from mattekd.config.ds_config import EngineConfig
 from mattekd.training.engine.masters import Masters
+from mattekd.training.engine.optimizers import OptimizerSpec
 from mattekd.training.engine.runtime import initialize
 from mattekd.training.engine.scaling import LossScale
 
@@ -20,10 +21,11 @@ class ParameterGroup:
 
     name: str
     rate: float
+    passes: Collection[str]
     parameters: dict[str, nn.Parameter]
 
 
-class Step(NamedTuple):
+class Update(NamedTuple):
     applied: bool
     """False if a loss or gradient was not finite on some rank; then nothing changed on any."""
     gradient_norm: float | Tensor
@@ -38,6 +40,7 @@ class Engine:
         module: nn.Module,
         groups: Sequence[ParameterGroup],
         config: EngineConfig,
+        spec: OptimizerSpec,
         optimizer_state: Mapping[str, Tensor],
     ) -> None:
         self.module, self._config = module, config
@@ -52,34 +55,35 @@ class Engine:
                 self._frozen[name] = weights[name]
         self._keys = list(weights)
 
-        self._adam = torch.optim.Adam(
+        self._optimizer = spec.build(
             [{"name": g.name, "lr": g.rate, "params": list(g.parameters.values())} for g in groups],
             **config.adam,
-            fused=True,
         )
-        self._engine = initialize(module, config, self._adam)
+        self._engine = initialize(module, config, self._optimizer)
         self._engine.clip_fp32_gradients = lambda: None  # `_bare_step` has the norm, and clips.
         self.loss_scale = LossScale(self._engine, config)
         shapes = {name: value.shape for name, value in weights.items()}
-        self._masters = Masters(self._engine, self._adam, [g.parameters for g in groups], shapes)
+        self._masters = Masters(
+            self._engine, self._optimizer, spec, [g.parameters for g in groups], shapes
+        )
         # Also on a fresh start: DeepSpeed makes its masters from the rounded 16-bit weights.
         self._masters.load(weights, optimizer_state)
 
         self._active: Collection[str] = ()
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
-        self._adam.register_step_pre_hook(self._hide_idle_gradients)
-        self._adam.register_step_post_hook(self._restore_idle_gradients)
+        self._optimizer.register_step_pre_hook(self._hide_idle_gradients)
+        self._optimizer.register_step_post_hook(self._restore_idle_gradients)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._engine(*args, **kwargs)
 
     def set_rates(self, factor: float) -> dict[str, float]:
         """Set each group's rate to this multiple of its base, and return the rates."""
-        for group in self._adam.param_groups:
+        for group in self._optimizer.param_groups:
             group["lr"] = factor * self.groups[group["name"]].rate
-        return {group["name"]: group["lr"] for group in self._adam.param_groups}
+        return {group["name"]: group["lr"] for group in self._optimizer.param_groups}
 
-    def learn(self, loss: Tensor, active: Sequence[str]) -> Step | None:
+    def learn(self, loss: Tensor, active: Sequence[str]) -> Update | None:
         """Add a loss's gradients; at the end of an accumulation, step the active groups."""
         # A non-finite loss can have finite gradients. Spoiling one gets it to all ranks for free.
         witness = next(iter(self.groups[active[0]].parameters.values()))
@@ -90,7 +94,8 @@ class Engine:
         if not self._engine.is_gradient_accumulation_boundary():
             self._engine.step()
             return None
-        return self._bare_step() if self._engine.optimizer is self._adam else self._wrapped_step()
+        bare = self._engine.optimizer is self._optimizer
+        return self._bare_step() if bare else self._wrapped_step()
 
     def weights(self) -> dict[str, Tensor]:
         """Return the module's state dict, on the CPU, with fp32 master weights. A collective."""
@@ -99,21 +104,21 @@ class Engine:
         return {key: state[key] for key in self._keys}
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        """Return Adam's state by parameter name. A collective."""
+        """Return the optimiser's state by parameter name. A collective."""
         return self._masters.optimizer_state()
 
     def close(self) -> None:
         self._engine.destroy()
 
-    def _wrapped_step(self) -> Step:
+    def _wrapped_step(self) -> Update:
         # Without ZeRO, DeepSpeed reports the norm of the gradients as they were scaled.
         scale = self.loss_scale.value if self._config.zero_stage == 0 else 1
         self._engine.step()
         if not self._engine.was_step_applied():
-            return Step(False, math.inf)
-        return Step(True, self._engine.get_global_grad_norm() / scale)
+            return Update(False, math.inf)
+        return Update(True, self._engine.get_global_grad_norm() / scale)
 
-    def _bare_step(self) -> Step:
+    def _bare_step(self) -> Update:
         """Step in ZeRO 0 with fp32 weights, where DeepSpeed checks nothing."""
         parameters = list(self.module.parameters())
         gradients = [p.grad for p in parameters if p.grad is not None]
@@ -127,11 +132,13 @@ class Engine:
         if not finite:
             self._active = ()
         self._engine.step()
-        return Step(finite, norm)
+        return Update(finite, norm)
 
     def _hide_idle_gradients(self, *_: object) -> None:
-        # DeepSpeed gives an unused parameter a zero gradient, and Adam's momentum would move it.
-        idle = (group for group in self._adam.param_groups if group["name"] not in self._active)
+        # DeepSpeed gives an unused parameter a zero gradient, and momentum would move it.
+        idle = (
+            group for group in self._optimizer.param_groups if group["name"] not in self._active
+        )
         self._hidden = [(master, master.grad) for group in idle for master in group["params"]]
         for master, _gradient in self._hidden:
             master.grad = None

@@ -43,9 +43,8 @@ def announce(job: Job) -> None:
     log.info("Versions: %s", ", ".join(f"{name} {number}" for name, number in versions().items()))
     given = {name: value for name, value in asdict(job.settings).items() if value is not None}
     log.info("Settings:\n%s", "\n".join(f"  {name}: {value}" for name, value in given.items()))
-    if (distiller := job.learner.student.distiller) is not None:
-        count, pairs = len(distiller.links), distiller.describe()
-        log.info("%d distillation pairs (student ← teacher):\n%s", count, pairs)
+    if about := job.learner.task.describe():
+        log.info("%s", about)
     log.info("Samples: %s", ", ".join(f"{name} {len(found)}" for name, found in plan.sets.items()))
     log.info(
         "%d rank(s) on %d node(s), %s; %s; %d iterations an epoch; seed %d",

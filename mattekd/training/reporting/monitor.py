@@ -12,7 +12,7 @@ from mattekd.memory import peak_memory
 from mattekd.model.blocks.binary import centre
 from mattekd.model.blocks.layers import BinaryConv2d
 from mattekd.training.job import Job
-from mattekd.training.learner import Outcome
+from mattekd.training.learner import StepResult
 from mattekd.training.passes import Pass
 
 
@@ -21,7 +21,7 @@ class Monitor:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        modules = job.learner.student.named_modules()
+        modules = job.learner.task.named_modules()
         self._binary = [
             f"{path}.weight" for path, m in modules if isinstance(m, BinaryConv2d) and m.binary
         ]
@@ -35,11 +35,11 @@ class Monitor:
         yield
         self._seconds[what] += time.perf_counter() - start
 
-    def count(self, outcomes: Mapping[Pass, Outcome]) -> None:
+    def count(self, outcomes: Mapping[Pass, StepResult]) -> None:
         self._iterations += 1
         self._frames += sum(outcome.frames for outcome in outcomes.values())
 
-    def losses(self, outcomes: Mapping[Pass, Outcome]) -> dict[str, float]:
+    def losses(self, outcomes: Mapping[Pass, StepResult]) -> dict[str, float]:
         """Return each scalar's mean over the ranks, and each rank's own total."""
         own = {tag: float(v) for outcome in outcomes.values() for tag, v in outcome.scalars.items()}
         ranks = self._job.cluster.gather(own)

@@ -6,7 +6,7 @@ from functools import partial
 from torch.utils.checkpoint import checkpoint
 
 from mattekd.model import MattingNetwork
-from mattekd.training.batchnorm import BatchNormPolicy
+from mattekd.model.transforms.batchnorm import BatchNormPolicy
 
 
 def recompute_blocks(network: MattingNetwork, policy: BatchNormPolicy) -> None:

@@ -38,15 +38,16 @@ def convert_batchnorm(network: nn.Module, policy: BatchNormPolicy) -> None:
     replace_layers(network, lambda m: _BatchNorm(m, policy) if type(m) is nn.BatchNorm2d else m)
 
 
-class Statistics:
+class RunningStatistics:
     """A network's running statistics, with a copy to go back to."""
 
     def __init__(self, network: nn.Module) -> None:
-        buffers = list(network.buffers())
+        layers = (layer for layer in network.modules() if isinstance(layer, nn.BatchNorm2d))
+        buffers = [buffer for layer in layers for buffer in layer.buffers()]
         # By dtype, since a mixed list would be copied with one kernel a tensor.
-        self._live = [
-            [b for b in buffers if b.is_floating_point() is kind] for kind in (True, False)
-        ]
+        self._moments = [buffer for buffer in buffers if buffer.is_floating_point()]
+        counters = [buffer for buffer in buffers if not buffer.is_floating_point()]
+        self._live = [self._moments, counters] if buffers else []
         self._kept = [[buffer.clone() for buffer in same] for same in self._live]
 
     def remember(self) -> None:
@@ -58,7 +59,9 @@ class Statistics:
             torch._foreach_copy_(live, kept)
 
     def finite_everywhere(self) -> bool:
-        total = torch.cat(self._live[0]).sum()
+        if not self._moments:
+            return True
+        total = torch.cat(self._moments).sum()
         dist.all_reduce(total)
         return bool(total.isfinite())
 
@@ -85,10 +88,8 @@ class _BatchNorm(nn.BatchNorm2d):
 
     def forward(self, x: Tensor) -> Tensor:
         policy = self._policy
-        running, affine = (
-            (self.running_mean, self.running_var),
-            (self.weight.float(), self.bias.float()),
-        )
+        running = self.running_mean, self.running_var
+        affine = self.weight.float(), self.bias.float()
         if policy.frozen or not self.training:
             return F.batch_norm(x, *running, *affine, eps=self.eps)
         momentum = self.momentum if policy.updating else 0.0

@@ -1,0 +1,38 @@
+"""The kinds of teacher: how each is recognised and loaded, and what it can teach."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from mattekd.distill.teachers.foundation import Foundation, fetch_foundation, is_foundation
+from mattekd.model import load_network
+from mattekd.registry import Registry
+
+
+@dataclass(frozen=True)
+class TeacherKind:
+    recognise: Callable[[Path], bool]
+    load: Callable[[Path], nn.Module]
+    default_terms: str
+    """The shipped recipe whose terms a bare --distill takes."""
+    can_label: bool
+    """Whether it gives mattes, which can be the labels of unlabelled footage."""
+    fetch: Callable[[str], Path] = lambda location: Path(location).expanduser()
+    """Returns where it lies on this node, after downloading it if need be."""
+
+
+TEACHER_KINDS = Registry[TeacherKind]("kind of teacher")
+TEACHER_KINDS["matting"] = TeacherKind(
+    lambda path: True, load_network, "recipes/distill/matting.yaml", can_label=True
+)
+TEACHER_KINDS["foundation"] = TeacherKind(
+    is_foundation, Foundation, "recipes/distill/foundation.yaml", False, fetch_foundation
+)
+
+
+def kind_of_teacher(location: str) -> str:
+    """Return the last kind registered that recognises a path."""
+    path = Path(location).expanduser()
+    return next(name for name, kind in reversed(TEACHER_KINDS.items()) if kind.recognise(path))

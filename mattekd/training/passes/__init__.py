@@ -1,0 +1,61 @@
+"""The passes that train a network, and the order in which an iteration runs them."""
+
+from collections.abc import Mapping, Sequence
+
+from mattekd.config.settings import Settings
+from mattekd.dataset.sampling import SampleSet
+from mattekd.dataset.sets.matting import MattingSet
+from mattekd.errors import MattekdError
+from mattekd.model.parts import Call, Mode
+from mattekd.training.data import SetFinder, Sets
+from mattekd.training.passes.base import Pass, ScoredPass, Slots
+from mattekd.training.passes.matting import MattingPass
+from mattekd.training.passes.segmentation import SegmentationPass
+from mattekd.training.passes.unlabeled import FootagePass
+
+Families = Sequence[type[Pass]]
+NETWORK_FAMILIES: Families = (MattingPass, FootagePass, SegmentationPass)
+
+
+def open_sets(
+    settings: Settings, has_labeller: bool = True, families: Families = NETWORK_FAMILIES
+) -> Sets:
+    """Return the sets of the run's passes by their names, and `valid` if there is one.
+
+    `has_labeller` says whether a teacher can matte the unlabelled footage.
+    """
+    finder = SetFinder(settings)
+    sets: Sets = {}
+    for family in families:
+        if settings.wants(family.family):
+            sets |= family.open_sets(finder, sets, has_labeller)
+    if not sets:
+        raise MattekdError(f"There is no data for --passes {settings.passes} in {settings.prefix}.")
+    return sets
+
+
+def iteration_of(
+    settings: Settings,
+    batch_size: int,
+    sets: Sets,
+    has_labeller: bool,
+    families: Families = NETWORK_FAMILIES,
+) -> Slots:
+    """Return the slots of the passes that have a set."""
+    slots = []
+    for family in families:
+        for slot in family.slots(settings, batch_size, sets, has_labeller):
+            if present := [each for each in slot if each.name in sets]:
+                slots.append(present)
+    # The first pass counts the epoch, so it cannot take turns.
+    return [*([each] for each in slots[0]), *slots[1:]]
+
+
+def validation_pass(settings: Settings, sets: Mapping[str, SampleSet]) -> ScoredPass:
+    if not isinstance(sets["valid"], MattingSet):
+        return SegmentationPass("valid", 1, 1, Call(Mode.SEGMENTATION))
+    if "hr" in sets:
+        return MattingPass(
+            "valid", 1, settings.seq_length_hr, Call.matting(settings.downsample_ratio)
+        )
+    return MattingPass("valid", 1, settings.seq_length_lr, Call(Mode.MATTING))

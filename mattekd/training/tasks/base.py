@@ -1,0 +1,103 @@
+"""What a kind of run has to say about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from mattekd.config.settings import Settings
+from mattekd.dataset.loader import Batch
+from mattekd.storage.checkpoint import Checkpoint
+from mattekd.training.distributed.cluster import Cluster
+from mattekd.training.engine import Engine
+from mattekd.training.passes import Families, Pass
+from mattekd.training.teachers import Teachers
+
+Tagged = dict[str, Tensor]
+"""Scalars or clips by TensorBoard tag."""
+
+
+class StepInfo(NamedTuple):
+    """Where a step stands in the run, and what of it will be looked at."""
+
+    iteration: int = 0
+    horizon: int = 1
+    logged: bool = False
+    pictured: bool = False
+
+    @property
+    def share(self) -> float:
+        return self.iteration / self.horizon
+
+
+class Losses(NamedTuple):
+    total: Tensor
+    scalars: Tagged
+    images: Tagged
+
+
+class Trainable(NamedTuple):
+    """A parameter, with its group's name and rate and the passes that give it a gradient."""
+
+    parameter: nn.Parameter
+    group: str
+    rate: float
+    passes: Collection[str]
+
+
+class Task(nn.Module, ABC):
+    """The module that the engine wraps. It holds all that learns, since only that is synchronised.
+
+    The names of its submodules are keys in checkpoints.
+    """
+
+    families: ClassVar[Families]
+    has_network: ClassVar[bool] = True
+    """Whether it holds the student, as `network`."""
+    trains_network: ClassVar[bool] = False
+    """If not, BatchNorm is frozen, and the next stage does not start from this one."""
+    output_files: ClassVar[tuple[str, ...]] = ()
+    """What `write` names otherwise than by its stem."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        passes: Sequence[Pass],
+        teachers: Mapping[str, nn.Module],
+        resumed: Checkpoint | None,
+    ) -> None:
+        """Build the modules, with the weights that training starts from."""
+        super().__init__()
+        self.settings, self.passes = settings, passes
+
+    @classmethod
+    def is_done(cls, settings: Settings, cluster: Cluster) -> bool:
+        """Return whether the stage can be skipped. A collective."""
+        return False
+
+    @classmethod
+    def check(cls, settings: Settings, teachers: Collection[str], resuming: bool) -> None:
+        """Refuse what cannot work, before anything slow is done."""
+
+    @abstractmethod
+    def trainables(self, ranks: int) -> Iterator[Trainable]:
+        """Yield what may learn. The rest is frozen."""
+
+    @abstractmethod
+    def losses(
+        self, engine: Engine, teachers: Teachers, current: Pass, batch: Batch, step: StepInfo
+    ) -> Losses:
+        """Score a batch. Calling `engine` runs `forward`, in the run's precision."""
+
+    def describe(self) -> str:
+        """Return what the run should print about the task as it starts."""
+        return ""
+
+    @classmethod
+    def write(cls, folder: Path, stem: str, checkpoint: Checkpoint) -> None:
+        """Write the files that a user takes away, such as `<stem>.pth`."""
+
+    def finish(self, engine: Engine, cluster: Cluster) -> None:
+        """Write what only a finished run leaves. A collective."""

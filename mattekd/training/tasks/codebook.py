@@ -1,0 +1,115 @@
+"""--passes codebook: clustering a teacher's features into concepts."""
+
+import logging
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mattekd.config.settings import Settings
+from mattekd.dataset.loader import Batch
+from mattekd.distill.codebook import Codebook, colour_concepts, read_codebook, write_codebook
+from mattekd.distill.pairs import TappedNetwork
+from mattekd.errors import MattekdError, blaming
+from mattekd.model import MattingNetwork
+from mattekd.model.parts import Call, Mode
+from mattekd.storage.checkpoint import Checkpoint
+from mattekd.training.data import SetFinder, Sets
+from mattekd.training.distributed.cluster import Cluster
+from mattekd.training.engine import Engine
+from mattekd.training.networks import load_extras
+from mattekd.training.passes import Pass, Slots
+from mattekd.training.tasks.base import Losses, StepInfo, Task, Trainable
+from mattekd.training.teachers import Teachers
+
+log = logging.getLogger(__name__)
+
+
+class CodebookPass(Pass):
+    family = "codebook"
+
+    @classmethod
+    def open_sets(cls, finder: SetFinder, opened: Sets, has_labeller: bool) -> Sets:
+        if finder.settings.unlabeled is not None:
+            return {"codebook": finder.unlabeled(labelled=False)}
+        stills = replace(finder.settings, seq_length_lr=1, train_hr=False)
+        return {"codebook": SetFinder(stills).matting()["lr"]}
+
+    @classmethod
+    def slots(cls, settings: Settings, batch_size: int, sets: Sets, has_labeller: bool) -> Slots:
+        return [[cls("codebook", batch_size, 1, Call(Mode.MATTING))]]
+
+
+class CodebookTask(Task):
+    families = (CodebookPass,)
+    has_network = False
+
+    def __init__(
+        self,
+        settings: Settings,
+        passes: Sequence[Pass],
+        teachers: Mapping[str, nn.Module],
+        resumed: Checkpoint | None,
+    ) -> None:
+        super().__init__(settings, passes, teachers, resumed)
+        (teacher,) = teachers.values()
+        with blaming("--codebook-tap: "):
+            channels = TappedNetwork(teacher).tap(settings.codebook_tap, "teacher").shape[0]
+        # Built only for its random draws, on which the codebook that a seed gives depends.
+        MattingNetwork(settings.model_variant)
+        self.codebook = Codebook(settings.codebook_size, channels)
+        load_extras(self, settings, resumed)
+
+    @classmethod
+    def is_done(cls, settings: Settings, cluster: Cluster) -> bool:
+        """Return whether any node has the file. If so, all are given it."""
+        path = Path(settings.codebook).expanduser()
+        with cluster.together("reading --codebook"):
+            own = read_codebook(path) if cluster.leads_node and path.exists() else None
+        holders = cluster.gather(own is not None)
+        if not any(holders):
+            return False
+        vectors = cluster.broadcast(own, holders.index(True))
+        with cluster.together("writing --codebook"):
+            if cluster.leads_node and own is None and vectors is not None:
+                write_codebook(path, vectors)
+        log.info("%s exists, so it is not trained again.", settings.codebook)
+        return True
+
+    @classmethod
+    def check(cls, settings: Settings, teachers: Collection[str], resuming: bool) -> None:
+        if len(teachers) > 1:
+            raise MattekdError(f"A codebook has one teacher, not {' and '.join(teachers)}.")
+
+    def trainables(self, ranks: int) -> Iterator[Trainable]:
+        rate = self.settings.learning_rate_codebook * ranks
+        yield Trainable(self.codebook.vectors, "codebook", rate, ["codebook"])
+
+    def forward(self, maps: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+        return self.codebook(maps, self.settings.codebook_cell, seed)
+
+    def losses(
+        self, engine: Engine, teachers: Teachers, current: Pass, batch: Batch, step: StepInfo
+    ) -> Losses:
+        tap, src = self.settings.codebook_tap, current.source(batch)
+        (name,) = teachers.engines
+        features = teachers.read(src, current.call, {name: [tap]})[name]
+        if tap not in features:
+            raise MattekdError(f"--codebook-tap: {tap} does not run in matting.")
+        score, concepts = engine(features[tap][:, 0], step.iteration)
+        scalars = {current.tag("total"): -score, current.tag("modularity"): score}
+        images = {}
+        if step.pictured:
+            colours = F.interpolate(colour_concepts(concepts), src.shape[-2:])[:, None]
+            images = {current.tag("true_src"): src, current.tag("concepts"): colours}
+        return Losses(-score, scalars, images)
+
+    def finish(self, engine: Engine, cluster: Cluster) -> None:
+        path = Path(self.settings.codebook).expanduser()
+        vectors = engine.weights()["codebook.vectors"]
+        with cluster.together("writing --codebook"):
+            if cluster.leads_node:
+                write_codebook(path, vectors)
+        log.info("The codebook is in %s.", path)

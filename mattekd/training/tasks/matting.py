@@ -1,0 +1,189 @@
+"""Training the network: from labels, from teachers, or from both."""
+
+import logging
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mattekd.config.settings import Settings
+from mattekd.dataset.loader import Batch
+from mattekd.distill.distiller import Distiller, Link, PassShape, features_of, same_size, total_loss
+from mattekd.distill.taps import Features, read_taps, survey
+from mattekd.distill.views import side_by_side, similarity
+from mattekd.errors import MattekdError
+from mattekd.model import Prediction
+from mattekd.model.blocks.ops import resize
+from mattekd.model.parts import PARTS, Call, Mode, part_of
+from mattekd.storage.checkpoint import Checkpoint
+from mattekd.storage.weights import write_adapters, write_weights
+from mattekd.training.engine import Engine
+from mattekd.training.networks import load_extras, start_network
+from mattekd.training.passes import NETWORK_FAMILIES, Pass
+from mattekd.training.schedule import hard_share
+from mattekd.training.tasks.base import Losses, StepInfo, Tagged, Task, Trainable
+from mattekd.training.teachers import Teachers, terms_of
+
+log = logging.getLogger(__name__)
+
+
+class TeacherOutputs(NamedTuple):
+    """What the teachers make of one batch of a pass."""
+
+    pass_name: str
+    features: Mapping[str, Features]
+    """By teacher."""
+    matte: Tensor | None
+
+
+class StudentOutputs(NamedTuple):
+    prediction: Prediction
+    features: Features
+    link_losses: dict[str, Tensor]
+    auxiliary: dict[str, Tensor]
+    """Segmentation logits at full size, by the decoder's stage."""
+
+
+class MattingTask(Task):
+    families = NETWORK_FAMILIES
+    trains_network = True
+
+    def __init__(
+        self,
+        settings: Settings,
+        passes: Sequence[Pass],
+        teachers: Mapping[str, nn.Module],
+        resumed: Checkpoint | None,
+    ) -> None:
+        super().__init__(settings, passes, teachers, resumed)
+        self.network = start_network(settings, resumed)
+        self.auxiliary = nn.ModuleDict()
+        self.distiller: Distiller | None = None
+        if settings.distill:
+            shapes = {each.name: PassShape(each.call.mode, each.frames) for each in passes}
+            self.distiller = Distiller(terms_of(settings), self.network, teachers, shapes)
+        weights = enumerate(settings.numbers("auxiliary_weights", float), start=1)
+        self._auxiliary_weights = {f"decode{n}": weight for n, weight in weights if weight}
+        for stage in self._auxiliary_weights:
+            channels = survey(self.network)[f"decoder.{stage}"].shape[0]
+            self.auxiliary[stage] = nn.Conv2d(channels, 1, 1)
+        if fresh := load_extras(self, settings, resumed):
+            log.warning(
+                "%d adapters start afresh: they were not saved with these weights and terms.", fresh
+            )
+        if any(each.call.mode is Mode.BACKBONE and not self.links_in(each.name) for each in passes):
+            raise MattekdError(
+                "With only a foundation teacher, --unlabeled needs --distill and a term on the "
+                "backbone. For mattes as labels, add --teacher-checkpoint."
+            )
+
+    def links_in(self, pass_name: str) -> list[Link]:
+        return [] if self.distiller is None else self.distiller.links_in(pass_name)
+
+    def trainables(self, ranks: int) -> Iterator[Trainable]:
+        settings = self.settings
+        rates = {
+            "backbone": settings.learning_rate_backbone,
+            "aspp": settings.learning_rate_aspp,
+            "refiner": settings.learning_rate_refiner,
+        }
+        for path, parameter in self.network.named_parameters():
+            part = part_of(path)
+            rate = rates.get(part, settings.learning_rate_decoder)
+            yield Trainable(parameter, part, rate, self._passes_in(PARTS[part]))
+        rate = settings.learning_rate_adapters
+        for parameter in self.auxiliary.parameters():
+            yield Trainable(parameter, "auxiliary", rate, self._passes_in([Mode.SEGMENTATION]))
+        if self.distiller is None:
+            return
+        for link in self.distiller.links:
+            in_all = len(link.passes) == len(self.passes)
+            group = "adapters" if in_all else f"adapters_{'+'.join(sorted(link.passes))}"
+            for parameter in self.distiller.adapter(link).parameters():
+                yield Trainable(parameter, group, rate, link.passes)
+
+    def forward(
+        self, src: Tensor, call: Call, targets: TeacherOutputs | None = None
+    ) -> StudentOutputs:
+        """Without `targets`, only the network runs."""
+        links = self.links_in(targets.pass_name) if targets else []
+        stages = list(self.auxiliary) if targets and call.mode is Mode.SEGMENTATION else []
+        taps = [link.pair.student for link in links] + [f"decoder.{stage}" for stage in stages]
+        prediction, features = read_taps(self.network, src, call, taps)
+        losses, logits = {}, {}
+        if self.distiller is not None and targets is not None:
+            losses = self.distiller(targets.pass_name, features, targets.features, targets.matte)
+        for stage in stages:
+            small = self.auxiliary[stage](features[f"decoder.{stage}"].flatten(0, 1))
+            logits[stage] = resize(small.to(src.dtype), src.shape[-2:]).unflatten(0, src.shape[:2])
+        return StudentOutputs(prediction, features, losses, logits)
+
+    def losses(
+        self, engine: Engine, teachers: Teachers, current: Pass, batch: Batch, step: StepInfo
+    ) -> Losses:
+        src, links = current.source(batch), self.links_in(current.name)
+        taps: dict[str, list[str]] = {}
+        for link in links:
+            taps.setdefault(link.teacher, []).append(link.pair.teacher)
+        if step.pictured and teachers.labeller in taps:
+            taps[teachers.labeller] += ["pha", "seg"]
+        features = teachers.read(src, current.call, taps)
+        targets = TeacherOutputs(current.name, features, current.matte(batch))
+        outputs: StudentOutputs = engine(src, current.call, targets)
+
+        terms = current.loss(outputs.prediction, batch, hard_share(self.settings, step.share))
+        parts = [terms["total"]] if terms else []
+        for stage, logits in outputs.auxiliary.items():
+            terms[stage] = current.loss(Prediction([], seg=logits), batch)["total"]
+            parts.append(self._auxiliary_weights[stage] * terms[stage])
+        if links:
+            terms["distill"] = total_loss(links, outputs.link_losses, step.share)
+            parts.append(self.settings.distill_weight * terms["distill"])
+        loss = sum(parts[1:], parts[0])
+
+        scalars = {current.tag(name): value for name, value in ({"total": loss} | terms).items()}
+        scalars |= {f"distill_{current.name}/{name}": v for name, v in outputs.link_losses.items()}
+        images = {}
+        if step.pictured:
+            shown = current.images(outputs.prediction, batch)
+            images = {current.tag(name): clips.detach() for name, clips in shown.items()}
+        if links and (step.logged or step.pictured):
+            _inspect(links, outputs, targets, scalars, images if step.pictured else None)
+        return Losses(loss, scalars, images)
+
+    def describe(self) -> str:
+        return "" if self.distiller is None else self.distiller.describe()
+
+    @classmethod
+    def write(cls, folder: Path, stem: str, checkpoint: Checkpoint) -> None:
+        write_weights(folder / f"{stem}.pth", checkpoint.weights)
+        write_adapters(folder / f"{stem}.pth", checkpoint.adapters)
+
+    def _passes_in(self, modes: Collection[Mode]) -> list[str]:
+        return [each.name for each in self.passes if each.call.mode in modes]
+
+
+@torch.no_grad()
+def _inspect(
+    links: Sequence[Link],
+    outputs: StudentOutputs,
+    targets: TeacherOutputs,
+    scalars: Tagged,
+    images: Tagged | None,
+) -> None:
+    """Add each pair's similarity to the scalars, and both sides of it to the images."""
+    name, by_term = targets.pass_name, dict[str, list[tuple[Tensor, Tensor]]]()
+    for link in links:
+        pair = same_size(*features_of(link, outputs.features, targets.features))
+        scalars[f"similarity_{name}/{link.name}"] = similarity(*pair)
+        by_term.setdefault(link.spec.name, []).append(pair)
+    if images is None:
+        return
+    images |= {f"distill_{name}/{term}": side_by_side(pairs) for term, pairs in by_term.items()}
+    for teacher, features in targets.features.items():
+        for tap, shown in (("pha", torch.clone), ("seg", torch.sigmoid)):
+            if tap in features and (ours := getattr(outputs.prediction, tap)) is not None:
+                both = torch.stack([ours.flatten(0, 1), features[tap].flatten(0, 1)])
+                images[f"distill_{name}/student_above_{teacher}"] = shown(both)

@@ -1,0 +1,1 @@
+"""Changes that are made to a network in place."""
