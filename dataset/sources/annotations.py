@@ -1,9 +1,10 @@
 """Masks from the annotation files of COCO (panoptic or instances) and YouTube-VIS."""
 
 import json
+import unicodedata
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -47,8 +48,8 @@ class Coco:
             keys = [k for k, shown in found.items() if any(_category(s) in main for s in shown)]
             if unknown := [key for key in keys if key not in files]:
                 raise ValueError(f"image {unknown[0]} is annotated, but is not among its images")
-            self.images = Clips(images, [[files[key]] for key in keys])
-            self._id_maps = Clips(id_maps, [[key] for key in keys if self.is_panoptic])
+            self.images = _clips(images, ([files[key]] for key in keys))
+            self._id_maps = _clips(id_maps, ([key] for key in keys if self.is_panoptic))
             shape = (lambda s: int(s["id"])) if self.is_panoptic else (lambda s: s["segmentation"])
             self._shapes = Strings(
                 json.dumps([shape(s) for s in found[key] if _category(s) in wanted]) for key in keys
@@ -75,7 +76,7 @@ class VideoInstances:
                 if _category(annotation) in wanted:
                     tracks[str(annotation["video_id"])].append(annotation["segmentations"])
             videos = [v for v in content["videos"] if str(v["id"]) in tracks and v["file_names"]]
-            self.videos = Clips(frames, [list(map(_path, v["file_names"])) for v in videos])
+            self.videos = _clips(frames, (map(_path, v["file_names"]) for v in videos))
             self._masks = Strings(
                 json.dumps([mask for mask in masks if mask])
                 for video in videos
@@ -142,6 +143,17 @@ def _path(name: str) -> str:
     return name.strip().replace("\\", "/")
 
 
+def _clips(root: Path, clips: Iterable[Iterable[str]]) -> Clips:
+    def on_disk(name: str) -> str:
+        """macOS stores an accent apart from its letter, in names or in the annotations."""
+        if name.isascii():
+            return name
+        forms = name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)
+        return next((form for form in forms if (root / form).exists()), name)
+
+    return Clips(root, [list(map(on_disk, clip)) for clip in clips])
+
+
 def _category_ids(
     path: Path, content: dict[str, Any], names: Collection[str], required: bool = True
 ) -> set[int]:
@@ -166,6 +178,13 @@ def _annotation_file(path: Path, kind: str) -> Iterator[dict[str, Any]]:
         raise MattekdError(f"Cannot read {path}: {first_line(error)}.") from error
     except UnicodeError as error:
         raise MattekdError(f"{path} is not UTF-8 text. Save it as that.") from error
+    except json.JSONDecodeError as error:
+        line = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        found = f"has {line!r}" if line else "ends"
+        raise MattekdError(
+            f"{path} is not valid JSON: it {found} at line {error.lineno}, column {error.colno}. "
+            "JSON allows no comments, and no comma before a closing bracket."
+        ) from error
     except KeyError as error:
         raise MattekdError(f"{path} is not a {kind} file: {error} is missing.") from error
     except (ValueError, TypeError, AttributeError, RecursionError) as error:

@@ -301,6 +301,17 @@ def test_coco_instances_by_category_name(instances, make_job):
     assert iterate(job, 1)[0].scalars["seg_image_loss"] > 0
 
 
+def test_annotations_as_they_are_typed(instances):
+    root, _, path = instances
+    text = path.read_text("utf-16")
+    (root / "day 1").rename(root / "été")
+    path.write_text(text.replace("day 1", unicodedata.normalize("NFD", "été")), "utf-8")
+    assert Coco(*instances, ["person"]).images.file(0).exists()
+    path.write_text(f"// People\n{text}")
+    with pytest.raises(MattekdError, match="not valid JSON: it has '// People' at line 1"):
+        Coco(*instances, ["person"])
+
+
 @pytest.mark.parametrize(
     ("labels", "ignored", "expected"),
     [
