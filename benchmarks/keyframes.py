@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from mattekd.evaluation import pha_mad
-from mattekd.evaluation.benchmark import find_clips
+from mattekd.evaluation.folders import find_truth
 from mattekd.inference.keyframes import Corrector
 from mattekd.inference.predictors import TorchPredictor, load_for_use, to_floats
 from mattekd.inference.sources import Frame
@@ -30,9 +30,9 @@ def main() -> None:
     fusions = {"attention": None, "learned fusion": load_fusion(arguments.fusion_checkpoint)}
     for folder in arguments.true_dir:
         scores: dict[str, list[float]] = {}
-        for layers in find_clips(folder).values():
-            pixels = np.stack([read_image(path, "RGB") for path in layers["com"].values()])
-            mattes = list(layers["pha"].values())
+        for clip in find_truth(folder, ["img"]).series.values():
+            pixels = np.stack([read_image(folder / path, "RGB") for path in clip.files["img"]])
+            mattes = [folder / path for path in clip.files["pha"]]
             truth = to_floats(np.stack([read_image(path, "matte") for path in mattes]), CPU)
             fgr, old = TorchPredictor(network, CPU)(to_floats(pixels, CPU), None)
             worst = int(pha_mad(old, truth).argmax())

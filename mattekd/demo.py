@@ -8,8 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageDraw
-from torchvision.transforms.functional import to_pil_image
+from PIL import Image
 
 from mattekd.dataset.loader import Loader, to_device
 from mattekd.dataset.sampling import Crop, Draw, Request
@@ -18,11 +17,14 @@ from mattekd.dataset.sources import index, synthetic
 from mattekd.dataset.sources.foregrounds import find_foregrounds
 from mattekd.errors import MattekdError
 from mattekd.evaluation import pha_mad
+from mattekd.inference.predictors import to_bytes
+from mattekd.media.sheets import contact_sheet
 from mattekd.model import load_network
+from mattekd.storage import atomic
 
 log = logging.getLogger(__name__)
 
-_SIZE, _TILE, _LABEL_WIDTH = 64, 128, 72
+_SIZE = 64
 
 
 def run_demo(output: Path, steps: int) -> None:
@@ -87,11 +89,6 @@ def _draw(data: Path, networks: dict[str, Path], picture: Path) -> None:
             "The %s's MAD on these clips: %.1f", name, pha_mad(rows[name], rows["truth"]).mean()
         )
 
-    sheet = Image.new("RGB", (_LABEL_WIDTH + _TILE * len(draws), _TILE * len(rows)), "white")
-    for row, (name, clips) in enumerate(rows.items()):
-        ImageDraw.Draw(sheet).text((6, _TILE * row + _TILE // 2), name, "black", font_size=16)
-        for column, clip in enumerate(clips):
-            tile = to_pil_image(clip[-1]).resize((_TILE - 2, _TILE - 2))
-            sheet.paste(tile, (_LABEL_WIDTH + _TILE * column, _TILE * row))
-    sheet.save(picture)
+    last_frames = [(name, to_bytes(clips[:, -1])) for name, clips in rows.items()]
+    atomic.write_picture(picture, contact_sheet(last_frames))
     log.info("Input, truth, teacher and student are in %s", picture)

@@ -12,6 +12,7 @@ from mattekd.dataset.sampling import Crop, Rng, Sample, frame_offsets
 from mattekd.dataset.sources import index
 from mattekd.dataset.sources.annotations import VideoInstances
 from mattekd.dataset.sources.index import Clips
+from mattekd.dataset.sources.layouts import subfolder
 from mattekd.dataset.sources.mattes import stored_samples
 from mattekd.errors import MattekdError
 from mattekd.media.frames import open_frames
@@ -37,7 +38,7 @@ class MaskFolder:
         self, folder: Path, labels: Collection[int] = (), ignored: int | None = None
     ) -> None:
         """`labels` are a numbered mask's values for the foreground; by default, all but 0."""
-        images, masks = index.subfolder(folder, "img"), index.subfolder(folder, "seg")
+        images, masks = subfolder(folder, "img"), subfolder(folder, "seg")
         if images is None or masks is None:
             raise MattekdError(f"{folder} needs a folder img/ and a folder seg/ or masks/.")
         self.images, self._masks = index.paired(images, masks, stills=True)

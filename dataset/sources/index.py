@@ -5,6 +5,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -29,14 +30,7 @@ _IMAGE_SUFFIXES = (
 )
 _UNREADABLE_SUFFIXES = (".heic", ".heif", ".exr", ".dpx", ".psd", ".dng", ".cr2", ".nef", ".jxl")
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
-_FOLDER_NAMES = {
-    "train": ("train", "training"),
-    "valid": ("valid", "val", "validation"),
-    "fgr": ("fgr", "fg", "foreground", "foregrounds"),
-    "img": ("img", "image", "images", "com"),
-    "pha": ("pha", "alpha", "alphas", "matte", "mattes", "mask", "masks"),
-    "seg": ("seg", "mask", "masks", "label", "labels"),
-}
+MOST_DEPTH = 32
 
 Listing = dict[str, list[str]]
 """For each clip's name, the paths of its frames, or the path of its video."""
@@ -99,45 +93,37 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(_IMAGE_SUFFIXES)
 
 
-def subfolder(folder: Path, role: str) -> Path | None:
-    """Return the subfolder for `train`, `fgr` and the like, under any of its usual names."""
-    if not folder.is_dir():
-        return None
-    names = {e.name.lower(): e.name for e in _entries(folder, ordered=False) if e.is_dir()}
-    return next((folder / names[name] for name in _FOLDER_NAMES[role] if name in names), None)
-
-
-def list_clips(folder: Path, stills: bool) -> Listing:
+def list_clips(folder: Path, stills: bool, is_clip: bool = False) -> Listing:
     """List the videos and images at any depth.
 
-    The images of a subfolder are the frames of one clip, unless `stills`. Loose ones are stills.
+    The images of a subfolder are the frames of one clip, unless `stills`. Those directly in the
+    folder are stills, unless it `is_clip` too, by the name ".".
     """
     found: Listing = {}
-    visited, unreadable = set(), []
+    unreadable = []
 
     def add(name: str, files: list[str]) -> None:
         # The same name with another extension: a pair could not tell which is meant.
         found[f"{files[0]}?" if name in found else name] = files
 
-    def visit(prefix: str) -> None:
-        if (real := (folder / prefix).resolve()) in visited:  # A link may lead in a circle.
+    def visit(prefix: str, above: tuple[Path, ...]) -> None:
+        if not (trail := descend(folder / prefix, above)):
             return
-        visited.add(real)
         frames = []
-        for entry in _entries(folder / prefix):
+        for entry in entries(folder / prefix):
             path, lowered = prefix + entry.name, entry.name.lower()
             if entry.is_dir():
-                visit(f"{path}/")
-            elif is_image(lowered) and prefix and not stills:
+                visit(f"{path}/", trail)
+            elif is_image(lowered) and (prefix or is_clip) and not stills:
                 frames.append(path)
             elif is_image(lowered) or is_video(lowered):
                 add(_stem(path), [path])
             elif lowered.endswith(_UNREADABLE_SUFFIXES):
                 unreadable.append(path)
         if frames:
-            add(prefix[:-1], frames)
+            add(prefix[:-1] or ".", frames)
 
-    visit("")
+    visit("", ())
     if unreadable:
         names = listing(unreadable, limit=3)
         log.warning("In %s, %s cannot be read: convert them to PNG or JPEG.", folder, names)
@@ -154,23 +140,40 @@ def clips_in(folder: Path) -> Clips:
 
 def paired(first: Path, second: Path, stills: bool) -> tuple[Clips, Clips]:
     """Pair two folders' clips, and their frames, by name."""
-    left, right = list_clips(first, stills), list_clips(second, stills)
+    lefts, rights = paired_files(first, second, stills)
+    pair = Clips(first, lefts), Clips(second, rights)
+    require_same_lengths(*pair)
+    return pair
+
+
+def paired_files(
+    first: Path, second: Path, stills: bool, is_clip: bool = False
+) -> tuple[list[list[str]], list[list[str]]]:
+    """Return each folder's clips, as `list_clips` finds them, in the same order."""
+    left, right = list_clips(first, stills, is_clip), list_clips(second, stills, is_clip)
     lefts, rights = [], []
     for name, partner in partners(first, left, second, right).items():
         ours, theirs = left[name], right[partner]
         if max(len(ours), len(theirs)) > 1 and not (is_video(ours[0]) or is_video(theirs[0])):
-            own, other = _by_stem(first, ours), _by_stem(second, theirs)
-            theirs = [
-                other[stem]
-                for stem in partners(first / name, own, second / partner, other).values()
-            ]
+            theirs = paired_frames(first, ours, second, theirs)
         lefts.append(ours)
         rights.append(theirs)
-    pair = Clips(first, lefts), Clips(second, rights)
-    for clip in np.flatnonzero(pair[0].lengths != pair[1].lengths)[:1]:
-        ours, theirs = ([str(side.file(clip)), str(side.lengths[clip])] for side in pair)
-        raise MattekdError(f"{ours[0]} has {ours[1]} frames, but {theirs[0]} has {theirs[1]}.")
-    return pair
+    return lefts, rights
+
+
+def paired_frames(first: Path, ours: list[str], second: Path, theirs: list[str]) -> list[str]:
+    """Put one folder's pictures in the order of their namesakes in another."""
+    own, other = _by_stem(first, ours), _by_stem(second, theirs)
+    matched = partners((first / ours[0]).parent, own, (second / theirs[0]).parent, other)
+    return [other[stem] for stem in matched.values()]
+
+
+def require_same_lengths(first: Clips, second: Clips) -> None:
+    for clip in np.flatnonzero(first.lengths != second.lengths)[:1]:
+        raise MattekdError(
+            f"{first.file(clip)} has {first.lengths[clip]} frames, but {second.file(clip)} has "
+            f"{second.lengths[clip]}."
+        )
 
 
 def partners(
@@ -194,6 +197,7 @@ def _loosely(name: str) -> str:
     """Drop case, the way that accents are stored, padding zeros, and endings like `_alpha`."""
     name = unicodedata.normalize("NFC", name).casefold()
     name = re.sub(r"[-_. ](alpha|pha|matte|mask|seg|label|fgr|fg|rgb|img|com)(?=/|$)", "", name)
+    name = re.sub(r"(^|/)matting_(?=[0-9]+(/|$))", r"\1clip_", name)  # AISegment's subfolders.
     return re.sub(r"(?<![0-9])0+(?=[0-9])", "", name)
 
 
@@ -209,10 +213,28 @@ def _stem(path: str) -> str:
     return path.rpartition(".")[0]
 
 
-def _entries(folder: Path, ordered: bool = True) -> list[os.DirEntry[str]]:
+def descend(folder: Path, above: tuple[Path, ...]) -> tuple[Path, ...]:
+    """Add a folder to those that led to it. Return none if a link has led in a circle."""
+    if len(above) > MOST_DEPTH:
+        raise MattekdError(f"{folder} lies more than {MOST_DEPTH} folders deep in its set.")
+    real = folder.resolve()
+    return () if real in above else (*above, real)
+
+
+def entries(folder: Path, ordered: bool = True) -> list[os.DirEntry[str]]:
+    """List a folder without its hidden files and the litter of file managers."""
     try:
-        with os.scandir(folder) as entries:
-            visible = [e for e in entries if e.name[0] != "." and e.name not in _SYSTEM_FOLDERS]
+        with os.scandir(folder) as found:
+            visible = [e for e in found if e.name[0] != "." and e.name not in _SYSTEM_FOLDERS]
+        for entry in visible:
+            if entry.is_symlink() and not (entry.is_dir() or entry.is_file()):
+                _report_broken_links(folder)
     except OSError as error:
         raise MattekdError(f"Cannot list {folder}: {first_line(error)}.") from error
     return sorted(visible, key=lambda entry: natural_order(entry.name)) if ordered else visible
+
+
+@cache
+def _report_broken_links(folder: Path) -> None:
+    broken = sorted(path.name for path in folder.iterdir() if not path.exists())
+    log.warning("In %s, these links lead nowhere: %s.", folder, listing(broken, limit=3))

@@ -4,22 +4,73 @@ import argparse
 import logging
 from pathlib import Path
 
-from mattekd.cli.command import DEVICE_HELP, MODEL_HELP, RATIO_HELP, AddCommand
+from mattekd.cli.command import DEVICE_HELP, RATIO_HELP, AddCommand
 from mattekd.errors import MattekdError, suggestion
 
 log = logging.getLogger(__name__)
 
 
 def add_command(add: AddCommand) -> None:
-    evaluate = add("evaluate", "Score predictions or models as the papers do.", _run)
+    about = "Score saved predictions, or networks, against true mattes."
+    evaluate = add("evaluate", about, _run)
     flag, scored = evaluate.add_argument, evaluate.add_mutually_exclusive_group(required=True)
-    scored.add_argument("--pred-dir", type=Path, help="<subset>/<clip>/{pha,fgr}/<frame>")
-    scored.add_argument("--checkpoint", type=Path, nargs="+", action="extend", help=MODEL_HELP)
-    flag("--true-dir", type=Path, required=True, help="The same, and com/ for --checkpoint.")
-    flag("--metrics", nargs="+", metavar="NAME", help="By default all seven.")
-    flag("--json", type=Path, help="Write each metric's mean.")
-    flag("--csv", type=Path, help="Write each clip's means.")
-    flag("--worst", type=Path, metavar="PNG", help="Draw the worst frames.")
+    scored.add_argument(
+        "--pred-dir",
+        type=Path,
+        metavar="FOLDER",
+        help="Score the predictions in this folder. They are laid out and named like the true "
+        "mattes, with or without the pha/ folders.",
+    )
+    scored.add_argument(
+        "--checkpoint",
+        type=Path,
+        nargs="+",
+        action="extend",
+        metavar="MODEL",
+        help="Run these networks on the test set's pictures, and score them. Each is a weights "
+        "file, a training checkpoint or an exported file.",
+    )
+    flag(
+        "--true-dir",
+        type=Path,
+        required=True,
+        metavar="FOLDER",
+        help="Read the true mattes from this test set: clips such as <subset>/<clip>/pha/, with "
+        "com/ beside it for --checkpoint, or a published set as it was downloaded.",
+    )
+    flag(
+        "--input-type",
+        choices=("auto", "frames", "photos"),
+        default="auto",
+        help="Take each folder of pictures as the frames of one clip, or as unrelated "
+        "photographs. By default the folders' names and the pictures' sizes decide.",
+    )
+    flag(
+        "--metrics",
+        nargs="+",
+        metavar="NAME",
+        help="Compute only these of pha_mad, pha_mse, pha_grad, pha_conn, pha_dtssd, fgr_mad and "
+        "fgr_mse. By default all are computed.",
+    )
+    flag("--json", type=Path, metavar="FILE", help="Write each metric's mean to this JSON file.")
+    flag(
+        "--csv",
+        type=Path,
+        metavar="FILE",
+        help="Write a row of scores for each clip or photograph to this CSV file.",
+    )
+    flag(
+        "--worst",
+        type=Path,
+        metavar="PNG",
+        help="Draw the six worst-scored frames, each with its error, in this picture.",
+    )
+    flag(
+        "--num-workers",
+        type=int,
+        metavar="N",
+        help="Score this many clips of --pred-dir at once. The default is one for each core.",
+    )
     flag("--downsample-ratio", type=float, help=RATIO_HELP)
     flag("--device", help=DEVICE_HELP)
 
@@ -30,28 +81,27 @@ def _run(arguments: argparse.Namespace) -> None:
     from mattekd.memory import reuse_freed_memory
 
     reuse_freed_memory()
-    metrics, ratio = (
-        dict.fromkeys(arguments.metrics or benchmark.METRICS),
-        arguments.downsample_ratio,
-    )
-    for name in metrics.keys() - benchmark.METRICS:
-        known = ", ".join(benchmark.METRICS)
-        raise MattekdError(
-            f"--metrics: '{name}' is none of {known}.{suggestion(name, benchmark.METRICS)}"
-        )
+    metrics = list(dict.fromkeys(arguments.metrics or benchmark.METRICS))
+    ratio, workers = arguments.downsample_ratio, arguments.num_workers
+    for name in metrics:
+        if name not in benchmark.METRICS:
+            known = ", ".join(benchmark.METRICS)
+            raise MattekdError(
+                f"--metrics: '{name}' is none of {known}.{suggestion(name, benchmark.METRICS)}"
+            )
     if ratio is not None and not 0 < ratio <= 1:
         raise MattekdError("--downsample-ratio must be above 0 and at most 1.")
-    predictors = {
-        str(path): load_predictor(path, arguments.device) for path in arguments.checkpoint or ()
-    }
+    if workers is not None and workers < 0:
+        raise MattekdError("--num-workers must be at least 0.")
+    models = arguments.checkpoint or []
+    predictors = {str(path): load_predictor(path, arguments.device) for path in models}
+    truth = benchmark.open_truth(arguments.true_dir, metrics, bool(models), arguments.input_type)
     results = {
-        name: benchmark.score_model(predictor, arguments.true_dir, list(metrics), ratio)
+        name: benchmark.score_model(predictor, truth, metrics, ratio)
         for name, predictor in predictors.items()
     }
-    if arguments.pred_dir:
-        results[str(arguments.pred_dir)] = benchmark.score_folder(
-            arguments.pred_dir, arguments.true_dir, list(metrics)
-        )
+    if pred_dir := arguments.pred_dir:
+        results[str(pred_dir)] = benchmark.score_folder(pred_dir, truth, metrics, workers)
     log.info("%s", reports.table(results))
     for path, write in (
         (arguments.json, reports.write_json),

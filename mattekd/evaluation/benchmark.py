@@ -2,33 +2,38 @@
 
 import heapq
 import itertools
+import logging
 import os
+import posixpath
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from mattekd import evaluation
-from mattekd.dataset.sources import index
-from mattekd.errors import MattekdError
+from mattekd.errors import MattekdError, blaming, listing
+from mattekd.evaluation.folders import Layers, ScoredFolder, find_predictions, find_truth
 from mattekd.inference.pipeline import sharing_threads
-from mattekd.inference.predictors import Predictor, to_bytes, to_floats
-from mattekd.media.images import read_image
-from mattekd.media.mattes import MatteReader
+from mattekd.inference.predictors import Predictor, default_ratio, to_bytes, to_floats
+from mattekd.media.images import require_size
+from mattekd.media.sheets import tile
+
+log = logging.getLogger(__name__)
 
 METRICS = ("pha_mad", "pha_mse", "pha_grad", "pha_conn", "pha_dtssd", "fgr_mad", "fgr_mse")
 WORST_FRAMES = 6
-_TILE_HEIGHT = 180
+_SMALLEST_SIDE = 2
+_PLAIN_BACKGROUND = 128
 
-Layers = dict[str, np.ndarray]
-"""One frame's `pha`, and its `fgr` and `com` where they are needed and there."""
+_Frames = Iterator[tuple[str, Layers, Layers]]
+"""Each frame's name, its truth and its prediction."""
 
 
 class BadFrame(NamedTuple):
@@ -40,7 +45,7 @@ class BadFrame(NamedTuple):
 
 @dataclass
 class Result:
-    """The scores of one set of predictions."""
+    """The scores of one set of predictions. A photograph counts as a clip of one frame."""
 
     clips: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     """By clip and metric, a value for each frame. NaN where a frame has no foreground."""
@@ -55,154 +60,155 @@ class Result:
             means[metric] = known_mean(map(known_mean, columns))
         return means
 
+    def add(self, other: "Result") -> None:
+        self.clips |= other.clips
+        self.worst = heapq.nlargest(WORST_FRAMES, self.worst + other.worst, lambda f: f.mad)
+
 
 def known_mean(values: Iterable[float]) -> float:
     known = [value for value in values if not np.isnan(value)]
     return float(np.mean(known)) if known else np.nan
 
 
-def find_clips(root: Path) -> dict[str, dict[str, dict[str, Path]]]:
-    """Return files by clip, layer and frame name. A clip is any folder that has a `pha/`."""
-    if not root.is_dir():
-        raise MattekdError(f"{root} is not a folder.")
-    clips: dict[str, dict[str, dict[str, Path]]] = {}
-    for name, (file,) in index.list_clips(root, stills=True).items():
-        *parents, layer, frame = ["", *name.split("/")] if "/" in name else ["", "", name]
-        if layer.lower() in ("pha", "fgr", "com") and index.is_image(file):
-            layers = clips.setdefault("/".join(parents[1:]) or ".", {})
-            layers.setdefault(layer.lower(), {})[frame] = root / file
-    if not (found := {name: layers for name, layers in clips.items() if "pha" in layers}):
-        raise MattekdError(f"{root} holds no clips like <subset>/<clip>/pha/<frame>.png.")
-    return found
-
-
-def score_folder(pred_dir: Path, true_dir: Path, metrics: Sequence[str]) -> Result:
-    truth, predictions = find_clips(true_dir), find_clips(pred_dir)
-    names = index.partners(true_dir, truth, pred_dir, predictions)
-
-    def clip(name: str) -> Iterator[tuple[str, Layers, Layers]]:
-        true, pred = truth[name], predictions[names[name]]
-        wanted = [
-            "pha",
-            *(["fgr"] if _needs_fgr(metrics) and "fgr" in true and "fgr" in pred else []),
-        ]
-        for frame, *files in _aligned(
-            true, *((side, layer) for side in (true, pred) for layer in wanted)
-        ):
-            loaded = _read(files, wanted * 2)
-            yield (
-                frame,
-                dict(zip(wanted, loaded, strict=False)),
-                dict(zip(wanted, loaded[len(wanted) :], strict=True)),
+def open_truth(
+    true_dir: Path, metrics: Sequence[str], for_models: bool, input_type: str = "auto"
+) -> ScoredFolder:
+    """Find the truth, and say how it will be scored."""
+    roles = ["img", "fgr"] if for_models else _colour_roles(metrics)
+    truth = find_truth(true_dir, roles, input_type)
+    if for_models and (lacking := truth.lacking("img")):
+        if len(lacking) < len(truth.series) or truth.lacking("fgr"):
+            raise MattekdError(
+                f"{true_dir / lacking[0]} has no com/ or image/, the input for a checkpoint."
             )
+        log.warning(
+            "%s has foregrounds but no whole pictures, so they are put on plain grey. That is "
+            "easier than any published test: `mattekd compose` puts them on real backgrounds.",
+            true_dir,
+        )
+    photographs = sum(len(s.files["pha"]) for s in truth.series.values() if not s.is_clip)
+    log.info(
+        "Scoring %d clip(s) and %d photograph(s). --input-type overrules which is which.",
+        *(sum(each.is_clip for each in truth.series.values()), photographs),
+    )
+    if photographs and "pha_dtssd" in metrics:
+        log.info("pha_dtssd is left out for photographs, which have no frame before.")
+    _report_lacking_foregrounds(truth, metrics)
+    return truth
 
-    threads = min(os.cpu_count() or 1, len(truth))
+
+def score_folder(
+    pred_dir: Path, truth: ScoredFolder, metrics: Sequence[str], workers: int | None = None
+) -> Result:
+    has_foregrounds = len(truth.lacking("fgr")) < len(truth.series)
+    roles = _colour_roles(metrics) if has_foregrounds else []
+    predictions = find_predictions(pred_dir, truth, roles)
+    if roles:
+        _report_lacking_foregrounds(predictions, metrics)
+
+    def frames(name: str) -> _Frames:
+        pairs = zip(truth.read(name, roles), predictions.read(name, roles), strict=True)
+        for (frame, true), (_, pred) in pairs:
+            (height, width), (true_height, true_width) = (x["pha"].shape[:2] for x in (pred, true))
+            place = f"In {pred_dir}, {posixpath.normpath(f'{name}/{frame}')}"
+            require_size(place, (width, height), (true_width, true_height))
+            yield frame, true, pred
+
+    wanted = os.cpu_count() if workers is None else workers
+    threads = min(wanted or 1, len(truth.series))
     with sharing_threads(threads):
-        return _score_all(truth, clip, metrics, threads)
+        return _score_all(truth, frames, metrics, threads)
 
 
 def score_model(
-    predictor: Predictor, true_dir: Path, metrics: Sequence[str], ratio: float | None
+    predictor: Predictor, truth: ScoredFolder, metrics: Sequence[str], ratio: float | None
 ) -> Result:
-    truth = find_clips(true_dir)
-    if lacking := [name for name, layers in truth.items() if "com" not in layers]:
-        raise MattekdError(f"{true_dir / lacking[0]} has no com/, the input for a checkpoint.")
+    roles = ["fgr"] if truth.lacking("img") else ["img", *_colour_roles(metrics)]
 
-    def clip(name: str) -> Iterator[tuple[str, Layers, Layers]]:
-        wanted = ["pha", "com", *(["fgr"] if _needs_fgr(metrics) and "fgr" in truth[name] else [])]
-        predictor.reset()
-        for frame, *files in _aligned(truth[name], *((truth[name], layer) for layer in wanted)):
-            true = dict(zip(wanted, _read(files, wanted), strict=True))
-            outputs = predictor(to_floats([true["com"]], predictor.device), ratio)
-            yield (
-                frame,
-                true,
-                {k: to_bytes(v)[0] for k, v in zip(("fgr", "pha"), outputs, strict=True)},
-            )
+    def frames(name: str) -> _Frames:
+        for number, (frame, true) in enumerate(truth.read(name, roles)):
+            if number == 0 or not truth.series[name].is_clip:
+                predictor.reset()
+            if "img" not in true:
+                shown = (true["fgr"] - np.float32(_PLAIN_BACKGROUND)) * (true["pha"] / 255)
+                true["img"] = (_PLAIN_BACKGROUND + shown).round().astype(np.uint8)
+            with blaming(f"{truth.root / name}, picture {frame}: "):
+                fgr, pha = _predict(predictor, true["img"], ratio)
+            yield frame, true, {"fgr": to_bytes(fgr)[0], "pha": to_bytes(pha)[0]}
 
-    return _score_all(truth, clip, metrics, 1)
+    return _score_all(truth, frames, metrics, 1)
 
 
-def _needs_fgr(metrics: Sequence[str]) -> bool:
-    return any(metric.startswith("fgr") for metric in metrics)
+def _predict(
+    predictor: Predictor, picture: np.ndarray, ratio: float | None
+) -> tuple[Tensor, Tensor]:
+    height, width = picture.shape[:2]
+    if min(height, width) * (ratio or default_ratio((width, height))) < _SMALLEST_SIDE:
+        raise MattekdError(f"{width}×{height} is too small at this --downsample-ratio.")
+    return predictor(to_floats([picture], predictor.device), ratio)
 
 
-def _aligned(
-    truth: dict[str, dict[str, Path]], *layers: tuple[dict[str, dict[str, Path]], str]
-) -> Iterator[tuple]:
-    """Yield each true frame's name with its file in each layer."""
-    frames, columns = truth["pha"], []
-    for clip, layer in layers:
-        folders = (next(iter(files.values())).parent for files in (frames, clip[layer]))
-        matched = index.partners(next(folders), frames, next(folders), clip[layer])
-        columns.append([clip[layer][name] for name in matched.values()])
-    return zip(frames, *columns, strict=True)
+def _colour_roles(metrics: Sequence[str]) -> list[str]:
+    return ["fgr"] if any(metric.startswith("fgr") for metric in metrics) else []
 
 
-def _read(files: Sequence[Path], layers: Sequence[str]) -> list[np.ndarray]:
-    pictures: list[np.ndarray] = []
-    for file, layer in zip(files, layers, strict=True):
-        size = (pictures[0].shape[1], pictures[0].shape[0]) if pictures else None
-        pixels = read_image(file, "stored" if layer == "pha" else "RGB", size)
-        reader = MatteReader([pixels], ones=not pictures)
-        pictures.append(reader(pixels, file) if layer == "pha" else pixels)
-    return pictures
+def _report_lacking_foregrounds(folder: ScoredFolder, metrics: Sequence[str]) -> None:
+    if _colour_roles(metrics) and (lacking := folder.lacking("fgr")):
+        where = "" if len(lacking) == len(folder.series) else f" for {listing(lacking)}"
+        log.warning("%s has no fgr/%s, so those foregrounds are not scored.", folder.root, where)
 
 
 def _score_all(
-    names: Iterable[str],
-    clip: Callable[[str], Iterator[tuple[str, Layers, Layers]]],
-    metrics: Sequence[str],
-    threads: int,
+    truth: ScoredFolder, frames: Callable[[str], _Frames], metrics: Sequence[str], threads: int
 ) -> Result:
-    result, names = Result(), list(names)
-    pool = ThreadPoolExecutor(threads)
+    result, pool, ended = Result(), ThreadPoolExecutor(threads), threading.Event()
+
+    def score(name: str) -> Result:
+        own = itertools.takewhile(lambda _: not ended.is_set(), frames(name))
+        if truth.series[name].is_clip:
+            return _score_clip(name, own, metrics)
+        photographs, timeless = Result(), [metric for metric in metrics if metric != "pha_dtssd"]
+        for frame, true, pred in own:
+            path = posixpath.normpath(f"{name}/{frame}")
+            photographs.add(_score_clip(path, [("", true, pred)], timeless))
+        return photographs
+
     try:
-        scored = pool.map(lambda name: _score_clip(name, clip(name), metrics), names)
-        for name, (scores, worst) in zip(
-            names, tqdm(scored, total=len(names), disable=None), strict=True
-        ):
-            result.clips[name] = scores
-            result.worst = heapq.nlargest(WORST_FRAMES, [*result.worst, worst], lambda f: f.mad)
+        for scored in tqdm(pool.map(score, truth.series), total=len(truth.series), disable=None):
+            result.add(scored)
     finally:
+        ended.set()
         pool.shutdown(cancel_futures=True)
+    if not result.means():
+        raise MattekdError(f"None of --metrics {' '.join(metrics)} applies to these files.")
     return result
 
 
 def _score_clip(
     name: str, frames: Iterable[tuple[str, Layers, Layers]], metrics: Sequence[str]
-) -> tuple[dict[str, list[float]], BadFrame]:
+) -> Result:
     scores: dict[str, list[float]] = {}
     worst, before = BadFrame(-1, "", []), None
     for frame, true, pred in frames:
         mattes = _floats(pred["pha"]), _floats(true["pha"])
-        if before is not None and before[0].shape != mattes[0].shape:
-            raise MattekdError(f"The frames of {name} change size at {frame}.")
         for metric in metrics:
             if metric == "pha_dtssd":
                 pairs = (torch.cat(pair) for pair in zip(before or mattes, mattes, strict=True))
                 value = evaluation.pha_dtssd(*pairs)[-1]
             elif metric.startswith("pha"):
                 value = getattr(evaluation, metric)(*mattes)
-            elif "fgr" in true:
-                value = getattr(evaluation, metric)(
-                    _floats(pred["fgr"]), _floats(true["fgr"]), mattes[1]
-                )
+            elif "fgr" in true and "fgr" in pred:
+                colours = _floats(pred["fgr"]), _floats(true["fgr"])
+                value = getattr(evaluation, metric)(*colours, mattes[1])
             else:
                 continue
             scores.setdefault(metric, []).append(value.item())
         if (mad := evaluation.pha_mad(*mattes).item()) > worst.mad:
-            shown = [true[layer] for layer in ("com", "pha") if layer in true] + [pred["pha"]]
-            worst = BadFrame(mad, f"{name}/{frame}", [_tile(picture) for picture in shown])
+            shown = [true[role] for role in ("img", "pha") if role in true] + [pred["pha"]]
+            worst = BadFrame(mad, posixpath.normpath(f"{name}/{frame}"), list(map(tile, shown)))
         before = mattes
-    return scores, worst
+    return Result({name: scores}, [worst])
 
 
 def _floats(picture: np.ndarray) -> Tensor:
     return torch.from_numpy(picture.astype(np.float32)).div_(255).movedim(-1, 0)[None]
-
-
-def _tile(picture: np.ndarray) -> np.ndarray:
-    size = max(picture.shape[1] * _TILE_HEIGHT // picture.shape[0], 1), _TILE_HEIGHT
-    small = np.atleast_3d(cv2.resize(picture, size, interpolation=cv2.INTER_AREA))
-    return np.broadcast_to(small, (*small.shape[:2], 3))

@@ -8,12 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
 
 from mattekd.evaluation.benchmark import METRICS, Result, known_mean
+from mattekd.media.sheets import contact_sheet
 from mattekd.storage import atomic
 
-_CAPTION_HEIGHT = 22
 Results = Mapping[str, Result]
 
 
@@ -63,18 +62,8 @@ def write_worst(path: Path, results: Results) -> None:
             true, pred = (picture[..., 0].astype(int) for picture in frame.pictures[-2:])
             error = np.dstack([pred - true, 0 * true, true - pred]).clip(0).astype(np.uint8)
             caption = f"{name}: {frame.name}, MAD {frame.mad:.1f} (red: too much; blue: missing)"
-            rows.append(
-                (caption, Image.fromarray(np.concatenate([*frame.pictures, error], axis=1)))
-            )
-    pitch = rows[0][1].height + _CAPTION_HEIGHT
-    sheet = Image.new(
-        "RGB", (max(800, *(row.width for _, row in rows)), pitch * len(rows)), "white"
-    )
-    for number, (caption, row) in enumerate(rows):
-        printable = caption.encode(errors="replace").decode()
-        ImageDraw.Draw(sheet).text((4, number * pitch + 3), printable, "black", font_size=14)
-        sheet.paste(row, (0, number * pitch + _CAPTION_HEIGHT))
-    atomic.write_picture(path, sheet)
+            rows.append((caption, [*frame.pictures, error]))
+    atomic.write_picture(path, contact_sheet(rows))
 
 
 def _metrics_in(results: Results) -> list[str]:

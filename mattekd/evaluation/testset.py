@@ -1,6 +1,7 @@
 """`mattekd compose`: a seeded test set in the published benchmark's layout."""
 
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,12 +17,16 @@ from mattekd.dataset.sampling import Crop, Rng, back_and_forth, seeded
 from mattekd.dataset.sources import index
 from mattekd.dataset.sources.foregrounds import Foregrounds, find_foregrounds
 from mattekd.dataset.sources.index import Clips
+from mattekd.dataset.sources.layouts import subfolder
 from mattekd.errors import MattekdError
 from mattekd.media.frames import Source, open_frames
 from mattekd.media.images import Size
 from mattekd.storage import atomic
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
+LONGEST_SIDE = 4096
 _CHUNK = 8
 
 
@@ -38,10 +43,15 @@ def compose(
     """Write `clips` clips for each folder of backgrounds, and `compose.json`, which says how."""
     if min(clips, frames) < 1 or min(size) < 16 or seed < 0:
         raise MattekdError("--clips and --frames start at 1, --size at 16, and --seed at 0.")
+    if max(size) > LONGEST_SIDE:
+        raise MattekdError(f"--size takes sides of at most {LONGEST_SIDE} pixels.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise MattekdError(
             f"{output} exists. Choose a new folder, so that no old clip is mixed in."
         )
+    if held_out := subfolder(foregrounds, "test") or subfolder(foregrounds, "valid"):
+        log.info("The foregrounds come from %s.", held_out)
+        foregrounds = held_out
     people = find_foregrounds(foregrounds, stills=False)
     if not people.clean:
         raise MattekdError(f"{foregrounds} has no clean foregrounds to put on another background.")

@@ -22,6 +22,7 @@ from mattekd.dataset.sources import index
 from mattekd.dataset.sources.annotations import Coco, VideoInstances
 from mattekd.dataset.sources.foregrounds import Foregrounds, find_splits, hold_out
 from mattekd.dataset.sources.index import Clips
+from mattekd.dataset.sources.layouts import subfolder
 from mattekd.errors import MattekdError, blaming
 
 log = logging.getLogger(__name__)
@@ -202,12 +203,12 @@ class SetFinder:
     def _find_background_kinds(self, split: str) -> tuple[Clips, Clips]:
         def listed(name: str, lister: Callable[[Path], Clips]) -> Clips:
             root = self.paths[name]
-            folder = index.subfolder(root, split)
+            folder = subfolder(root, split)
             if (
                 folder is None
                 and split == "train"
                 and root.is_dir()
-                and not index.subfolder(root, "valid")
+                and not subfolder(root, "valid")
             ):
                 folder = root
             return lister(folder) if folder else Clips(root / split, [])
@@ -266,8 +267,8 @@ class SetFinder:
         train += map(MaskFolder, self._present(missing, "Supervisely Person", "supervisely_dir"))
         if (own := self.paths["segmentation_dir"]).exists():
             labels = settings.numbers("segmentation_labels", int), settings.ignore_label
-            train.append(MaskFolder(index.subfolder(own, "train") or own, *labels))
-            if folder := index.subfolder(own, "valid"):
+            train.append(MaskFolder(subfolder(own, "train") or own, *labels))
+            if folder := subfolder(own, "valid"):
                 valid.append(MaskFolder(folder, *labels))
         missing += [f"{s.images.root} (no wanted image)" for s in train if not len(s.images)]
         return [source for source in train if len(source.images)], valid
