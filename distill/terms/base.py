@@ -9,7 +9,7 @@ from typing import ClassVar, TypeVar
 from torch import Tensor, nn
 
 from mattekd.config.terms import COMMON_KEYS, TermSpec
-from mattekd.config.values import KINDS, convert
+from mattekd.config.values import convert
 from mattekd.errors import MattekdError, suggestion
 from mattekd.model.blocks.layers import FloatConv2d
 from mattekd.registry import Registry
@@ -63,13 +63,13 @@ def register_term(kind: str) -> Callable[[type[T]], type[T]]:
 
 def build_term(spec: TermSpec) -> Term:
     term = TERMS[spec.kind]
-    hints = typing.get_type_hints(term)
-    known = {option.name: option for option in fields(term) if hints[option.name] in KINDS}
+    hints = typing.get_type_hints(term, include_extras=True)
+    known = {option.name: option for option in fields(term) if option.init}
     for key in spec.options:
         if key not in known:
             nearest = suggestion(key, [*known, *COMMON_KEYS])
             raise MattekdError(f"'{key}' is not a key of a {spec.kind} term.{nearest}")
     for key, option in known.items():
-        if option.default is MISSING and key not in spec.options:
+        if option.default is option.default_factory is MISSING and key not in spec.options:
             raise MattekdError(f"a {spec.kind} term needs '{key}'.")
     return term(**{key: convert(text, hints[key], key) for key, text in spec.options.items()})

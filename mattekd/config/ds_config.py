@@ -4,12 +4,13 @@ import copy
 import logging
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import hjson
 
 from mattekd.config.recipes import locate, read_text
-from mattekd.config.settings import Settings
+from mattekd.config.sections.engine import EngineSettings
 from mattekd.errors import MattekdError, suggestion
 
 log = logging.getLogger(__name__)
@@ -110,7 +111,7 @@ class EngineConfig:
         return f"{self.precision}, ZeRO {self.zero_stage}, {clips}"
 
 
-def read_json(path: str) -> Json:
+def read_json(path: Path) -> Json:
     """Read a DeepSpeed JSON file, and check what can be checked without knowing the job."""
 
     def without_duplicates(pairs: list[tuple[str, Any]]) -> Json:
@@ -140,7 +141,7 @@ def read_json(path: str) -> Json:
     return config
 
 
-def student_config(settings: Settings, world_size: int, on_gpu: bool) -> EngineConfig:
+def student_config(settings: EngineSettings, world_size: int, on_gpu: bool) -> EngineConfig:
     path = settings.deepspeed_config
     config = read_json(path) if path else {"fp16": {"enabled": "auto"}}
     try:
@@ -152,7 +153,7 @@ def student_config(settings: Settings, world_size: int, on_gpu: bool) -> EngineC
     return EngineConfig(config | batch_sizes, adam)
 
 
-def teacher_config(settings: Settings, student: EngineConfig, on_gpu: bool) -> EngineConfig:
+def teacher_config(settings: EngineSettings, student: EngineConfig, on_gpu: bool) -> EngineConfig:
     path = settings.teacher_deepspeed_config
     inherited = {
         key: copy.deepcopy(student.json[key]) for key in _PRECISIONS if key in student.json
@@ -170,7 +171,7 @@ def teacher_config(settings: Settings, student: EngineConfig, on_gpu: bool) -> E
     return EngineConfig(config | {key: student.json[key] for key in _BATCH_KEYS}, {})
 
 
-def _normalise(config: Json, settings: Settings, on_gpu: bool) -> None:
+def _normalise(config: Json, settings: EngineSettings, on_gpu: bool) -> None:
     # DeepSpeed passes over a top-level key that it does not know, so a typo would go unnoticed.
     for key in config:
         if key not in (*_KNOWN_KEYS, *_REFUSED) and not key.startswith(("_", "#", "//", "$")):
@@ -186,7 +187,7 @@ def _normalise(config: Json, settings: Settings, on_gpu: bool) -> None:
     config |= {"zero_force_ds_cpu_optimizer": False, "managed_gradient_accumulation": True}
 
 
-def _choose_precision(config: Json, settings: Settings, on_gpu: bool) -> None:
+def _choose_precision(config: Json, settings: EngineSettings, on_gpu: bool) -> None:
     if settings.disable_mixed_precision:
         for key in (*_PRECISIONS, "data_types", "communication_data_type"):
             config.pop(key, None)
@@ -229,7 +230,7 @@ def _choose_zero(config: Json) -> None:
         raise MattekdError('with bf16, "data_types.grad_accum_dtype" needs ZeRO stage 2 or 3.')
 
 
-def _batch_sizes(config: Json, settings: Settings, world_size: int) -> dict[str, int]:
+def _batch_sizes(config: Json, settings: EngineSettings, world_size: int) -> dict[str, int]:
     stated = {key: config[key] for key in _BATCH_KEYS if config.get(key, "auto") != "auto"}
     for key, value in stated.items():
         if type(value) is not int or value < 1:

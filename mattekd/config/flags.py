@@ -1,17 +1,18 @@
 """The trainer's command line."""
 
 import argparse
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from mattekd.config.recipes import kind_of, locate, parse_value, read_recipe
-from mattekd.config.settings import SECTIONS, Settings, flag
+from mattekd.config.recipes import locate, read_mapping, read_recipe
+from mattekd.config.sections import flag
+from mattekd.config.settings import SECTIONS, TYPES, Settings
 from mattekd.dataset.sources.index import natural_order
 from mattekd.errors import MattekdError, suggestion
 
-_METAVARS = {int: "N", float: "X", str: "TEXT", Mapping: "YAML"}
+_METAVARS = {"integer": "N", "number": "X", "path": "PATH", "array": "LIST", "object": "YAML"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,29 +32,25 @@ def parse_flags(argv: Sequence[str] | None) -> dict[str | None, Settings]:
     """
     namespace, unknown = _parser().parse_known_args(argv)
     if unknown:
-        known = [
-            "--config",
-            "--stages",
-            "--plugin",
-            *(flag(option.name) for option in fields(Settings)),
-        ]
+        known = ["--config", "--stages", "--plugin", *map(flag, TYPES)]
         word = unknown[0].partition("=")[0]
         raise MattekdError(f"'{word}' is not a flag.{suggestion(word, known)}")
     given = vars(namespace)
     recipe: dict[str, Any] = {}
     for path in given.get("config", []):
         recipe |= read_recipe(locate(path))
-    flags: dict[str, Any] = {
-        name: value if isinstance(value, bool) else parse_value(name, value, flag(name))
-        for name in (option.name for option in fields(Settings))
-        if (value := given.get(name)) is not None
-    }
+    flags = {name: value for name, value in given.items() if name in TYPES}
     if "stages" not in given:
         return {None: Settings(**recipe | flags)}
     if (recipe | flags).get("resume") not in (None, "auto"):
         raise MattekdError("With --stages, use --resume auto: each stage has its own checkpoints.")
     stages = _stage_files(given["stages"])
     return {path.stem: Settings(**read_recipe(path) | recipe | flags) for path in stages}
+
+
+def as_typed(value: Any) -> str:
+    """Return a stored setting's value as it is typed after its flag."""
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _stage_files(paths: Sequence[str]) -> list[Path]:
@@ -70,6 +67,7 @@ def _stage_files(paths: Sequence[str]) -> list[Path]:
     return files
 
 
+@cache
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         usage="deepspeed train_ds.py [--config RECIPE] [flags]",
@@ -81,30 +79,32 @@ def _parser() -> argparse.ArgumentParser:
         "--config",
         action="append",
         metavar="RECIPE",
-        help="Settings in YAML. May be repeated: a later one wins, and flags win over all.",
+        help="Read settings from this YAML file. If several are given, a later one wins. "
+        "Flags win over all of them.",
     )
     parser.add_argument(
         "--plugin",
         action="append",
         metavar="FILE.py",
-        help="Python to run first, which registers distillation terms. May be repeated.",
+        help="Run this Python file first, so that what it registers can be named in the settings. "
+        "The flag may be repeated.",
     )
     parser.add_argument(
         "--stages",
         nargs="+",
         metavar="RECIPE",
-        help="Recipes, or a folder of them, to run in order, each from the last one's weights. "
-        "--config and flags apply to all.",
+        help="Run these recipes, or a folder of them, in order. Each starts from the weights of "
+        "the one before, and --config and the flags apply to all.",
     )
     # Launchers add these. The environment has the same rank, and DeepSpeed is always on.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     parser.add_argument("--deepspeed", action="store_true", help=argparse.SUPPRESS)
     for section in SECTIONS:
         group = parser.add_argument_group(section.__doc__)
-        for option in fields(section):
-            name, about, choices = option.name, option.metadata["about"], option.metadata["choices"]
-            dashed = name.replace("_", "-")
-            if kind_of(name) is bool:
+        for name, schema in section.describe().items():
+            about, dashed = schema["description"].replace("%", "%%"), name.replace("_", "-")
+            kind, default = schema.get("format", schema.get("type")), schema.get("default")
+            if kind == "boolean":
                 group.add_argument(flag(name), action="store_true", help=about)
                 group.add_argument(
                     f"--no-{dashed}", dest=name, action="store_false", help=argparse.SUPPRESS
@@ -112,7 +112,8 @@ def _parser() -> argparse.ArgumentParser:
                 continue
             group.add_argument(
                 *dict.fromkeys([flag(name), f"--{dashed}"]),
-                metavar="|".join(choices) or _METAVARS[kind_of(name)],
-                help=about if option.default is None else f"{about} Default: {option.default}.",
+                type=partial(read_mapping, where=flag(name)) if kind == "object" else str,
+                metavar="|".join(schema.get("enum", ())) or _METAVARS.get(kind, "TEXT"),
+                help=about if default is None else f"{about} The default is {as_typed(default)}.",
             )
     return parser

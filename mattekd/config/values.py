@@ -1,34 +1,79 @@
-"""Reading the text of a flag or a recipe as the type that it should have."""
+"""The types of settings, and reading what a flag or a recipe gives as one of them."""
 
-from typing import Any, TypeVar
+import os
+import re
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
-from mattekd.errors import MattekdError
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 
-T = TypeVar("T")
+from mattekd.errors import MattekdError, suggestion
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-KINDS: dict[Any, str] = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "some text",
+_T = TypeVar("_T")
+
+
+def split_list(value: Any, separator: str = r"[,\s]") -> Any:
+    """Split text at commas or spaces, and make a list of any other single value."""
+    if isinstance(value, str):
+        return [word for word in re.split(separator, value) if word.strip()]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Whole = Annotated[int, Field(ge=0, lt=2**63)]
+Count = Annotated[int, Field(ge=1, lt=2**63)]
+Few = Annotated[int, Field(ge=1, le=100_000)]
+"""A count of things that are held in memory together."""
+Amount = Annotated[float, Field(ge=0, le=10**9)]
+Positive = Annotated[float, Field(gt=0, le=10**9)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
+# Path.expanduser raises on a name such as ~old, which a shell leaves as it is.
+UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
+Several = Annotated[tuple[_T, ...], Field(min_length=1), BeforeValidator(split_list)]
+
+# By the start of pydantic's name for the error.
+_EXPECTED = {
+    "bool": "true or false",
+    "int": "a whole number",
+    "float": "a number",
+    "string_type": "some text",
+    "string_pattern": "made of letters, digits, _ and -",
+    "path": "a path",
+    "dict": "a mapping, as in {{name: value}}",
+    "literal": "{expected}",
+    "greater_than_equal": "at least {ge:.10g}",
+    "greater_than": "above {gt:.10g}",
+    "less_than_equal": "at most {le:.10g}",
+    "less_than": "below {lt:.10g}",
+    "too_long": "a list of at most {max_length}",
 }
 
 
-def convert(text: object, kind: type[T], where: str) -> T:
-    """Convert text to one of `KINDS`, or say that `where` is wrong."""
-    if isinstance(text, list | dict):
-        raise MattekdError(f"{where} takes a single value.")
-    text = "" if text is None else str(text)
-    read: Any = (lambda word: _BOOLEANS[word.lower()]) if kind is bool else kind
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind, config={"arbitrary_types_allowed": True})
+
+
+def convert(value: Any, kind: Any, where: str) -> Any:
+    """Return the value as the annotation `kind` describes it, or say that `where` is wrong."""
+    if isinstance(value, str) and not value.strip():
+        raise MattekdError(f"{where} is empty.")
     try:
-        if not text.strip():
-            raise ValueError
-        return read(text)
-    except (KeyError, ValueError):
-        raise MattekdError(f"{where} must be {KINDS[kind]}, not '{text}'.") from None
+        return _adapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise MattekdError(f"{where} {_complaint(error.errors()[0])}") from None
 
 
-def words(text: str | None) -> list[str]:
-    """Split a list that is written with commas, spaces or both."""
-    return (text or "").replace(",", " ").split()
+def _complaint(problem: Mapping[str, Any]) -> str:
+    kind, given, context = problem["type"], problem["input"], problem.get("ctx", {})
+    if given is None or kind == "too_short":
+        return "is empty."
+    expected = next((text for start, text in _EXPECTED.items() if kind.startswith(start)), None)
+    if expected is None:
+        return f"is wrong: {problem['msg']}."
+    if isinstance(given, list | dict) and kind not in ("dict_type", "too_long"):
+        return "takes a single value."
+    nearest = suggestion(str(given), re.findall("'(.+?)'", context.get("expected", "")))
+    return f"must be {expected.format(**context)}, not '{given!s:.80}'.{nearest}"

@@ -251,7 +251,7 @@ class SetFinder:
         names = "youtubevis_frames_dir", "youtubevis_annotations"
         if not (found := self._present(missing, "YouTube-VIS", *names)):
             return None
-        instances = VideoInstances(found[0], found[1], self._settings.categories)
+        instances = VideoInstances(found[0], found[1], self._settings.segmentation_categories)
         if not len(instances.videos):
             missing.append(f"{found[1]} (no video of a wanted category)")
         return instances if len(instances.videos) else None
@@ -261,12 +261,14 @@ class SetFinder:
         settings, train, valid = self._settings, list[MaskedStills](), list[MaskedStills]()
         if found := self._present(missing, "COCO", "coco_images_dir", "coco_annotations"):
             id_maps = self.paths["coco_panoptic_dir"]
-            train.append(coco := Coco(found[0], id_maps, found[1], settings.categories))
+            train.append(
+                coco := Coco(found[0], id_maps, found[1], settings.segmentation_categories)
+            )
             if coco.is_panoptic and not id_maps.exists():
                 raise MattekdError(f"COCO panoptic also needs {id_maps}. Set --coco-panoptic-dir.")
         train += map(MaskFolder, self._present(missing, "Supervisely Person", "supervisely_dir"))
         if (own := self.paths["segmentation_dir"]).exists():
-            labels = settings.numbers("segmentation_labels", int), settings.ignore_label
+            labels = settings.segmentation_labels or (), settings.ignore_label
             train.append(MaskFolder(subfolder(own, "train") or own, *labels))
             if folder := subfolder(own, "valid"):
                 valid.append(MaskFolder(folder, *labels))

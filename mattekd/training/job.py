@@ -4,7 +4,7 @@ import json
 import logging
 import secrets
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -122,7 +122,7 @@ def _starting_state(plan: Plan, config: EngineConfig, resumed: Resumed | None) -
     fresh = RunState(
         plan.start(),
         horizon=settings.schedule_steps or epochs * plan.iterations_per_epoch,
-        settings=asdict(settings),
+        settings=settings.as_json(),
         layout={
             "the number of ranks": plan.world_size,
             "the engine": str(config),

@@ -2,10 +2,10 @@
 
 import math
 
-from mattekd.config.settings import Settings
+from mattekd.config.sections.optimisation import OptimisationSettings
 
 
-def rate_factor(settings: Settings, iteration: int, horizon: int) -> float:
+def rate_factor(settings: OptimisationSettings, iteration: int, horizon: int) -> float:
     """Return the factor for an iteration counted from 0. Past the horizon it stays as it ended."""
     warmup = settings.warmup_steps
     if iteration < warmup:
@@ -22,6 +22,6 @@ def rate_factor(settings: Settings, iteration: int, horizon: int) -> float:
     return 1.0
 
 
-def hard_share(settings: Settings, done: float) -> float:
+def hard_share(settings: OptimisationSettings, done: float) -> float:
     """Return the share of pixels that count: all until a fifth is done, and fewest from half."""
     return 1 + (settings.hard_pixel_share - 1) * min(max((done - 0.2) / 0.3, 0), 1)

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 class TeacherSource(NamedTuple):
     setting: str
-    location: str | None
+    location: str | Path | None
     """None is the published RVM."""
     kind_name: str = "matting"
 
@@ -40,7 +40,7 @@ class TeacherSource(NamedTuple):
             with blaming("", f" {OFFLINE_ADVICE} --teacher-checkpoint FILE."):
                 return RVM_MOBILENETV3.fetch()
         with blaming(f"{self.setting}: ", f" {OFFLINE_ADVICE} a folder."):
-            return self.kind.fetch(self.location)
+            return self.kind.fetch(str(self.location))
 
     def load(self) -> nn.Module:
         if self.location is None:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 
@@ -12,11 +13,13 @@ from mattekd import MattekdError
 from mattekd.config.ds_config import student_config, teacher_config
 from mattekd.config.flags import parse_flags
 from mattekd.config.recipes import as_recipe
-from mattekd.config.settings import Settings
+from mattekd.config.settings import SECTIONS, Settings, as_stored_today
 from mattekd.training.distributed.launch import read_launch
 from mattekd.training.engine import OPTIMIZERS, check_config
 from mattekd.training.schedule import rate_factor
 from tests.support.processes import ROOT
+
+ALIASES = "[&d [&c [&b [" + "x," * 99 + "]" + ",*b" * 99 + "]" + ",*c" * 99 + "]" + ",*d" * 99 + "]"
 
 
 def parse(*flags):
@@ -53,6 +56,36 @@ def test_flags_win_over_the_recipe_and_the_recipe_over_defaults(tmp_path):
     assert (settings.train_hr, settings.seed, settings.sync_bn) == (False, 0, "off")
 
 
+def test_paths_and_lists_are_parsed_once():
+    lists = {"passes": "matting, segmentation", "segmentation_categories": "Person, teddy bear"}
+    stored = lists | {"prefix": "~/sets/", "log_dir": "~nobody-has-this", "resume": "auto"}
+    stored |= {"checkpoint": "./published.pth", "auxiliary_weights": "0.4 0"}
+    settings = Settings(**stored)
+    assert settings.passes == ("matting", "segmentation")
+    assert settings.segmentation_categories == ("person", "teddy bear")
+    assert (settings.prefix, settings.log_dir) == (Path.home() / "sets", Path("~nobody-has-this"))
+    assert (settings.resume, settings.checkpoint) == ("auto", Path("published.pth"))
+    assert settings.auxiliary_weights == (0.4, 0)
+    # Older checkpoints hold the text as it was typed.
+    now = json.loads(json.dumps(settings.as_json()))
+    assert all(as_stored_today(name, text) == now[name] for name, text in stored.items())
+
+
+def test_terms_can_share_keys_through_an_alias():
+    terms = "{l2: &shared {weight: 2, taps: f1}, cosine: {<<: *shared, taps: f2}}"
+    parsed = parse("--distill", "--distill-terms", terms).distill_terms
+    assert parsed["cosine"] == {"weight": "2", "taps": "f2"}
+
+
+def test_every_setting_has_help_and_help_needs_no_torch():
+    helps = [each["description"] for part in SECTIONS for each in part.describe().values()]
+    assert all(text[0].isupper() and text.endswith(".") for text in helps)
+    command = [sys.executable, "-X", "importtime", "-m", "mattekd", "train", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--seq-length-lr N" in done.stdout
+    assert "torch" not in done.stderr
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_saved_settings_read_back(tmp_path, encoding):
     settings = Settings(prefix="données: #1", log_dir="null", sync_bn="off", max_minutes=1e-7)
@@ -66,10 +99,17 @@ def test_saved_settings_read_back(tmp_path, encoding):
         ("seed: 1\nlearning_rate_backbon: 1", "line 2.*Did you mean 'learning_rate_backbone'"),
         ("seed: 1\nseed: 2", "given twice"),
         ("seed: [1]", "single value"),
-        ("prefix:", "'prefix' must be some text"),
+        ("prefix:", "'prefix' is empty"),
         ("train_hr: maybe", "true or false"),
         ("seed: 1\n  a: b", "line 2 is not valid YAML"),
         ("- seed", "not a recipe"),
+        ("passes: []", "'passes' is empty"),
+        ("passes: [mating]", "Did you mean 'matting'"),
+        ("passes: &a [*a]", "more than 8 levels"),
+        pytest.param("seed: " + "[" * 5000, "more than 8 levels", id="deep"),
+        pytest.param("#" * 300_000, "over 256 KiB", id="large"),
+        pytest.param(f"passes: {ALIASES}", "over 50000 values", id="aliases"),
+        pytest.param(f"? {ALIASES}\n: 1", "over 50000 values", id="aliases in a key"),
         ("version: 2", "this release reads 1"),
         ("seed: !!python/object/apply:os.getpid []", "single value"),
     ],
@@ -86,7 +126,13 @@ def test_bad_recipes(tmp_path, text, message):
         ("--distil", "Did you mean '--distill'"),
         ("--model-variant resnet", "Did you mean 'resnet50'"),
         ("--seq-length-lr 0", "--seq-length-lr must be at least 1"),
-        ("--learning-rate-aspp nan", "at least 0, not nan"),
+        ("--learning-rate-aspp nan", "not 'nan'"),
+        ("--resolution-lr 1000000", "at most 16384"),
+        ("--batch-size-per-gpu 99999999999", "at most 100000"),
+        ("--distributed-timeout 1e300", "at most 1000000000"),
+        ("--auxiliary-weights 1,1,1,1,1", "at most 4"),
+        ("--prefix=", "--prefix is empty"),
+        ("--distill --distill-terms {}", "--distill-terms is empty"),
         ("--epoch-end 1.5", "a whole number"),
         ("--epoch-start 20", "must be above --epoch-start"),
         ("--teacher-checkpoint a.pth", "Add --distill"),

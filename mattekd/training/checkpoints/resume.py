@@ -4,11 +4,11 @@ import glob
 import logging
 import re
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from mattekd.config.settings import Settings, flag
+from mattekd.config.settings import Settings, as_stored_today, flag
 from mattekd.errors import MattekdError
 from mattekd.storage.checkpoint import Checkpoint, DamagedCheckpointError, newest_checkpoint
 from mattekd.training.checkpoints.state import RunState
@@ -25,10 +25,8 @@ class Resumed(NamedTuple):
 
 
 def in_subfolder(settings: Settings, name: str) -> Settings:
-    log_dir, checkpoint_dir = Path(settings.log_dir, name), Path(settings.checkpoint_dir, name)
-    return replace(
-        settings, log_dir=str(log_dir), checkpoint_dir=str(checkpoint_dir), run_name=None
-    )
+    log_dir, checkpoint_dir = settings.log_dir / name, settings.checkpoint_dir / name
+    return replace(settings, log_dir=log_dir, checkpoint_dir=checkpoint_dir, run_name=None)
 
 
 def name_run(settings: Settings, cluster: Cluster) -> str | None:
@@ -36,7 +34,7 @@ def name_run(settings: Settings, cluster: Cluster) -> str | None:
     if settings.run_name is None:
         return None
     stamped = re.compile(rf"{re.escape(settings.run_name)}-\d{{8}}-\d{{6}}")
-    folders = Path(settings.checkpoint_dir).expanduser().glob(f"{glob.escape(settings.run_name)}-*")
+    folders = settings.checkpoint_dir.glob(f"{glob.escape(settings.run_name)}-*")
     earlier = [f.name for f in folders if settings.resume == "auto" and stamped.fullmatch(f.name)]
     new = cluster.broadcast(f"{settings.run_name}-{time.strftime('%Y%m%d-%H%M%S')}")
     return max((name for names in cluster.gather(earlier) for name in names), default=new)
@@ -47,7 +45,7 @@ def find_resumed(settings: Settings, cluster: Cluster) -> Resumed | None:
     if settings.resume is None:
         return None
     auto = settings.resume == "auto"
-    path = Path(settings.checkpoint_dir if auto else settings.resume).expanduser()
+    path = settings.checkpoint_dir if auto else Path(settings.resume)
     found, damage = None, None
     with cluster.together("reading a checkpoint"):
         try:
@@ -80,9 +78,9 @@ def find_resumed(settings: Settings, cluster: Cluster) -> Resumed | None:
 
 def report_changes(before: RunState, now: RunState) -> None:
     """Say what differs from the run that wrote the checkpoint."""
-    defaults = asdict(Settings())  # For settings that are newer than the checkpoint.
+    defaults = Settings().as_json()  # For settings that are newer than the checkpoint.
     for name, value in now.settings.items():
-        old = before.settings.get(name, defaults[name])
+        old = as_stored_today(name, before.settings.get(name, defaults[name]))
         if old != value and name != "resume":
             log.warning(
                 "Changed since the checkpoint: %s was %s, and is %s.", flag(name), old, value

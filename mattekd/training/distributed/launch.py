@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from mattekd.config.settings import Settings
+from mattekd.config.sections.run import RunSettings
 from mattekd.errors import MattekdError
 
 # The variables for the rank, the number of ranks, and the rank within the node.
@@ -43,7 +43,7 @@ class Launch:
     """False under plain `python`."""
 
 
-def read_launch(settings: Settings, environment: Mapping[str, str] = os.environ) -> Launch:
+def read_launch(settings: RunSettings, environment: Mapping[str, str] = os.environ) -> Launch:
     names = next((names for names in _LAUNCHERS if names[1] in environment), None)
     try:
         rank, world_size, local_rank = (int(environment[n]) for n in names) if names else (0, 1, 0)

@@ -30,7 +30,7 @@ def open_sets(
         if settings.wants(family.family):
             sets |= family.open_sets(finder, sets, has_labeller)
     if not sets:
-        raise MattekdError(f"There is no data for --passes {settings.passes} in {settings.prefix}.")
+        raise MattekdError(f"There is no data for --passes in {settings.prefix}.")
     return sets
 
 

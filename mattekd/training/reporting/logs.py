@@ -7,7 +7,6 @@ import platform
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -41,7 +40,7 @@ def announce(job: Job) -> None:
     """Print the versions, the resolved settings, the data and the distillation pairs."""
     cluster, plan = job.cluster, job.plan
     log.info("Versions: %s", ", ".join(f"{name} {number}" for name, number in versions().items()))
-    given = {name: value for name, value in asdict(job.settings).items() if value is not None}
+    given = {name: value for name, value in job.settings.as_json().items() if value is not None}
     log.info("Settings:\n%s", "\n".join(f"  {name}: {value}" for name, value in given.items()))
     if about := job.learner.task.describe():
         log.info("%s", about)
@@ -90,7 +89,7 @@ def _describe(job: Job, folder: Path) -> None:
         "step": job.state.progress.step,
         "ranks": job.cluster.world_size,
         "versions": versions(),
-        "settings": asdict(job.settings),
+        "settings": job.settings.as_json(),
         "deepspeed": job.config.json,
         "adam": job.config.adam,
     }

@@ -64,7 +64,7 @@ class MattingTask(Task):
         if settings.distill:
             shapes = {each.name: PassShape(each.call.mode, each.frames) for each in passes}
             self.distiller = Distiller(terms_of(settings), self.network, teachers, shapes)
-        weights = enumerate(settings.numbers("auxiliary_weights", float), start=1)
+        weights = enumerate(settings.auxiliary_weights or (), start=1)
         self._auxiliary_weights = {f"decode{n}": weight for n, weight in weights if weight}
         for stage in self._auxiliary_weights:
             channels = survey(self.network)[f"decoder.{stage}"].shape[0]

@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from mattekd.config.sections import Section
+from mattekd.config.values import Few, Several, Share, UserPath, Whole
+
+_Side = Annotated[int, Field(ge=64, le=16384)]
+
+
+class DataSettings(Section):
+    """Data and passes"""
+
+    dataset: Literal["videomatte", "imagematte"] = "videomatte"
+    """Take the foregrounds and their mattes from the set of videos, or from the set of stills."""
+    prefix: UserPath = Path("data")
+    """The folder that holds the data sets, each under its usual name."""
+    unlabeled: UserPath | None = None
+    """Also train on this folder of pictures and videos, with a teacher's mattes as the labels."""
+    passes: (
+        Several[Literal["matting", "segmentation", "unlabeled", "codebook", "fusion"]] | None
+    ) = None
+    """What to train on, joined by commas: any of matting, segmentation and unlabeled. By default,
+    all that have data. `codebook` or `fusion`, given alone, trains that instead of the network."""
+    resolution_lr: _Side = 512
+    """The side in pixels of each sample of the low-resolution passes, before its random crop."""
+    seq_length_lr: Few = 15
+    """The number of frames in each clip of the low-resolution passes."""
+    train_hr: bool = False
+    """Add the high-resolution pass, which trains the refiner."""
+    resolution_hr: _Side = 2048
+    """The side in pixels of each sample of the high-resolution pass, before its random crop."""
+    seq_length_hr: Few = 6
+    """The number of frames in each clip of the high-resolution pass."""
+    downsample_ratio: Share = 0.25
+    """In the high-resolution pass, all but the refiner works on frames scaled by this factor."""
+    num_workers: Whole = 8
+    """The number of processes that load data for each rank, up to one for each core."""
+    max_unreadable_share: Annotated[float, Field(ge=0, lt=1)] = 0.01
+    """A sample that cannot be read is replaced by another. The run ends when more have failed than
+    this share of all samples so far, plus three. With 0, the first failure ends it."""
+
+    def wants(self, family: str) -> bool:
+        """Whether to run a family of passes, if its data is there."""
+        asked = self.passes is None or family in self.passes
+        return asked and (family != "unlabeled" or self.unlabeled is not None)

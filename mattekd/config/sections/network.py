@@ -1,0 +1,27 @@
+from typing import Literal
+
+from mattekd.config.sections import Section
+from mattekd.config.values import Share, UserPath
+
+
+class NetworkSettings(Section):
+    """The network"""
+
+    model_variant: Literal[
+        "mobilenetv3", "resnet50", "bimobilenet", "bimobilenet_float", "bimobilenet_float_weights"
+    ] = "mobilenetv3"
+    """The architecture of the network to train."""
+    checkpoint: Literal["published"] | UserPath | None = None
+    """Start from these weights, with a new optimizer. Give a weights file, a checkpoint's folder,
+    or `published` to download RobustVideoMatting's MobileNetV3 (GPL-3.0)."""
+    backbone_weights: Literal["imagenet", "none"] | UserPath | None = None
+    """The backbone's first weights when there is no --checkpoint: a file, `imagenet` or `none`.
+    By default a backbone starts from ImageNet weights if it has any."""
+    sync_bn: Literal["global", "node", "off"] = "global"
+    """Share BatchNorm's statistics among all ranks, among the ranks of a node, or not at all."""
+    freeze_bn: bool = False
+    """Normalise with BatchNorm's stored statistics, and never update them."""
+    bn_momentum: Share | None = None
+    """The momentum of every BatchNorm layer. By default each layer keeps its own."""
+    activation_checkpointing: bool = False
+    """Save memory by running each block of the network again in the backward pass."""

@@ -1,0 +1,34 @@
+from typing import Literal
+
+from mattekd.config.sections import Section
+from mattekd.config.values import Amount, Count, Positive, Share, Whole
+
+
+class OptimisationSettings(Section):
+    """Optimisation"""
+
+    learning_rate_backbone: Amount = 1e-4
+    """The learning rate of the backbone. A rate of 0 freezes a part of the network."""
+    learning_rate_aspp: Amount = 2e-4
+    """The learning rate of the ASPP, which lies between the backbone and the decoder."""
+    learning_rate_decoder: Amount = 2e-4
+    """The learning rate of the decoder and its output layers."""
+    learning_rate_refiner: Amount = 0.0
+    """The learning rate of the refiner, which only --train-hr trains."""
+    learning_rate_fusion: Positive = 1e-4
+    """The learning rate of the keyframe fusion network, which --passes fusion trains."""
+    hard_pixel_share: Share = 1.0
+    """In the second half of the run, alpha's L1 loss counts only this share of each frame's
+    pixels, those with the largest error."""
+    lr_schedule: Literal["constant", "step", "polynomial", "cosine"] = "constant"
+    """The curve along which all learning rates fall during the run."""
+    warmup_steps: Whole = 0
+    """The number of iterations at the start over which the learning rates rise linearly."""
+    schedule_steps: Count | None = None
+    """The length of --lr-schedule in iterations. By default it ends with --epoch-end."""
+    lr_step_interval: Count | None = None
+    """The iterations between drops of --lr-schedule step. By default, a third of its length."""
+    lr_step_factor: Share = 0.1
+    """Each drop of --lr-schedule step multiplies the learning rates by this factor."""
+    lr_power: Positive = 0.9
+    """The exponent of --lr-schedule polynomial."""
