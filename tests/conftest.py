@@ -1,12 +1,15 @@
 import os
 import shutil
+import socket
 import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
 # Before torch is imported. No test may download from the real hosts, or read the user's cache.
-os.environ["MATTEKD_DOWNLOAD_MIRROR"] = "http://127.0.0.1:9"
+_refusing = socket.socket()  # It holds a port and never listens.
+_refusing.bind(("127.0.0.1", 0))
+os.environ["MATTEKD_DOWNLOAD_MIRROR"] = f"http://127.0.0.1:{_refusing.getsockname()[1]}"
 os.environ["TORCH_HOME"] = tempfile.mkdtemp(prefix="mattekd-tests-")
 os.environ["XDG_CACHE_HOME"] = os.environ["TORCH_HOME"]
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
