@@ -14,8 +14,8 @@ import torch
 from mattekd.inference import matte_video
 from mattekd.inference.loading import load_predictor
 from mattekd.inference.predictors import to_floats
-from mattekd.inference.sinks import VideoSink
 from mattekd.inference.sources import open_source
+from mattekd.media.writers import VideoWriter
 from mattekd.memory import peak_memory, reuse_freed_memory
 
 CPU = torch.device("cpu")
@@ -24,11 +24,11 @@ CPU = torch.device("cpu")
 def write_clip(video: Path, path: Path, length: int) -> None:
     source = open_source(video, (1920, 1080), Fraction(30))
     with ExitStack() as cleanup:
-        sink = VideoSink(path, source, None, False, cleanup)
+        writer = VideoWriter(path, source, None, False, cleanup)
         looped = chain.from_iterable(source.frames() for _ in count())
         for number, frame in enumerate(islice(looped, length)):
-            sink.write(frame._replace(time=number / source.rate))
-        sink.finish()
+            writer.write(frame._replace(time=number / source.rate))
+        writer.finish()
 
 
 def measure(checkpoint: Path, clip: Path, with_files: bool) -> tuple[float, float]:

@@ -12,8 +12,8 @@ from mattekd.evaluation import pha_mad
 from mattekd.evaluation.folders import find_truth
 from mattekd.inference.keyframes import Corrector
 from mattekd.inference.predictors import TorchPredictor, load_for_use, to_floats
-from mattekd.inference.sources import Frame
 from mattekd.media.images import read_image
+from mattekd.media.readers import TimedFrame
 from mattekd.model.keyframes.fusion import load_fusion
 
 SIDE, REACH = 10, 30
@@ -38,7 +38,7 @@ def main() -> None:
             worst = int(pha_mad(old, truth).argmax())
             near = slice(max(worst - SIDE, 0), worst + SIDE + 1)
             key, truth, old = worst - near.start, truth[near], old[near]
-            frames = [Frame(frame, "", Fraction(0), Fraction(1)) for frame in pixels[near]]
+            frames = [TimedFrame(frame, "", Fraction(0), Fraction(1)) for frame in pixels[near]]
             results = {"none": old, "copied": (old + truth[key] - old[key]).clamp(0, 1)}
             for name, fusion in fusions.items():
                 correct = Corrector(network, {key: mattes[worst]}, REACH, None, fusion)

@@ -38,18 +38,23 @@ class Finding(NamedTuple):
     inverted: bool = False
 
 
-def pieces_of(data: Checkable) -> list[Piece]:
+def pieces_of(data: Checkable, whole_videos: bool = False) -> list[Piece]:
+    """To read everything, keep videos whole: each piece of one is decoded from a keyframe on."""
     if isinstance(data, StillSegmentationSet):
         return [Piece(index, range(1)) for index in range(len(data))]
     if isinstance(data, Clips):
-        lengths, used = data.lengths, np.arange(len(data))
+        clips, used = data, np.arange(len(data))
     else:
         clips = data.colour if isinstance(data, Foregrounds) else data.instances.videos
-        lengths, used = clips.lengths, data.clips
+        used = data.clips
+    lengths, in_video = clips.lengths, clips.is_one_file
+    if isinstance(data, Foregrounds) and data.alpha is not None:
+        in_video = in_video | data.alpha.is_one_file
+    steps = np.where(in_video & whole_videos, lengths, _CHUNK)
     return [
-        Piece(clip, range(first, min(first + _CHUNK, lengths[clip])))
+        Piece(clip, range(first, min(first + steps[clip], lengths[clip])))
         for clip in used.tolist()
-        for first in range(0, lengths[clip], _CHUNK)
+        for first in range(0, lengths[clip], steps[clip])
     ]
 
 
@@ -60,28 +65,24 @@ def spread(pieces: Sequence[Piece], count: int) -> list[Piece]:
 
 
 def examine(data: Checkable, piece: Piece) -> Finding:
+    names: list[str] = []
+    digests, peak, first = [], 0, None
     try:
-        frames = list(_read(data, piece))
+        for name, picture, label in _read(data, piece):
+            names.append(name)
+            if picture.std() > 2:
+                digests.append(hashlib.blake2b(picture.tobytes(), digest_size=8).digest())
+            if label is not None:
+                first = label.squeeze() if first is None else first
+                peak = max(peak, int(label.max()))
     except MattekdError as error:
         return Finding("", str(error))
-    digests = tuple(
-        hashlib.blake2b(p.tobytes(), digest_size=8).digest() for _, p, _ in frames if p.std() > 2
-    )
-    labels = [label for *_, label in frames if label is not None]
-    if not labels:
-        return Finding(frames[0][0], None, len(frames), digests)
-    first = labels[0].squeeze()
+    if first is None:
+        return Finding(names[0], None, len(names), tuple(digests))
     height, width = first.shape
     middle = first[height // 3 : -height // 3, width // 3 : -width // 3]
     inverted = middle.size > 0 and first[0].mean() > 200 and middle.mean() < 100
-    return Finding(
-        frames[0][0],
-        None,
-        len(frames),
-        digests,
-        max(int(label.max()) for label in labels),
-        inverted,
-    )
+    return Finding(names[0], None, len(names), tuple(digests), peak, inverted)
 
 
 def verdict(findings: Sequence[Finding]) -> str | None:

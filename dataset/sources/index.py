@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from mattekd.errors import MattekdError, first_line, listing
-from mattekd.media.frames import Frame
-from mattekd.media.video import VideoFrame, count_frames, is_video
+from mattekd.media.frames import Frame, count_frames, is_moving
+from mattekd.media.video import VideoFrame, is_video
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,7 @@ _IMAGE_SUFFIXES = (
     ".jpeg",
     ".jfif",
     ".png",
+    ".apng",
     ".bmp",
     ".webp",
     ".tif",
@@ -63,9 +64,10 @@ class Clips:
         self._first_files = np.cumsum(files) - files
         self._names = Strings(name for clip in clips for name in clip)
         self.lengths = np.array(
-            [count_frames(root / clip[0]) if is_video(clip[0]) else len(clip) for clip in clips],
+            [count_frames(root / clip[0]) if len(clip) == 1 else len(clip) for clip in clips],
             dtype=int,
         )
+        self.is_one_file = files == 1
         self.starts = np.cumsum(self.lengths) - self.lengths
 
     def __len__(self) -> int:
@@ -74,7 +76,7 @@ class Clips:
     def frames(self, clip: int, numbers: Iterable[int]) -> list[Frame]:
         """Return a clip's frames by number, wrapping round its end."""
         first, length = self._first_files[clip], self.lengths[clip]
-        if is_video(name := self._names[first]):
+        if is_video(name := self._names[first]) or (self.is_one_file[clip] and length > 1):
             return [VideoFrame(self.root / name, int(number % length)) for number in numbers]
         return [self.root / self._names[first + number % length] for number in numbers]
 
@@ -120,7 +122,10 @@ def list_clips(folder: Path, stills: bool, is_clip: bool = False) -> Listing:
                 add(_stem(path), [path])
             elif lowered.endswith(_UNREADABLE_SUFFIXES):
                 unreadable.append(path)
-        if frames:
+        if frames and is_moving(folder / frames[0]):  # Animations, each a clip of its own.
+            for path in frames:
+                add(_stem(path), [path])
+        elif frames:
             add(prefix[:-1] or ".", frames)
 
     visit("", ())
@@ -154,7 +159,8 @@ def paired_files(
     lefts, rights = [], []
     for name, partner in partners(first, left, second, right).items():
         ours, theirs = left[name], right[partner]
-        if max(len(ours), len(theirs)) > 1 and not (is_video(ours[0]) or is_video(theirs[0])):
+        sides = (first, ours), (second, theirs)
+        if max(len(ours), len(theirs)) > 1 and not any(is_moving(f / own[0]) for f, own in sides):
             theirs = paired_frames(first, ours, second, theirs)
         lefts.append(ours)
         rights.append(theirs)

@@ -4,41 +4,99 @@ import argparse
 import logging
 
 from mattekd.cli.command import DEVICE_HELP, MODEL_HELP, RATIO_HELP, AddCommand
-from mattekd.errors import MattekdError
+from mattekd.errors import MattekdError, listing
 
 log = logging.getLogger(__name__)
 
 
 def add_command(add: AddCommand) -> None:
-    flag = add("infer", "Matte a video, a folder of frames, or photographs.", _run).add_argument
+    about = "Matte a video, a folder of videos, a folder of frames, or photographs."
+    flag = add("infer", about, _run).add_argument
     flag("--checkpoint", required=True, help=MODEL_HELP)
-    flag("--input-source", required=True, help="A video, a picture, or a folder of pictures.")
-    flag("--output-composition", help="With no output named, <input>_matted in this folder.")
-    flag("--output-alpha", help="The matte.")
-    flag("--output-foreground", help="The foreground's colours.")
-    flag("--output-type", choices=("video", "png_sequence"), help="By default, by the name.")
-    flag("--output-video-mbps", type=float, help="By default a constant, high quality.")
+    flag(
+        "--input-source",
+        required=True,
+        help="Matte this video, animation or picture, or this folder of videos or pictures.",
+    )
+    flag(
+        "--output-composition",
+        help="Write the person on the new background to this file or folder. If no output is "
+        "named, this one is written to the current folder as <input>_matted.",
+    )
+    flag("--output-alpha", help="Write the matte to this file or folder.")
+    flag("--output-foreground", help="Write the foreground's colours to this file or folder.")
+    flag(
+        "--output-type",
+        choices=("video", "png_sequence"),
+        help="Write videos, or folders of PNG frames. By default each output's name decides.",
+    )
+    flag(
+        "--output-video-mbps",
+        type=float,
+        help="Encode video at this many megabits a second. By default the bit rate varies, to "
+        "keep a constant, high quality.",
+    )
     flag(
         "--background",
-        help="A colour, a picture or a video. By default real alpha where the format has it "
-        "(PNG, WebM, MOV), and else green.",
+        help="Put this colour, picture or video behind the person. By default the background is "
+        "transparent where the format allows it (PNG, WebM, MOV), and green elsewhere.",
     )
     flag("--downsample-ratio", type=float, help=RATIO_HELP)
-    flag("--input-resize", type=int, nargs=2, metavar=("W", "H"), help="Resize the input first.")
-    flag("--input-type", choices=("auto", "frames", "photos"), default="auto", help="Of a folder.")
-    flag("--frame-rate", default="30", help="Of a folder of frames. Default: 30.")
-    flag("--seq-chunk", type=int, default=1, help="Frames at once; more help a GPU. Default: 1.")
+    flag(
+        "--input-resize",
+        type=int,
+        nargs=2,
+        metavar=("W", "H"),
+        help="Resize every frame to this width and height before it is matted.",
+    )
+    flag(
+        "--input-type",
+        choices=("auto", "frames", "photos", "videos"),
+        default="auto",
+        help="Take a folder as the frames of one clip, as unrelated photographs, or as videos. "
+        "By default its files decide.",
+    )
+    flag(
+        "--frame-rate",
+        default="30",
+        help="Play a folder of frames at this rate, such as 25 or 24000/1001. The default is 30.",
+    )
+    flag(
+        "--seq-chunk",
+        type=int,
+        default=1,
+        help="Give the network this many frames at once. More keep a GPU busier. The default is 1.",
+    )
     flag("--device", help=DEVICE_HELP)
-    flag("--variant", help="Checked against the file, from which it is recognised.")
+    flag(
+        "--variant",
+        help="Refuse the checkpoint unless it holds this architecture. It is recognised anyway.",
+    )
     flag(
         "--keyframe",
         action="append",
         metavar="N=FILE",
-        help="The right alpha of frame N, from 0, which corrects its neighbours. May be repeated.",
+        help="Use FILE as the matte of frame N, counted from 0, and correct the frames around it "
+        "to match. Repeat the flag for more frames.",
     )
-    flag("--keyframe-reach", type=int, default=30, help="In frames, each way. Default: 30.")
-    flag("--fusion-checkpoint", help="What --passes fusion trained, to carry corrections better.")
-    flag("--disable-progress", dest="progress", action="store_false", help="Show no bar.")
+    flag(
+        "--keyframe-reach",
+        type=int,
+        default=30,
+        help="Carry each keyframe's correction this many frames each way. The default is 30.",
+    )
+    flag(
+        "--fusion-checkpoint",
+        help="Refine the carried corrections with this network, which --passes fusion trains.",
+    )
+    flag(
+        "--num-workers",
+        type=int,
+        default=0,
+        help="This flag is accepted for RobustVideoMatting's command lines, and has no effect. "
+        "Decoding always has a thread of its own.",
+    )
+    flag("--disable-progress", dest="progress", action="store_false", help="Show no progress bar.")
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -53,4 +111,4 @@ def _run(arguments: argparse.Namespace) -> None:
             raise MattekdError(f"--keyframe takes N=FILE, once for each N, not '{text}'.")
     options = {k: v for k, v in vars(arguments).items() if k not in ("run", "keyframe")}
     written = matte_video(**options, keyframes=keyframes)
-    log.info("Wrote %s.", ", ".join(map(str, written)))
+    log.info("Wrote %s.", listing(written))

@@ -9,8 +9,10 @@ import numpy as np
 from PIL import Image, ImageColor, ImageOps
 
 from mattekd.errors import MattekdError
-from mattekd.inference.sources import Frame, open_source
+from mattekd.inference.sources import open_source, user_path
+from mattekd.media.colour import ColourTags, GamutConverter
 from mattekd.media.images import Size
+from mattekd.media.readers import Reader, TimedFrame
 
 GREEN = "#78ff9b"
 
@@ -18,10 +20,14 @@ GREEN = "#78ff9b"
 class Backdrop:
     """A colour, a picture, or a video or a folder of frames that plays in a loop."""
 
-    def __init__(self, description: str, rate: Fraction) -> None:
+    def __init__(self, description: str, foreground: Reader) -> None:
+        """`foreground` gives the frame rate of a folder, and the colours to convert to."""
+        self.files: list[Path] = []
         self._fitted: np.ndarray | None = None
-        if (path := Path(description).expanduser()).exists():
-            self._source = open_source(path, None, rate, "frames")
+        if (path := user_path(description)).exists():
+            self._source = open_source(path, None, foreground.rate, "frames")
+            self.files = self._source.files()
+            self._convert = GamutConverter(self._source.colour, foreground.colour)
             self._frames = self._looped()
             self._shown = next(self._frames)
             self._upcoming = next(self._frames) if self._source.length > 1 else None
@@ -36,20 +42,20 @@ class Backdrop:
                 f"--background: '{description}' is not a file, or a colour such as white, #00b140 "
                 "or 0,177,64."
             ) from None
-        self._shown = Frame(np.array([[colour]], np.uint8), "", Fraction(0), Fraction(1))
-        self._upcoming = None
+        self._shown = TimedFrame(np.array([[colour]], np.uint8), "", Fraction(0), Fraction(1))
+        self._upcoming, self._convert = None, GamutConverter(ColourTags(), foreground.colour)
 
     def at(self, time: Fraction, size: Size) -> np.ndarray:
         """Return the picture, cropped to fill the size; or one pixel. Times must not fall."""
         while self._upcoming is not None and self._upcoming.time <= time + Fraction(1, 1000):
             self._shown, self._upcoming, self._fitted = self._upcoming, next(self._frames), None
-        if self._shown.pixels.shape[:2] == (1, 1):
-            return self._shown.pixels
+        picture = self._shown.pixels
+        size = (1, 1) if picture.shape[:2] == (1, 1) else size
         if self._fitted is None or self._fitted.shape[1::-1] != size:
-            self._fitted = np.asarray(ImageOps.fit(Image.fromarray(self._shown.pixels), size))
+            self._fitted = self._convert(np.asarray(ImageOps.fit(Image.fromarray(picture), size)))
         return self._fitted
 
-    def _looped(self) -> Iterator[Frame]:
+    def _looped(self) -> Iterator[TimedFrame]:
         offset = Fraction(0)
         while True:
             for frame in self._source.frames():

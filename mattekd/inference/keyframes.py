@@ -10,14 +10,14 @@ from torch import Tensor
 
 from mattekd.errors import MattekdError, blaming
 from mattekd.inference.predictors import default_ratio, to_floats
-from mattekd.inference.sources import Frame, Source
 from mattekd.media.images import image_size, read_image
+from mattekd.media.readers import Reader, TimedFrame
 from mattekd.model import MattingNetwork
 from mattekd.model.blocks.ops import rescale, resize
 from mattekd.model.keyframes.carrying import Appearance, carry, plain_change
 from mattekd.model.keyframes.fusion import FusionNetwork
 
-Matted = tuple[list[Frame], Tensor, Tensor]
+Matted = tuple[list[TimedFrame], Tensor, Tensor]
 """Frames, with their foregrounds and alphas."""
 
 
@@ -27,7 +27,7 @@ class _Key(NamedTuple):
     corrected: Tensor
 
 
-def check_keyframes(keyframes: Mapping[int, Path], source: Source) -> None:
+def check_keyframes(keyframes: Mapping[int, Path], source: Reader) -> None:
     """Refuse what is wrong before the clip is matted."""
     if not source.related:
         raise MattekdError("--keyframe needs a video or a folder of frames, not photographs.")
@@ -58,7 +58,7 @@ class Corrector:
         self._ratio, self._fusion = ratio, fusion
 
     def __call__(self, stream: Iterable[Matted]) -> Iterator[Matted]:
-        upcoming, number = deque(sorted(self._keyframes)), -1
+        upcoming = deque(sorted(self._keyframes))
         held: deque[tuple[int, Matted]] = deque()
         before: _Key | None = None
         singles = (
@@ -77,10 +77,8 @@ class Corrector:
                 held.append((number, (frames, fgr.cpu(), pha.cpu())))
             else:
                 yield self._corrected(number, (frames, fgr, pha), before, None)
-        if upcoming:  # A video's header may promise more frames than it has.
-            raise MattekdError(f"--keyframe {upcoming[0]}: the clip's frames are 0 to {number}.")
 
-    def _key(self, number: int, frame: Frame, old: Tensor) -> _Key:
+    def _key(self, number: int, frame: TimedFrame, old: Tensor) -> _Key:
         corrected = to_floats([read_image(self._keyframes[number], "matte")], old.device)
         # As it would have been saved, so that what was not repainted is no correction.
         saved = (255 * old).round() / 255
@@ -109,7 +107,7 @@ class Corrector:
             change += own * fading * other / sum(distances)
         return frames, fgr, (pha + resize(change, pha.shape[-2:])).clamp(0, 1)
 
-    def _look_at(self, frame: Frame, alpha: Tensor) -> Appearance:
+    def _look_at(self, frame: TimedFrame, alpha: Tensor) -> Appearance:
         src = to_floats([frame.pixels], alpha.device)
         base = rescale(src, self._ratio or default_ratio((src.shape[3], src.shape[2])))
         return Appearance.seen_by(self._network, base, alpha)

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _LONG_SIDE = 512
 STATES = ("r1", "r2", "r3", "r4")
-Rest = Callable[[], tuple[Tensor, Tensor]]
+DeferredMatte = Callable[[], tuple[Tensor, Tensor]]
 """Returns a foreground and an alpha, on any thread."""
 
 
@@ -62,7 +62,7 @@ class Predictor(ABC):
     def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
         """Return the foreground and the alpha of the next frames (T, 3, H, W)."""
 
-    def begin(self, src: Tensor, ratio: float | None) -> Rest:
+    def begin(self, src: Tensor, ratio: float | None) -> DeferredMatte:
         """Do what the following frames wait for, and return the rest of the call."""
         result = self(src, ratio)
         return lambda: result
@@ -80,7 +80,7 @@ class TorchPredictor(Predictor):
         return self.begin(src, ratio)()
 
     @torch.inference_mode()
-    def begin(self, src: Tensor, ratio: float | None) -> Rest:
+    def begin(self, src: Tensor, ratio: float | None) -> DeferredMatte:
         ratio = ratio or default_ratio((src.shape[3], src.shape[2]))
         base = src if ratio == 1 else rescale(src, ratio)
         hidden, _, self._states = decode(self.network, base, self._states, len(src))

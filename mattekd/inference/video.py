@@ -1,17 +1,26 @@
 """`mattekd infer`: files in, matted files out."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from fractions import Fraction
 from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from tqdm import tqdm
 
-from mattekd.errors import MattekdError, blaming
+from mattekd.errors import MattekdError, blaming, listing
 from mattekd.inference.backdrops import GREEN, Backdrop
+from mattekd.inference.destinations import (
+    Destination,
+    default_output,
+    destination,
+    outputs_for_each,
+)
 from mattekd.inference.keyframes import Corrector, Matted, check_keyframes
 from mattekd.inference.loading import load_predictor
 from mattekd.inference.pipeline import (
@@ -22,20 +31,26 @@ from mattekd.inference.pipeline import (
     sharing_threads,
 )
 from mattekd.inference.predictors import (
+    DeferredMatte,
     Predictor,
-    Rest,
     TorchPredictor,
     default_ratio,
     to_bytes,
     to_floats,
 )
-from mattekd.inference.sinks import CONTAINERS, PICTURES, FolderSink, PictureSink, Sink, VideoSink
-from mattekd.inference.sources import Frame, Source, open_source
+from mattekd.inference.sources import find_videos, open_source, user_path
+from mattekd.media.images import MOST_PIXELS, Size
+from mattekd.media.readers import Reader, TimedFrame
+from mattekd.media.writers import Writer
 from mattekd.model.keyframes.fusion import load_fusion
+
+log = logging.getLogger(__name__)
 
 File = str | PathLike[str]
 
+_INPUT_TYPES = ("auto", "frames", "photos", "videos")
 _SMALLEST_SIDE = 16
+_LONGEST_CHUNK = 1024
 _CHUNKS_BETWEEN_RELEASES = 25
 
 
@@ -59,63 +74,142 @@ def matte_video(
     keyframes: Mapping[int, File] | None = None,
     keyframe_reach: int = 30,
     fusion_checkpoint: File | None = None,
+    num_workers: int = 0,
     progress: bool = True,
 ) -> list[Path]:
-    """Matte a video, a folder or a picture, and return the paths written. See docs/inference.md."""
+    """Matte a video, a picture or a folder of either, and return the paths written.
+
+    docs/inference.md describes the arguments. `num_workers` is RobustVideoMatting's, and has no
+    effect, since decoding always has a thread of its own.
+    """
     _check(output_type, input_type, downsample_ratio, seq_chunk, output_video_mbps, input_resize)
-    size = input_resize and (input_resize[0], input_resize[1])
-    with blaming("--input-source: "):
-        source = open_source(Path(input_source).expanduser(), size, _rate(frame_rate), input_type)
+    root, weights = user_path(input_source), user_path(checkpoint)
     named = {
         "composition": output_composition,
         "alpha": output_alpha,
         "foreground": output_foreground,
     }
-    outputs = {name: Path(path).expanduser() for name, path in named.items() if path is not None}
-    outputs = outputs or {"composition": _default_output(source, output_type)}
-    inputs = [source.path, Path(checkpoint), *([Path(background)] if background else [])]
-    corrections = {number: Path(path).expanduser() for number, path in (keyframes or {}).items()}
-    inputs += corrections.values()
-    _refuse_overwriting([path.expanduser() for path in inputs], outputs.values())
-    backdrop = _backdrop(background, outputs.get("composition"), source)
+    outputs = {layer: user_path(path) for layer, path in named.items() if path is not None}
+    if background is not None and outputs and "composition" not in outputs:
+        raise MattekdError("--background needs --output-composition.")
+    size = input_resize and (input_resize[0], input_resize[1])
+    planner = _Planner(size, _rate(frame_rate), input_type, output_type)
+    clips, failed = planner.plan(root, outputs)
+    corrections = {number: user_path(path) for number, path in (keyframes or {}).items()}
+    if corrections and len(clips) > 1:
+        raise MattekdError("--keyframe corrects one clip, not a folder of videos.")
+
+    fusion = None if fusion_checkpoint is None else user_path(fusion_checkpoint)
+    inputs = [weights, *corrections.values(), *([fusion] if fusion else []), *failed]
+    inputs += Backdrop(str(background), clips[0].source).files if background is not None else []
+    _refuse_overwriting(clips, inputs)
     with blaming("--checkpoint: "):
-        predictor = load_predictor(Path(checkpoint).expanduser(), device, variant)
+        predictor = load_predictor(weights, device, variant)
     corrector = _corrector(
-        predictor, source, corrections, keyframe_reach, downsample_ratio, fusion_checkpoint
+        predictor, clips[0].source, corrections, keyframe_reach, downsample_ratio, fusion
     )
 
-    with ExitStack() as cleanup:
-        sinks = {
-            name: _sink(name, path, source, output_type, output_video_mbps, cleanup)
-            for name, path in outputs.items()
-        }
-        if _refining_is_half_the_work(predictor, source, downsample_ratio):
-            cleanup.enter_context(sharing_threads(2))
-        chunks = in_background(in_chunks(source.frames(), seq_chunk if source.related else 1))
-        begun = in_background(_begin(predictor, chunks, downsample_ratio, source.related))
-        cleanup.enter_context(closing(chunks))
-        cleanup.enter_context(closing(begun))
-        matted = ((frames, *rest()) for frames, rest in begun)
-        bar = cleanup.enter_context(tqdm(total=source.length, unit="frame", disable=not progress))
-        with behind() as later:
-            for number, result in enumerate(corrector(matted) if corrector else matted, 1):
-                for name, sink in sinks.items():
-                    later(_write, sink, _render(name, result, backdrop))
-                bar.update(len(result[0]))
-                if number % _CHUNKS_BETWEEN_RELEASES == 0:
-                    release_freed_memory()
-        for sink in sinks.values():
-            sink.finish()
-    return list(outputs.values())
+    pipeline = _Pipeline(predictor, corrector, downsample_ratio, seq_chunk, output_video_mbps)
+    written, total = [], len(clips) + len(failed)
+    with tqdm(total=sum(c.source.length for c in clips), unit="frame", disable=not progress) as bar:
+        for clip in clips:
+            try:
+                pipeline.run(clip, _backdrop(background, clip), bar)
+            except MattekdError as error:
+                if total == 1:
+                    raise
+                log.warning("%s is left out. %s", clip.source.path, error)
+                failed.append(clip.source.path)
+            else:
+                written += [each.path for each in clip.destinations]
+    if failed:
+        raise MattekdError(
+            f"{total - len(failed)} of {total} videos were matted, but not {listing(failed)}."
+        )
+    return written
+
+
+class _Clip(NamedTuple):
+    source: Reader
+    destinations: list[Destination]
+
+
+@dataclass(frozen=True)
+class _Planner:
+    size: Size | None
+    rate: Fraction
+    input_type: str
+    output_type: str | None
+
+    def plan(self, root: Path, outputs: Mapping[str, Path]) -> tuple[list[_Clip], list[Path]]:
+        """Return what to matte, and those videos of a folder that cannot be read."""
+        folders = outputs or {"composition": default_output(root, as_folder=True)}
+        with blaming("--input-source: "):
+            videos = find_videos(root, self.input_type, folders.values())
+        if not videos:
+            return [self._clip(root, outputs)], []
+        clips, unreadable = [], []
+        for video, own in outputs_for_each(root, videos, folders, self.output_type).items():
+            try:
+                clips.append(self._clip(video, own))
+            except MattekdError as error:
+                log.warning("%s", error)
+                unreadable.append(video)
+        if not clips:
+            raise MattekdError(f"No video in {root} can be matted.")
+        return clips, unreadable
+
+    def _clip(self, path: Path, outputs: Mapping[str, Path]) -> _Clip:
+        with blaming("--input-source: "):
+            source = open_source(path, self.size, self.rate, self.input_type)
+        if not outputs:
+            as_folder = self.output_type == "png_sequence" or (path.is_dir() and not source.related)
+            suffix = ".mp4" if source.related else ".png"
+            outputs = {"composition": default_output(path, as_folder, suffix)}
+        return _Clip(source, [destination(*o, source, self.output_type) for o in outputs.items()])
+
+
+@dataclass(frozen=True)
+class _Pipeline:
+    """Decoding, the network, its refiner and encoding, each on a thread of its own."""
+
+    predictor: Predictor
+    corrector: Corrector | None
+    ratio: float | None
+    chunk: int
+    mbps: float | None
+
+    def run(self, clip: _Clip, backdrop: Backdrop | None, bar: tqdm) -> None:
+        source = clip.source
+        self.predictor.reset()
+        with ExitStack() as cleanup:
+            writers = {d.layer: d.open(source, self.mbps, cleanup) for d in clip.destinations}
+            if _refining_is_half_the_work(self.predictor, source, self.ratio):
+                cleanup.enter_context(sharing_threads(2))
+            chunks = in_background(in_chunks(source.frames(), self.chunk if source.related else 1))
+            begun = in_background(_begin(self.predictor, chunks, self.ratio, source.related))
+            cleanup.enter_context(closing(chunks))
+            cleanup.enter_context(closing(begun))
+            matted = ((frames, *finish()) for frames, finish in begun)
+            results = self.corrector(matted) if self.corrector else matted
+            with behind() as later:
+                for number, result in enumerate(results, 1):
+                    for layer, writer in writers.items():
+                        later(_write, writer, _render(layer, result, backdrop))
+                    bar.update(len(result[0]))
+                    if number % _CHUNKS_BETWEEN_RELEASES == 0:
+                        release_freed_memory()
+            for writer in writers.values():
+                writer.finish()
 
 
 def _corrector(
     predictor: Predictor,
-    source: Source,
+    source: Reader,
     keyframes: Mapping[int, Path],
     reach: int,
     ratio: float | None,
-    fusion_checkpoint: File | None,
+    fusion_checkpoint: Path | None,
 ) -> Corrector | None:
     if not keyframes:
         if fusion_checkpoint is not None:
@@ -129,11 +223,11 @@ def _corrector(
     fusion = None
     if fusion_checkpoint is not None:
         with blaming("--fusion-checkpoint: "):
-            fusion = load_fusion(Path(fusion_checkpoint).expanduser()).to(predictor.device)
+            fusion = load_fusion(fusion_checkpoint).to(predictor.device)
     return Corrector(predictor.network, keyframes, reach, ratio, fusion)
 
 
-def _refining_is_half_the_work(predictor: Predictor, source: Source, ratio: float | None) -> bool:
+def _refining_is_half_the_work(predictor: Predictor, source: Reader, ratio: float | None) -> bool:
     if not (
         isinstance(predictor, TorchPredictor)
         and predictor.device.type == "cpu"
@@ -144,8 +238,8 @@ def _refining_is_half_the_work(predictor: Predictor, source: Source, ratio: floa
 
 
 def _begin(
-    predictor: Predictor, chunks: Iterable[list[Frame]], ratio: float | None, related: bool
-) -> Iterator[tuple[list[Frame], Rest]]:
+    predictor: Predictor, chunks: Iterable[list[TimedFrame]], ratio: float | None, related: bool
+) -> Iterator[tuple[list[TimedFrame], DeferredMatte]]:
     for frames in chunks:
         height, width = frames[0].pixels.shape[:2]
         if min(height, width) * (ratio or default_ratio((width, height))) < _SMALLEST_SIDE:
@@ -160,73 +254,38 @@ def _begin(
 
 
 @torch.inference_mode()
-def _render(output: str, matted: Matted, backdrop: Backdrop | None) -> list[Frame]:
+def _render(output: str, matted: Matted, backdrop: Backdrop | None) -> list[TimedFrame]:
     frames, fgr, pha = matted
     if output != "composition":
         clip = pha if output == "alpha" else fgr
     elif backdrop is None:
-        clip = torch.cat([fgr * (pha > 0), pha], dim=1)  # Or hidden pixels would keep the scene.
+        levels = (255 * pha).round()  # A pixel that is written as hidden must not keep the scene.
+        clip = torch.cat([fgr * (levels > 0), levels / 255], dim=1)
     else:
         scenes = [backdrop.at(f.time, (fgr.shape[3], fgr.shape[2])) for f in frames]
         clip = to_floats(scenes, fgr.device).lerp(fgr, pha)
     return [f._replace(pixels=pixels) for f, pixels in zip(frames, to_bytes(clip), strict=True)]
 
 
-def _write(sink: Sink, frames: list[Frame]) -> None:
+def _write(writer: Writer, frames: list[TimedFrame]) -> None:
     for frame in frames:
-        sink.write(frame)
+        writer.write(frame)
 
 
-def _sink(
-    name: str, path: Path, source: Source, kind: str | None, mbps: float | None, cleanup: ExitStack
-) -> Sink:
-    suffix, flag = path.suffix.lower(), f"--output-{name}"
-    if suffix in CONTAINERS and kind != "png_sequence":
-        if not source.related:
-            raise MattekdError(f"{flag}: photographs make no video. Name a picture or a folder.")
-        return VideoSink(path, source, mbps, name != "alpha", cleanup)
-    if suffix in PICTURES and kind != "video":
-        if source.length > 1:
-            raise MattekdError(f"{flag}: {path} is one picture. Name a folder or a video.")
-        return PictureSink(path, cleanup)
-    looks_like_file = suffix[1:].isalnum() and not suffix[1:].isdigit() and not path.is_dir()
-    if kind == "video" or suffix in CONTAINERS or (kind is None and looks_like_file):
-        raise MattekdError(
-            f"{flag}: {path} does not fit. A video ends in {', '.join(CONTAINERS)}, and "
-            "--output-type png_sequence takes a folder."
-        )
-    return FolderSink(path, cleanup)
-
-
-def _backdrop(background: File | None, output: Path | None, source: Source) -> Backdrop | None:
+def _backdrop(background: File | None, clip: _Clip) -> Backdrop | None:
     """Return None for real alpha, which is the default wherever the format has it."""
-    if output is None:
-        if background is not None:
-            raise MattekdError("--background needs --output-composition.")
-        return None
     if background is not None:
-        return Backdrop(str(background), source.rate)
-    suffix = output.suffix.lower()
-    has_alpha = (
-        CONTAINERS[suffix][2] is not None if suffix in CONTAINERS else PICTURES.get(suffix, True)
-    )
-    return None if has_alpha else Backdrop(GREEN, source.rate)
+        return Backdrop(str(background), clip.source)
+    opaque = any(d.layer == "composition" and not d.holds_alpha for d in clip.destinations)
+    return Backdrop(GREEN, clip.source) if opaque else None
 
 
-def _default_output(source: Source, kind: str | None) -> Path:
-    path = source.path.resolve()
-    name = f"{path.name if path.is_dir() else path.stem}_matted"
-    if kind == "png_sequence" or (not source.related and path.is_dir()):
-        return Path(name.replace(".", "_"))
-    return Path(f"{name}{'.mp4' if source.related else '.png'}")
-
-
-def _refuse_overwriting(inputs: list[Path], outputs: Iterable[Path]) -> None:
-    taken = [path.resolve() for path in inputs]
-    for path in outputs:
+def _refuse_overwriting(clips: list[_Clip], inputs: list[Path]) -> None:
+    taken = {path.resolve() for path in (*inputs, *(f for c in clips for f in c.source.files()))}
+    for path in (f for c in clips for d in c.destinations for f in d.files(c.source)):
         if path.resolve() in taken:
             raise MattekdError(f"{path} is an input or another output, and would be overwritten.")
-        taken.append(path.resolve())
+        taken.add(path.resolve())
 
 
 def _rate(frame_rate: float | str) -> Fraction:
@@ -249,13 +308,17 @@ def _check(
 ) -> None:
     for holds, message in (
         (output_type in (None, "video", "png_sequence"), "--output-type is video or png_sequence"),
-        (input_type in ("auto", "frames", "photos"), "--input-type is auto, frames or photos"),
+        (input_type in _INPUT_TYPES, "--input-type is auto, frames, photos or videos"),
         (ratio is None or 0 < ratio <= 1, "--downsample-ratio must be above 0 and at most 1"),
-        (chunk >= 1, "--seq-chunk must be at least 1"),
-        (mbps is None or 0 < mbps < math.inf, "--output-video-mbps must be above 0"),
+        (1 <= chunk <= _LONGEST_CHUNK, f"--seq-chunk must be from 1 to {_LONGEST_CHUNK}"),
+        (mbps is None or 0.001 <= mbps <= 2000, "--output-video-mbps must be from 0.001 to 2000"),
         (
             size is None or (len(size) == 2 and min(size) > 0),
             "--input-resize is a width and a height",
+        ),
+        (
+            size is None or math.prod(size) <= MOST_PIXELS,
+            f"--input-resize may ask for at most {MOST_PIXELS // 10**6} million pixels",
         ),
     ):
         if not holds:

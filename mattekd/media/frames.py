@@ -1,15 +1,19 @@
-"""The frames of one clip, be they image files or part of a video."""
+"""The frames of one clip, be they image files, or part of a video or an animation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mattekd.media.animation import Animation, is_animation, open_animation
+from mattekd.media.frame_index import frame_index
 from mattekd.media.images import Channels, Size, image_size, read_image, require_size
-from mattekd.media.video import VideoFrame, open_video
+from mattekd.media.video import Video, VideoFrame, is_video, open_video
 
 Frame = Path | VideoFrame
+_MOST_KEPT = 64
 
 
 class Source(NamedTuple):
@@ -19,12 +23,52 @@ class Source(NamedTuple):
     """Takes one of the frames, and the least scale that will do."""
 
 
+def is_moving(path: Path) -> bool:
+    """Whether a file is a video or an animation."""
+    return is_video(path.name) or is_animation(path)
+
+
+def count_frames(path: Path) -> int:
+    """Return how many frames a player shows of a file: 1 of a picture."""
+    if is_video(path.name):
+        return frame_index(path).length
+    if not is_animation(path):
+        return 1
+    with open_animation(path) as animation:
+        return len(animation)
+
+
 def open_frames(frames: Sequence[Frame], channels: Channels, size: Size | None = None) -> Source:
-    """Prepare to decode frames, which must have the given size, or else the first one's."""
+    """Prepare to decode frames, which must have the given size, or else the first one's.
+
+    A long rising run of a video is streamed: taken in order, it needs the memory of one frame.
+    """
     if isinstance(first := frames[0], Path):
         size = size or image_size(first)
         return Source(frames, size, lambda path, scale: read_image(path, channels, size, scale))
-    with open_video(first.path) as video:
-        decoded = dict(video.frames_at(f.number for f in frames if isinstance(f, VideoFrame)))
-        require_size(first.path, found := video.upright_size(decoded[first.number]), size)
-    return Source(frames, found, lambda f, scale: video.pixels(decoded[f.number], channels, scale))
+    numbers = [frame.number for frame in frames if isinstance(frame, VideoFrame)]
+    stream = _decoded(first.path, numbers)
+    video, number, picture = next(stream)
+    require_size(first.path, video.size, size)
+    kept = {number: picture}
+    if len(numbers) <= _MOST_KEPT or numbers != sorted(numbers):
+        kept |= {number: picture for _, number, picture in stream}
+
+    def decode(frame: VideoFrame, scale: float) -> np.ndarray:
+        nonlocal stream, kept
+        if frame.number < min(kept):
+            stream = _decoded(frame.path, [n for n in numbers if n >= frame.number])
+        while frame.number not in kept:
+            _, number, picture = next(stream)
+            kept = {number: picture}
+        return video.pixels(kept[frame.number], channels, scale)
+
+    return Source(frames, video.size, decode)
+
+
+def _decoded(path: Path, numbers: list[int]) -> Iterator[tuple[Video | Animation, int, Any]]:
+    opened: AbstractContextManager[Video | Animation]
+    opened = open_video(path) if is_video(path.name) else open_animation(path)
+    with opened as video:
+        for number, picture in video.frames_at(numbers):
+            yield video, number, picture

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from mattekd.errors import MattekdError, first_line
+from mattekd.media.colour import in_srgb
 from mattekd.media.mattes import GREY_TOLERANCE, MatteReader
 
 Size = tuple[int, int]
@@ -24,16 +25,18 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
 
 def image_size(path: Path) -> Size:
     """Return the upright size of an image, from its header."""
-    with _opened(path) as image:
-        return _upright_size(image)
+    with open_image(path) as image:
+        return upright_size(image)
 
 
 def read_image(
     path: Path, channels: Channels, size: Size | None = None, scale: float = 1
 ) -> np.ndarray:
     """Decode an image that must have this size, upright, at no less than `scale` times it."""
-    with _opened(path) as image:
-        require_size(path, _upright_size(image), size)
+    with open_image(path) as image:
+        require_size(path, upright_size(image), size)
+        if is_animated(image):
+            raise ValueError("it is an animation, where one picture is needed")
         # JPEG can skip detail while decoding. A factor that left a remainder would shift the image.
         width, height = image.size
         factor = next(
@@ -41,19 +44,28 @@ def read_image(
         )
         image.draft("RGB" if channels == "RGB" else "L", (width // factor, height // factor))
         ImageOps.exif_transpose(image, in_place=True)
-        match channels:
-            case "RGB":
-                pixels = _colour(image)
-            case "stored":
-                pixels = _stored(image)
-            case "matte":
-                stored = np.atleast_3d(_stored(image))
-                pixels = MatteReader([stored])(stored, path)
-            case "alpha":
-                pixels = _alpha(image)
-            case "labels":
-                pixels = _labels(image)
-        return np.atleast_3d(pixels)
+        return image_pixels(image, channels, path)
+
+
+def image_pixels(image: Image.Image, channels: Channels, path: Path) -> np.ndarray:
+    match channels:
+        case "RGB":
+            pixels = _srgb(image)
+        case "stored":
+            pixels = _stored(image)
+        case "matte":
+            stored = np.atleast_3d(_stored(image))
+            pixels = MatteReader([stored])(stored, path)
+        case "alpha":
+            pixels = _alpha(image)
+        case "labels":
+            pixels = _labels(image)
+    return np.atleast_3d(pixels)
+
+
+def is_animated(image: Image.Image) -> bool:
+    # The further pictures of a JPEG or a TIFF are previews, depth maps or pages.
+    return image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False)
 
 
 def require_size(name: object, found: Size, size: Size | None) -> None:
@@ -63,6 +75,14 @@ def require_size(name: object, found: Size, size: Size | None) -> None:
             f"{name} is {found[0]}×{found[1]}, but the images that it goes with are "
             f"{size[0]}×{size[1]}."
         )
+
+
+def _srgb(image: Image.Image) -> np.ndarray:
+    if (profile := image.info.get("icc_profile")) and image.mode not in ("RGB", "L", "CMYK"):
+        is_grey = Image.getmodebase(image.mode) == "L"
+        image = Image.fromarray(_colour(image)).convert("L" if is_grey else "RGB")
+        image.info["icc_profile"] = profile
+    return _colour(in_srgb(image))
 
 
 def _colour(image: Image.Image) -> np.ndarray:
@@ -116,7 +136,7 @@ def _to_8_bits(image: Image.Image) -> np.ndarray:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def open_image(path: Path) -> Iterator[Image.Image]:
     too_large = f"it has more than {MOST_PIXELS // 10**6} million pixels"
     try:
         # Pillow's warnings are of its own size limit, and of metadata that we do not need.
@@ -136,7 +156,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise MattekdError(f"Cannot read {path}: {first_line(error)}.") from error
 
 
-def _upright_size(image: Image.Image) -> Size:
+def upright_size(image: Image.Image) -> Size:
     # A PNG's own method would decode it all, in case its EXIF came last.
     exif = Image.Image.getexif(image)
     on_its_side = exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)

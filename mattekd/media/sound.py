@@ -1,67 +1,150 @@
 """Carrying a video's sound tracks over to its matted copy."""
 
+import io
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from mattekd.media.video import open_video
+from mattekd.errors import MattekdError, require
+from mattekd.media.frame_index import frame_index
+from mattekd.media.timeline import Timeline, shift_packet
+from mattekd.media.track import open_track
 
 log = logging.getLogger(__name__)
 
-_WIDELY_PLAYED_IN_MP4 = ("aac", "mp3", "ac3", "eac3", "alac", "opus", "flac")
+_PLAYED_IN_MOV = ("aac", "mp3", "ac3", "eac3", "alac")
+_PLAYED = {"mov": (*_PLAYED_IN_MOV, "pcm_"), "mp4": (*_PLAYED_IN_MOV, "opus", "flac")}
+"""FFmpeg puts more into these two containers than players take out."""
+
+
+class _Encoding(NamedTuple):
+    codec: str
+    options: dict[str, str]
+
+
+_AAC, _OPUS, _PCM = (_Encoding(name, {}) for name in ("aac", "libopus", "pcm_s24le"))
+_DISCRETE_OPUS = _Encoding("libopus", {"mapping_family": "255"})
+_ENCODINGS = {
+    "mp4": (_AAC, _DISCRETE_OPUS),
+    "webm": (_OPUS, _DISCRETE_OPUS),
+    "mov": (_AAC, _PCM),
+    "matroska": (_AAC, _PCM),
+}
+"""For each container, the usual encoding, and one that takes any arrangement of channels."""
+
+
+class _SoundTrack:
+    def __init__(self, stream: Any, encodes: bool, timeline: Timeline) -> None:
+        self._stream, self._encodes, self.timeline = stream, encodes, timeline
+        self._written_until: float | None = None
+
+    def convert(self, packet: Any) -> list[Any]:
+        if packet.dts is not None:
+            # Where joined parts overlap, a container would refuse the sound that comes twice.
+            if self._written_until is not None and packet.dts <= self._written_until:
+                return []
+            self._written_until = packet.dts
+        if self._encodes:
+            return [out for samples in packet.decode() for out in self._stream.encode(samples)]
+        packet.stream = self._stream
+        return [packet] if packet.size else []
+
+    def flush(self) -> list[Any]:
+        return self._stream.encode() if self._encodes else []
 
 
 class Sound:
     """Copies the packets where the new container takes them, and else encodes them anew."""
 
     def __init__(self, path: Path, start: Fraction, cleanup: ExitStack) -> None:
-        self._input, self._start = cleanup.enter_context(open_video(path)).container, start
-        self._copied: dict[int, Any] = {}
-        self._encoded: dict[int, Any] = {}
+        self._path, self._start = path, start
+        self._input = cleanup.enter_context(open_track(path)).container
+        self._tracks: dict[int, _SoundTrack] = {}
         self._packets: Iterator[Any] = iter(())
 
     def add_streams(self, output: Any) -> None:
-        self._output, kind = output, output.format.name
+        self._output = output
         for track in self._input.streams.audio:
-            if track.codec_context is None:
+            if track.codec_context is None or not track.layout.nb_channels:
                 log.warning("Sound track %d is of an unknown kind, and is left out.", track.index)
                 continue
-            name = track.codec_context.codec.canonical_name
-            fits = {"webm": name in ("opus", "vorbis"), "matroska": True}.get(
-                kind,
-                name in _WIDELY_PLAYED_IN_MP4 and (kind == "mp4" or name not in ("opus", "flac")),
-            )
-            # In a transport stream, AAC has no header that another container could take.
-            if fits and (name != "aac" or track.codec_context.extradata):
-                self._copied[track.index] = output.add_stream_from_template(track)
-            else:
-                layout = {1: "mono", 6: "5.1", 8: "7.1"}.get(track.layout.nb_channels, "stereo")
-                codec = "libopus" if kind == "webm" else "aac"
-                self._encoded[track.index] = output.add_stream(codec, 48000, layout=layout)
-                self._encoded[track.index].bit_rate = 96_000 * min(track.layout.nb_channels, 4)
-        if tracks := [self._input.streams[n] for n in (*self._copied, *self._encoded)]:
-            self._packets = self._input.demux(tracks)
+            encoding = self._choose_encoding(track, output.format.name)
+            stream = _add_stream(output, track, encoding)
+            tags = {key: track.metadata.get(key) for key in ("language", "title")}
+            stream.metadata.update({key: value for key, value in tags.items() if value})
+            timeline = Timeline(frame_index(self._path).parts)
+            self._tracks[track.index] = _SoundTrack(stream, encoding is not None, timeline)
+        if self._tracks:
+            self._packets = self._input.demux([self._input.streams[n] for n in self._tracks])
 
     def copy_until(self, time: Fraction | None) -> None:
         """Keep pace with the picture, so that nothing piles up. With None, go to the end."""
         for packet in self._packets:
-            reached = None
-            if packet.pts is not None:
-                shift = round(self._start / packet.time_base)
-                packet.pts -= shift
-                packet.dts = packet.pts if packet.dts is None else packet.dts - shift
-                reached = packet.pts * packet.time_base
-            if (encoder := self._encoded.get(packet.stream.index)) is not None:
-                for samples in packet.decode():
-                    self._output.mux(encoder.encode(samples))
-            elif packet.size:
-                packet.stream = self._copied[packet.stream.index]
-                self._output.mux(packet)
+            track = self._tracks[packet.stream.index]
+            shift_packet(track.timeline.restamp(packet), -self._start)
+            if packet.dts is None:
+                packet.dts = packet.pts
+            reached = None if packet.pts is None else packet.pts * packet.time_base
+            self._output.mux(track.convert(packet))
             if time is not None and reached is not None and reached > time:
                 return
         if time is None:
-            for encoder in self._encoded.values():
-                self._output.mux(encoder.encode())
+            for track in self._tracks.values():
+                self._output.mux(track.flush())
+
+    def _choose_encoding(self, track: Any, container: str) -> _Encoding | None:
+        """Return None if the track can be copied. No choice changes the number of channels."""
+        name = track.codec_context.codec.canonical_name
+        takes = partial(_container_takes, container, track)
+        # In a transport stream, AAC has no header that another container could take.
+        headless = name == "aac" and not track.codec_context.extradata
+        if name.startswith(_PLAYED.get(container, "")) and not headless and takes(None):
+            return None
+        encodings = _ENCODINGS[container]
+        if name.startswith(("pcm_", "flac", "alac", "truehd")) and _PCM in encodings:
+            encodings = encodings[::-1]  # What was lossless stays so.
+        for encoding in filter(takes, encodings):
+            log.info("The %s sound of %s is encoded anew, as %s.", name, self._path, encoding.codec)
+            return encoding
+        raise MattekdError(
+            f"{container} cannot hold the {track.layout.nb_channels} channels of sound in "
+            f"{self._path}. Write a .mov or an .mkv."
+        )
+
+
+def _container_takes(container: str, track: Any, encoding: _Encoding | None) -> bool:
+    """Ask FFmpeg, whose answer depends on the rate and the channels as well as on the codec."""
+    av = require("av", "video")
+    try:
+        with av.open(io.BytesIO(), "w", container) as trial:
+            _add_stream(trial, track, encoding)
+            trial.start_encoding()
+    except (av.FFmpegError, ValueError):
+        return False
+    return True
+
+
+def _add_stream(output: Any, track: Any, encoding: _Encoding | None) -> Any:
+    if encoding is None:
+        return output.add_stream_from_template(track)
+    # Encoders know the surround channels as "back", and take no layout that is only a number.
+    layout = track.layout.name.removesuffix("(side)")
+    if layout.endswith(" channels"):
+        layout = _default_layout(track.layout)
+    rate = track.rate if encoding is _PCM else 48000
+    stream = output.add_stream(encoding.codec, rate, dict(encoding.options), layout=layout)
+    stream.bit_rate = (
+        96_000 if track.layout.nb_channels <= 2 else 64_000
+    ) * track.layout.nb_channels
+    return stream
+
+
+def _default_layout(layout: Any) -> str:
+    try:
+        return require("av", "video").AudioLayout(f"{layout.nb_channels}c").name
+    except ValueError:  # There is none for this many channels.
+        return layout.name

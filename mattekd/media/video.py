@@ -1,28 +1,30 @@
 """Decoding frames of video files, through PyAV."""
 
+import bisect
 import itertools
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from fractions import Fraction
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
-from mattekd.errors import MattekdError, first_line, require
-from mattekd.media.images import MOST_PIXELS, Channels, Size
+from mattekd.errors import MattekdError, require
+from mattekd.media.colour import matrix_of
+from mattekd.media.frame_index import frame_index
+from mattekd.media.images import Channels, Size
+from mattekd.media.track import VideoTrack, open_track
 
 _SUFFIXES = (
     *(".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".mpg", ".mpeg"),
     *(".mts", ".m2ts", ".ts", ".wmv", ".flv", ".ogv", ".mxf", ".3gp"),
 )
-_SECONDS_WORTH_A_SEEK = 2
-_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+_FRAMES_WORTH_A_SEEK = 8
 
 
 class VideoFrame(NamedTuple):
-    """The picture that a video shows after `number` periods of its mean frame rate."""
+    """The frame that a player shows after `number` others, however long each of them lasts."""
 
     path: Path
     number: int
@@ -32,65 +34,31 @@ class VideoFrame(NamedTuple):
 
 
 class Video:
-    """The main picture stream of an open file."""
+    """An open file, whose frames are read by number."""
 
-    def __init__(self, path: Path, container: Any) -> None:
-        self.path, self.container = path, container
-        streams = [
-            s for s in container.streams.video if not s.disposition & s.disposition.attached_pic
-        ]
-        if not streams:
-            raise MattekdError(f"{path} has no moving picture.")
-        self.stream = streams[0]
-        self.rate: Fraction = self.stream.average_rate or self.stream.guessed_rate or Fraction(25)
-        self._start = (self.stream.start_time or 0) * self.stream.time_base
-        self._aspect = self.stream.sample_aspect_ratio or 1
-        self.decoder = self.stream.codec_context
-        if self.decoder is None:
-            raise MattekdError(f"Cannot read {path}: FFmpeg has no decoder for its picture.")
-        if self.decoder.width * self.decoder.height > MOST_PIXELS:
-            raise MattekdError(f"Cannot read {path}: its frames are too large.")
-        av = require("av", "video")
-        self._converter, modes = (
-            av.video.reformatter.VideoReformatter(),
-            av.video.reformatter.Interpolation,
-        )
+    def __init__(self, track: VideoTrack) -> None:
+        self.path, self.track, self.index = track.path, track, frame_index(track.path)
+        width, height = self.index.stored_size
+        self.size: Size = (height, width) if self.index.orientation.transpose else (width, height)
+        self._av, self._has_read = require("av", "video"), False
+        self._converter = self._av.video.reformatter.VideoReformatter()
+        modes = self._av.video.reformatter.Interpolation
         # The quick conversion is up to two levels too dark, so a matte would never be solid.
         self._exactly = modes.AREA | modes.ACCURATE_RND | modes.FULL_CHR_H_INT
-        tags = {key.lower(): value for key, value in self.stream.metadata.items()}
-        if tags.get("alpha_mode") == "1" and self.decoder.name in _ALPHA_DECODERS:
-            # FFmpeg's own VP8 and VP9 decoders drop the alpha.
-            self.decoder = av.CodecContext.create(_ALPHA_DECODERS[self.decoder.name], "r")
-
-    def __len__(self) -> int:
-        """Return the number of frames, from the header where it tells."""
-        if self.stream.frames:
-            return self.stream.frames
-        return sum(packet.size > 0 for packet in self.container.demux(self.stream))
 
     def frames_at(self, numbers: Iterable[int]) -> Iterator[tuple[int, Any]]:
-        """Yield each number with its decoded frame, in rising order. Past the end, the last."""
-        shown = upcoming = None
-        frames: Iterator[Any] = iter(())
+        """Yield each number with its decoded frame, in rising order."""
+        keyframes = np.ascontiguousarray(self.index.seek_points["number"])
+        frames: Iterator[tuple[int, Any]] | None = None
+        reached = 0
         for number in sorted(set(numbers)):
-            time = self._start + (number + Fraction(1, 2)) / self.rate
-            if shown is None or (upcoming and time - upcoming.time > _SECONDS_WORTH_A_SEEK):
-                frames = self._decode_from(time)
-                shown, upcoming = next(frames), next(frames, None)
-            while upcoming is not None and upcoming.time <= time:
-                shown, upcoming = upcoming, next(frames, None)
-            yield number, shown
-
-    def upright_size(self, frame: Any) -> Size:
-        """Return the size at which a player shows a frame."""
-        size = round(frame.width * self._aspect), frame.height
-        return size[::-1] if frame.rotation % 180 else size
-
-    def decode(self, packet: Any) -> list[Any]:
-        frames = self.decoder.decode(packet)
-        for frame in frames:
-            frame.time_base = self.stream.time_base
-        return frames
+            point = int(keyframes.searchsorted(number, "right")) - 1
+            if frames is None or (point > 0 and keyframes[point] > reached + _FRAMES_WORTH_A_SEEK):
+                frames = self._frames_from(point, number)
+            reached, frame = next((pair for pair in frames if pair[0] >= number), (-1, None))
+            if reached != number:
+                raise MattekdError(f"Cannot read {self.path}: it has no frame {number}.")
+            yield number, frame
 
     def pixels(self, frame: Any, channels: Channels, scale: float = 1) -> np.ndarray:
         """Return a decoded frame as a player shows it, (H, W, C) uint8, shrunk by `scale`."""
@@ -100,8 +68,9 @@ class Video:
                 f"Cannot read {self.path}: it has no alpha channel, and there is no pha/ folder "
                 "beside it."
             )
-        sides = frame.width * self._aspect, frame.height
-        width, height = (max(round(side * scale), 1) for side in sides)
+        width, height = (max(round(side * scale), 1) for side in self.index.stored_size)
+        if not (frame.format.is_rgb or frame.format.has_palette):
+            frame.colorspace = matrix_of(frame)
         planar = channels == "RGB" or not has_alpha  # FFmpeg makes planes twice as fast.
         converted = self._converter.reformat(
             *(frame, width, height, "gbrp" if planar else "rgba"),
@@ -113,25 +82,65 @@ class Video:
             pixels = pixels[..., 3:]
         elif channels != "RGB" and not has_alpha:
             pixels = pixels[..., 1:2]
-        return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
+        transpose, mirror, flip = self.index.orientation
+        pixels = pixels.swapaxes(0, 1) if transpose else pixels
+        return np.ascontiguousarray(pixels[:: -1 if flip else 1, :: -1 if mirror else 1])
 
-    def _decode_from(self, time: Fraction) -> Iterator[Any]:
-        # A container with no index may land after the time, so go back until one does not.
-        for margin in itertools.chain([0], (4**power for power in itertools.count())):
-            target = time - margin
-            self.container.seek(int(max(target, 0) / self.stream.time_base), stream=self.stream)
-            self.decoder.flush_buffers()
-            frames = (
-                f for packet in self.container.demux(self.stream) for f in self.decode(packet)
-            )
-            first = next(frames, None)
-            if first is not None and first.time is None:
-                raise MattekdError(f"{self.path} has no time stamps. Put it in an MP4 or MKV.")
-            if first is not None and (first.time <= time or target <= 0):
+    def _frames_from(self, point: int, wanted: int) -> Iterator[tuple[int, Any]]:
+        """Decode from a seek point or, where that does not lead to `wanted`, from the start."""
+        if point > 0 and (packets := self._packets_from(point)) is not None:
+            self.track.decoder.flush_buffers()
+            frames = self._numbered(packets, None)
+            if (first := next(frames, None)) is not None and first[0] <= wanted:
                 return itertools.chain([first], frames)
-            if target <= 0:
-                break
-        raise MattekdError(f"Cannot read {self.path}: no frame decodes.")
+        if self._has_read:
+            self.track.rewind()
+        self._has_read = True
+        return self._numbered(self.track.packets(), 0)
+
+    def _packets_from(self, point: int) -> Iterator[Any] | None:
+        points, container = self.index.seek_points, self.track.container
+        self._has_read = True
+        # A seek may land after its keyframe, so go back until one does not.
+        for earlier in (point - back for back in (0, 1, 4, 16) if back <= point):
+            with suppress(self._av.FFmpegError):
+                if self.track.may_be_joined:
+                    container.seek(int(points[earlier]["position"]), unsupported_byte_offset=True)
+                else:
+                    container.seek(int(points[earlier]["stamp"]), stream=self.track.stream)
+                packets = self.track.packets()
+                for packet in packets:
+                    if (found := self._seek_point_of(packet)) == point:
+                        return itertools.chain([packet], packets)
+                    if found is not None and found > point:
+                        break
+        return None
+
+    def _seek_point_of(self, packet: Any) -> int | None:
+        points = self.index.seek_points
+        if not packet.is_keyframe or packet.pos is None:
+            return None
+        point = bisect.bisect_left(points["position"], packet.pos)
+        found = points[point : point + 1][["position", "size"]].tolist()
+        return point if found == [(packet.pos, packet.size)] else None
+
+    def _numbered(self, packets: Iterable[Any], number: int | None) -> Iterator[tuple[int, Any]]:
+        """Count the decoder's frames from `number`, or else from the first seek point's."""
+
+        def marked(packet: Any) -> Any:
+            point = self._seek_point_of(packet)
+            # The decoder hands it on to the packet's frame.
+            packet.pts = None if point is None else int(self.index.seek_points[point]["number"])
+            return packet
+
+        for frame in self.track.decode(map(marked, packets)):
+            number = frame.pts if number is None else number
+            if number is None:
+                continue  # Stored after the keyframe, but shown before it.
+            if frame.pts not in (None, number):
+                raise MattekdError(f"Cannot read {self.path}: frames before {frame.pts} are lost.")
+            yield number, frame
+            number += 1
 
 
 def _merged_planes(frame: Any) -> np.ndarray:
@@ -144,20 +153,9 @@ def _merged_planes(frame: Any) -> np.ndarray:
 
 @contextmanager
 def open_video(path: Path) -> Iterator[Video]:
-    av = require("av", "video")
-    try:
-        # As a local file only: FFmpeg reads a name with a colon as a protocol, and follows lists.
-        options = {"protocol_whitelist": "file"}
-        with av.open(f"file:{path}", options=options, metadata_errors="ignore") as container:
-            yield Video(path, container)
-    except av.FFmpegError as error:
-        raise MattekdError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from error
+    with open_track(path) as track:
+        yield Video(track)
 
 
 def is_video(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
-
-
-def count_frames(path: Path) -> int:
-    with open_video(path) as video:
-        return max(len(video), 1)

@@ -97,7 +97,7 @@ def _parts(samples: SampleSet) -> Iterator[tuple[str, Checkable]]:
 
 
 def _examine_all(data: Checkable, sample: int | None) -> list[Finding]:
-    pieces = checks.pieces_of(data)
+    pieces = checks.pieces_of(data, whole_videos=sample is None)
     pieces = pieces if sample is None else checks.spread(pieces, sample)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         findings = (

@@ -83,7 +83,7 @@ def test_a_video_keeps_its_frames_times_and_sound(constant, tmp_path, name, opti
     if "film" in name or "range" in name:
         ours, theirs = (open_source(path, None, Fraction(1)) for path in (output, source))
         assert ours.rate == theirs.rate
-        assert (ours.colour["color_range"] == 2) == ("range" in name)
+        assert (ours.colour.color_range == 2) == ("range" in name)
 
 
 @pytest.mark.parametrize("name", ["out.webm", "out.mov", "frames"])

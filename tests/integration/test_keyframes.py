@@ -10,7 +10,7 @@ from mattekd import MattekdError, cli
 from mattekd.config.settings import Settings
 from mattekd.dataset.sources.synthetic import example_clip
 from mattekd.inference.keyframes import Corrector
-from mattekd.inference.sources import Frame
+from mattekd.media.readers import TimedFrame
 from mattekd.model import load_network
 from mattekd.model.keyframes.carrying import Appearance, carry, plain_change
 from mattekd.model.keyframes.fusion import FusionNetwork, load_fusion
@@ -107,7 +107,7 @@ def test_a_correction_follows_its_object(clip):
 
 
 def test_only_the_frames_within_reach_are_held_back(clip):
-    taken, frame = [], Frame(example_clip((64, 48), 1)[0], "", Fraction(0), Fraction(1))
+    taken, frame = [], TimedFrame(example_clip((64, 48), 1)[0], "", Fraction(0), Fraction(1))
     stream = (
         taken.append(n) or ([frame], torch.zeros(1, 3, 48, 64), torch.zeros(1, 1, 48, 64))
         for n in range(500)

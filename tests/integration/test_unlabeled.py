@@ -18,10 +18,10 @@ def test_any_frame_of_a_video_can_be_read(tmp_path, name):
     path = write_video(tmp_path / name, counting_frames(60))
     assert len(Footage(tmp_path, 1)) == 60
     rng = np.random.default_rng(0)
-    for numbers in ([0, 59, 70], *rng.integers(60, size=(8, 4)).tolist()):
+    for numbers in ([0, 59], *rng.integers(60, size=(8, 4)).tolist()):
         source = open_frames([VideoFrame(path, n) for n in numbers], "RGB")
         greys = [source.decode(frame, 0.5)[-1, -1, 1] for frame in source.frames]
-        assert [round(grey / 4) for grey in greys] == [min(n, 59) for n in numbers]
+        assert [round(grey / 4) for grey in greys] == list(numbers)
 
 
 def test_a_phones_video_is_turned_upright(tmp_path):

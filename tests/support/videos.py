@@ -14,30 +14,65 @@ def counting_frames(count, width=64, height=48):
     return frames
 
 
+def numbered_frames(count, width=64, height=48):
+    """Frame n shows n in binary, as eight black or white bars, above a band of moving detail."""
+    bits = np.arange(count)[:, None] >> np.arange(8) & 1
+    frames = np.empty((count, height, width, 3), np.uint8)
+    frames[:] = (255 * bits).repeat(width // 8, axis=1)[:, None, :, None]
+    frames[:, -8:] = ((np.arange(width) + np.arange(count)[:, None]) * 9 % 256)[:, None, :, None]
+    return frames
+
+
+def number_shown(pixels):
+    height, width = pixels.shape[:2]
+    bars = pixels[height // 3, width // 16 :: width // 8, 0] > 127
+    return int(bars @ (1 << np.arange(8)))
+
+
 def write_video(
-    path, frames, codec="libx264", pixels="yuv420p", rate=10, rotation=0, times=None, sound=None
+    path,
+    frames,
+    codec="libx264",
+    pixels="yuv420p",
+    rate=10,
+    rotation=0,
+    times=None,
+    sound=None,
+    *,
+    options=None,
+    muxer=None,
+    mirror=False,
+    tick=Fraction(1, 1000),
+    layout="mono",
+    sample_rate=48000,
+    colour=None,
 ):
-    """`times` are in milliseconds, and `sound` is the codec of a tone as long as the picture."""
+    """`times` are in `tick`s, and `sound` is the codec of a tone as long as the picture."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    options = {"g": "7", "crf": "4", "auto-alt-ref": "0"}
-    with av.open(str(path), "w") as container:
+    options = {"g": "7", "crf": "4", "auto-alt-ref": "0"} | (options or {})
+    with av.open(str(path), "w", container_options=muxer) as container:
         stream = container.add_stream(codec, rate=rate, options=options)
         stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixels
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirror:
+            stream.set_display_rotation(rotation, mirror)
         if times:
-            stream.codec_context.time_base = Fraction(1, 1000)
-        audio = container.add_stream(sound, rate=48000, layout="mono") if sound else None
+            stream.codec_context.time_base = tick
+        for tag, value in (colour or {}).items():
+            setattr(stream.codec_context, tag, value)
+        audio = container.add_stream(sound, rate=sample_rate, layout=layout) if sound else None
         for number, pixels in enumerate(frames):
-            layout = {1: "gray", 3: "rgb24", 4: "rgba"}[pixels.shape[2]]
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels.squeeze()), layout)
+            kind = {1: "gray", 3: "rgb24", 4: "rgba"}[pixels.shape[2]]
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels.squeeze()), kind)
             if times:
-                frame.pts, frame.time_base = times[number], Fraction(1, 1000)
+                frame.pts, frame.time_base = times[number], tick
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
         if audio:
-            tone = 8000 * np.sin(np.arange(int(48000 * len(frames) / rate)) / 17)
-            frame = av.AudioFrame.from_ndarray(tone[None].astype(np.int16), "s16", "mono")
-            frame.sample_rate, frame.pts = 48000, 0
+            # Each channel has a pitch of its own: 300 Hz, 500 Hz and so on.
+            pitches = 300 + 200 * np.arange(audio.layout.nb_channels)
+            seconds = np.arange(int(sample_rate * len(frames) / rate)) / sample_rate
+            tones = 8000 * np.sin(2 * np.pi * seconds[:, None] * pitches)
+            frame = av.AudioFrame.from_ndarray(tones.reshape(1, -1).astype(np.int16), "s16", layout)
+            frame.sample_rate, frame.pts = sample_rate, 0
             container.mux(audio.encode(frame) + audio.encode())
     return path

@@ -10,7 +10,9 @@ import numpy as np
 from PIL import Image
 
 from mattekd.errors import MattekdError, first_line, require
-from mattekd.inference.sources import Frame, Source, VideoSource
+from mattekd.media.colour import LIMITED_RANGE, ColourTags, GamutConverter
+from mattekd.media.images import Size
+from mattekd.media.readers import Reader, TimedFrame, VideoReader
 from mattekd.media.sound import Sound
 from mattekd.storage import atomic
 
@@ -36,38 +38,42 @@ CONTAINERS = {
 """By suffix: the format, its codec, and its codec with alpha."""
 PICTURES = {".png": True, ".webp": True, ".tif": True, ".tiff": True, ".jpg": False, ".jpeg": False}
 """By suffix: whether it holds alpha."""
+_LONGEST_SIDES = {".webp": 16383, ".jpg": 65500, ".jpeg": 65500} | dict.fromkeys(CONTAINERS, 16384)
 
 
-class Sink(ABC):
+class Writer(ABC):
     @abstractmethod
-    def write(self, frame: Frame) -> None:
+    def write(self, frame: TimedFrame) -> None:
         """Take grey, RGB or RGBA pixels."""
 
     def finish(self) -> None:  # noqa: B027
         """Write whatever is held back."""
 
 
-class PictureSink(Sink):
-    def __init__(self, path: Path, cleanup: ExitStack) -> None:
+class PictureWriter(Writer):
+    def __init__(self, path: Path, source: Reader, cleanup: ExitStack) -> None:
         self._path, self._partial = path, cleanup.enter_context(atomic.staged(path))
+        self._to_srgb = GamutConverter(source.colour, ColourTags())
 
-    def write(self, frame: Frame) -> None:
-        atomic.save_picture(_picture(frame.pixels), self._partial, self._path)
+    def write(self, frame: TimedFrame) -> None:
+        atomic.save_picture(_picture(self._to_srgb(frame.pixels)), self._partial, self._path)
 
 
-class FolderSink(Sink):
-    def __init__(self, path: Path, cleanup: ExitStack) -> None:
+class FolderWriter(Writer):
+    def __init__(self, path: Path, source: Reader, cleanup: ExitStack) -> None:
         self._partial = cleanup.enter_context(atomic.staged_folder(path))
+        self._to_srgb = GamutConverter(source.colour, ColourTags())
 
-    def write(self, frame: Frame) -> None:
-        _picture(frame.pixels).save(self._partial / f"{frame.name}.png", compress_level=1)
+    def write(self, frame: TimedFrame) -> None:
+        picture = _picture(self._to_srgb(frame.pixels))
+        picture.save(self._partial / f"{frame.name}.png", compress_level=1)
 
 
-class VideoSink(Sink):
-    """Keeps the source's time stamps, colour tags and sound."""
+class VideoWriter(Writer):
+    """Keeps the source's time stamps, colour tags and sound. A matte has only the first."""
 
     def __init__(
-        self, path: Path, source: Source, mbps: float | None, with_sound: bool, cleanup: ExitStack
+        self, path: Path, source: Reader, mbps: float | None, is_matte: bool, cleanup: ExitStack
     ) -> None:
         self._av, self._path, self._source, self._mbps = require("av", "video"), path, source, mbps
         kind, *self._codecs = CONTAINERS[path.suffix.lower()]
@@ -78,10 +84,11 @@ class VideoSink(Sink):
         self._stream: Any = None
         self._durations: dict[int, int] = {}
         self._sound = None
-        if with_sound and isinstance(source, VideoSource):
+        self._colour = ColourTags() if is_matte else source.colour
+        if not is_matte and isinstance(source, VideoReader):
             self._sound = Sound(source.path, source.start, cleanup)
 
-    def write(self, frame: Frame) -> None:
+    def write(self, frame: TimedFrame) -> None:
         with self._reporting():
             if self._stream is None:
                 self._open(frame.pixels.shape)
@@ -114,10 +121,10 @@ class VideoSink(Sink):
         stream.thread_type = "SLICE"
         if self._mbps:
             stream.bit_rate = round(self._mbps * 1e6)
-        colour = self._source.colour
+        colour = self._colour
         if codec is _PRORES:
-            colour = colour | {"color_range": 1}  # It has no full range.
-        for tag, value in colour.items():
+            colour = colour._replace(color_range=LIMITED_RANGE)  # It has no full range.
+        for tag, value in colour._asdict().items():
             setattr(stream.codec_context, tag, value)
         if self._sound is not None:
             self._sound.add_streams(self._container)
@@ -134,7 +141,7 @@ class VideoSink(Sink):
             picture,
             format=encoder.pix_fmt,
             interpolation=modes.BILINEAR | modes.ACCURATE_RND,
-            dst_color_range=encoder.color_range or 1,
+            dst_color_range=encoder.color_range,
             threads=0,
         )
 
@@ -153,6 +160,14 @@ class VideoSink(Sink):
             yield
         except self._av.FFmpegError as error:
             raise MattekdError(f"Cannot write {self._path}: {first_line(error)}.") from error
+
+
+def require_fit(path: Path, size: Size) -> None:
+    if max(size) > (longest := _LONGEST_SIDES.get(path.suffix.lower(), max(size))):
+        raise MattekdError(
+            f"{path} cannot hold {size[0]}×{size[1]} pixels: that format ends at {longest} a side. "
+            "Write PNG instead."
+        )
 
 
 def _picture(pixels: np.ndarray) -> Image.Image:

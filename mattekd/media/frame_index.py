@@ -1,0 +1,175 @@
+"""How many frames a video shows, and where decoding can start, from one pass over its file."""
+
+import functools
+import math
+from array import array
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mattekd.errors import MattekdError, first_line
+from mattekd.media.colour import ColourTags, tags_of
+from mattekd.media.images import Size
+from mattekd.media.timeline import Part, StreamClock
+from mattekd.media.track import VideoTrack, open_track
+from mattekd.media.truncation import require_whole
+
+_SEEK_POINT = np.dtype([("number", "i4"), ("size", "i4"), ("position", "i8"), ("stamp", "i8")])
+_ONE_FRAME_A_PACKET = ("h264", "hevc", "vp9", "av1")
+_UNKNOWN_OR_PROGRESSIVE = (0, 1)
+
+
+class Orientation(NamedTuple):
+    """What a player does to a stored frame, in this order."""
+
+    transpose: bool = False
+    mirror: bool = False
+    flip: bool = False
+
+
+class FrameIndex(NamedTuple):
+    length: int
+    seek_points: np.ndarray
+    """For each keyframe, its number, and its packet's size, position and time stamp."""
+    parts: list[Part]
+    stored_size: Size
+    """Of the first frame, with square pixels, before the orientation."""
+    orientation: Orientation
+    colour: ColourTags
+
+
+def frame_index(path: Path) -> FrameIndex:
+    """Return a video's index. A process makes it once, and its forked workers inherit it."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise MattekdError(f"Cannot read {path}: {first_line(error)}.") from error
+    return _build(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+
+
+@functools.cache
+def _build(path: Path, _version: object) -> FrameIndex:
+    with open_track(path) as track:
+        first = next(track.decode(track.packets()), None)
+        if first is None:
+            raise MattekdError(f"Cannot read {path}: no frame decodes.")
+        size = round(first.width * (track.stream.sample_aspect_ratio or 1)), first.height
+        track.rewind()
+        packets = _PacketTable(track)
+        require_whole(track, packets.end, packets.last_is_partial)
+        shown = packets.display_order() if packets.are_frames() else _decoded_order(track)
+        points = packets.seek_points(shown)
+        return FrameIndex(
+            len(shown), points, packets.parts(), size, _orientation(first), tags_of(first)
+        )
+
+
+class _PacketTable:
+    """The picture's packets, in the order of the file."""
+
+    def __init__(self, track: VideoTrack) -> None:
+        self._track, self.end, self.last_is_partial = track, 0.0, False
+        self._part_starts = [0]
+        clock, joinable, values = StreamClock(), track.may_be_joined, array("d")
+        for row, packet in enumerate(self._demux()):
+            if joinable and clock.advance(packet):
+                self._part_starts.append(row)
+            fields = packet.pts, packet.dts, packet.duration, packet.pos, packet.size
+            flags = packet.is_keyframe, packet.is_discard
+            values.extend(math.nan if value is None else value for value in (*fields, *flags))
+        columns = np.array(values).reshape(-1, 7).T
+        self._pts, self._dts, self._duration, self._position, self._size = columns[:5]
+        self._is_key, self._is_cut_out = columns[5:].astype(bool)
+
+    def are_frames(self) -> bool:
+        """Whether the format promises one shown frame for each packet, so that none need decoding.
+
+        It does not for fields, VP8's hidden frames, packed B-frames or a start between keyframes.
+        """
+        context, container = self._track.stream.codec_context, self._track.container.format.name
+        whole_frames = context.codec.intra_only or (
+            context.codec.canonical_name in _ONE_FRAME_A_PACKET
+            and context.field_order in _UNKNOWN_OR_PROGRESSIVE
+        )
+        pts = self._pts[~self._is_cut_out]
+        return bool(
+            container.startswith(("mov", "matroska"))
+            and whole_frames
+            and self._is_key[0]
+            and pts.min() >= self._pts[0]
+            and len(np.unique(pts)) == len(pts)
+        )
+
+    def display_order(self) -> np.ndarray:
+        rows = np.flatnonzero(~self._is_cut_out)
+        return rows[np.argsort(self._pts[rows])]
+
+    def seek_points(self, shown: np.ndarray) -> np.ndarray:
+        """Take, for each frame, the row of its packet, or -1 if decoding cannot start there."""
+        stamps = np.fmin(self._pts, self._dts)
+        # A packet is known again by its position. An edit list may play one twice.
+        _, group, counts = np.unique(self._position, return_inverse=True, return_counts=True)
+        usable = self._is_key & np.isfinite(stamps + self._position) & (counts[group] == 1)
+        numbers = np.flatnonzero((shown >= 0) & usable[shown])
+        positions = self._position[shown[numbers]]
+        numbers = numbers[positions == np.maximum.accumulate(positions)]
+        rows, points = shown[numbers], np.empty(len(numbers), _SEEK_POINT)
+        points["number"], points["size"] = numbers, self._size[rows]
+        points["position"], points["stamp"] = self._position[rows], stamps[rows]
+        return points
+
+    def parts(self) -> list[Part]:
+        """Let each part's picture begin where the one before it ends."""
+        parts, stream = [Part(0, Fraction(0))], self._track.stream
+        if len(self._part_starts) > 1:
+            period = 1 / (stream.guessed_rate or 25) / stream.time_base
+            times = np.fmax(self._pts, self._dts)
+            ends = times + np.where(self._duration > 0, self._duration, float(period))
+            cuts = self._part_starts[1:]
+            for row, before, own in zip(
+                cuts, np.split(ends, cuts), np.split(times, cuts)[1:], strict=False
+            ):
+                gap = round(np.nanmax(before) - np.nanmin(own)) * stream.time_base
+                position = int(np.nanmax(self._position[: row + 1][-64:], initial=0))
+                parts.append(Part(position, parts[-1].offset + gap))
+        return parts
+
+    def _demux(self) -> Iterator[Any]:
+        for packet in self._track.container.demux():
+            if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+                self.end = max(self.end, (stamp + (packet.duration or 0)) * float(packet.time_base))
+            if packet.size and packet.stream is self._track.stream:
+                self.last_is_partial = packet.is_corrupt
+                yield packet
+
+
+def _decoded_order(track: VideoTrack) -> np.ndarray:
+    """Let the decoder count. Return each keyframe's packet, and -1 for every other frame."""
+    track.rewind()
+    last_row, damaged, shown = -1, set(), array("q")
+
+    def numbered() -> Iterator[Any]:
+        nonlocal last_row
+        for last_row, packet in enumerate(track.packets()):
+            packet.pts = last_row  # The decoder hands it on to the packet's frame.
+            yield packet
+
+    for frame in track.decode(numbered()):
+        shown.append(frame.pts if frame.key_frame and frame.pts is not None else -1)
+        if frame.is_corrupt:
+            damaged.add(frame.pts)
+    if last_row in damaged:
+        raise MattekdError(f"{track.path} is cut off: its last frame is incomplete.")
+    return np.array(shown)
+
+
+def _orientation(frame: Any) -> Orientation:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return Orientation()
+    # A player shows the pixel (x, y) at (ax + cy, bx + dy).
+    a, b, _, c, d, *_ = np.frombuffer(matrix, np.int32).tolist()
+    return Orientation(True, c < 0, b < 0) if abs(b) > abs(a) else Orientation(False, a < 0, d < 0)

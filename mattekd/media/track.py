@@ -1,0 +1,80 @@
+"""Opening a video file through PyAV, and decoding its picture."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from mattekd.errors import MattekdError, first_line, require
+from mattekd.media.images import MOST_PIXELS
+
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+
+
+class VideoTrack:
+    """The main picture stream of a file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._av = path, require("av", "video")
+        self._open()
+
+    def rewind(self) -> None:
+        """Go back to the first packet, which a seek does not find in every container."""
+        self.close()
+        self._open()
+
+    def close(self) -> None:
+        self.container.close()
+
+    def packets(self) -> Iterator[Any]:
+        # An empty packet stands for a dropped frame, and would tell the decoder to finish.
+        return (packet for packet in self.container.demux(self.stream) if packet.size)
+
+    def decode(self, packets: Iterable[Any]) -> Iterator[Any]:
+        """Yield the frames in the order in which a player shows them."""
+        started = False
+        for packet in packets:
+            try:
+                frames = self.decoder.decode(packet)
+            except self._av.InvalidDataError:
+                if started:
+                    raise
+                continue  # A recording may begin between two keyframes.
+            started = started or bool(frames)
+            yield from frames
+        yield from self.decoder.decode(None)
+
+    @property
+    def may_be_joined(self) -> bool:
+        """Whether the container's clock may jump, as in transport streams joined end to end."""
+        return bool(self.container.format.flags & self._av.format.Flags.ts_discont.value)
+
+    def _open(self) -> None:
+        # As a local file only: FFmpeg reads a name with a colon as a protocol, and follows lists.
+        self.container = self._av.open(
+            f"file:{self.path}", options={"protocol_whitelist": "file"}, metadata_errors="ignore"
+        )
+        streams = self.container.streams.video
+        moving = [s for s in streams if not s.disposition & s.disposition.attached_pic]
+        if not moving:
+            raise MattekdError(f"{self.path} has no moving picture.")
+        self.stream = moving[0]
+        self.decoder = self.stream.codec_context
+        if self.decoder is None:
+            raise MattekdError(f"Cannot read {self.path}: FFmpeg has no decoder for its picture.")
+        if self.decoder.width * self.decoder.height > MOST_PIXELS:
+            raise MattekdError(f"Cannot read {self.path}: its frames are too large.")
+        tags = {key.lower(): value for key, value in self.stream.metadata.items()}
+        if tags.get("alpha_mode") == "1" and self.decoder.name in _ALPHA_DECODERS:
+            # FFmpeg's own VP8 and VP9 decoders drop the alpha.
+            self.decoder = self._av.CodecContext.create(_ALPHA_DECODERS[self.decoder.name], "r")
+
+
+@contextmanager
+def open_track(path: Path) -> Iterator[VideoTrack]:
+    av = require("av", "video")
+    try:
+        with closing(VideoTrack(path)) as track:
+            yield track
+    except av.FFmpegError as error:
+        raise MattekdError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from error

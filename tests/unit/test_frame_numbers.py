@@ -1,0 +1,209 @@
+"""Frame n is the n-th frame that a player shows, for every reader."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from mattekd import MattekdError
+from mattekd.dataset import checks
+from mattekd.dataset.sources.foregrounds import find_foregrounds
+from mattekd.dataset.sources.index import clips_in
+from mattekd.inference.sources import open_source
+from mattekd.media.frames import count_frames, open_frames
+from mattekd.media.images import read_image
+from mattekd.media.track import VideoTrack
+from mattekd.media.video import VideoFrame
+from tests.support.videos import counting_frames, number_shown, numbered_frames, write_video
+
+CONTAINERS = {
+    "libx264": ("mp4", "mov", "mkv", "avi", "ts", "m2ts", "flv"),
+    "libx265": ("mp4", "mkv", "ts"),
+    "mpeg4": ("avi", "mp4", "mkv"),
+    "mpeg2video": ("mpg", "ts", "mov", "mxf"),
+    "libvpx": ("webm",),
+    "libvpx-vp9": ("webm", "mp4"),
+    "mjpeg": ("avi", "mov"),
+    "prores_ks": ("mov",),
+    "ffv1": ("mkv", "avi"),
+    "wmv2": ("wmv",),
+}
+PIXELS = {"mjpeg": "yuvj420p", "prores_ks": "yuv422p10le"}
+WITH_B_FRAMES = ("libx264", "libx265", "mpeg4", "mpeg2video")
+
+
+def in_sequence(path):
+    return list(open_source(path, None, Fraction(1)).frames())
+
+
+def by_number(frames):
+    source = open_frames(frames, "RGB")
+    return [number_shown(source.decode(frame, 1)) for frame in frames]
+
+
+def assert_every_reader_shows(path, expected):
+    assert [number_shown(frame.pixels) for frame in in_sequence(path)] == expected
+    clips = clips_in(path.parent)
+    assert clips.lengths.tolist() == [len(expected)]
+    rng = np.random.default_rng(len(expected))
+    runs = [first + np.arange(3) for first in rng.integers(len(expected) - 2, size=5)]
+    for numbers in (*runs, rng.integers(len(expected), size=5), range(len(expected))):
+        assert by_number(clips.frames(0, numbers)) == [expected[n] for n in numbers]
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """A list that grows by one for each frame that any decoder puts out."""
+    seen, decode = [], VideoTrack.decode
+    monkeypatch.setattr(VideoTrack, "decode", lambda *a: (seen.append(1) or f for f in decode(*a)))
+    return seen
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("codec", "suffix"), [(c, s) for c in CONTAINERS for s in CONTAINERS[c]])
+def test_every_reader_returns_frame_n_for_n(tmp_path, codec, suffix, seed):
+    rng = np.random.default_rng([seed, *f"{codec}{suffix}".encode()])
+    count, constant = int(rng.integers(30, 60)), seed == 0 or suffix == "mxf"
+    rate = 25 if suffix == "mxf" else rng.choice([24, 25, 60, Fraction(30000, 1001)])
+    steps = rng.choice([1] if constant else [1, 1, 1, 1, 2, 3, 12], count)
+    times = (np.cumsum(steps) - steps[0]).tolist()
+    options = {
+        "g": str(rng.choice([4, 9, 16, 250])),
+        "bf": str(rng.choice([0, 2, 3]) if codec in WITH_B_FRAMES else 0),
+        "x264-params": f"open-gop={rng.integers(2)}:b-adapt=0:scenecut=0",
+        "x265-params": "log-level=none:pools=1",
+    }
+    if codec.startswith("libx"):
+        options["preset"] = "veryfast"
+    path = write_video(
+        *(tmp_path / f"a.{suffix}", numbered_frames(count), codec, PIXELS.get(codec, "yuv420p")),
+        rate=rate,
+        times=times,
+        tick=1 / Fraction(rate),
+        options=options,
+    )
+    assert_every_reader_shows(path, list(range(count)))
+    if constant or suffix not in ("avi", "wmv", "mpg"):  # These do not store each frame's time.
+        frames = in_sequence(path)
+        shown = [float(frame.time - frames[0].time) for frame in frames]
+        assert shown == pytest.approx([float(time / rate) for time in times], abs=2e-3)
+
+
+@pytest.mark.parametrize("hidden", [3, 7, 16])
+@pytest.mark.parametrize("open_gop", [0, 1])
+def test_an_edit_list_hides_frames(tmp_path, hidden, open_gop):
+    times = [100 * (n - hidden) for n in range(50)]
+    options = {"x264-params": f"open-gop={open_gop}:b-adapt=0"}
+    path = write_video(tmp_path / "a.mp4", numbered_frames(50), times=times, options=options)
+    assert_every_reader_shows(path, list(range(hidden, 50)))
+
+
+@pytest.mark.parametrize(("codec", "suffix"), [("libx264", "ts"), ("mpeg2video", "mpg")])
+def test_joined_streams_play_one_after_the_other(tmp_path, codec, suffix):
+    path, frames = tmp_path / f"a.{suffix}", numbered_frames(75)
+    parts = [
+        write_video(
+            *(path, frames[25 * part : 25 * part + 25], codec),
+            rate=25,
+            times=list(range(start, start + 25)),
+            tick=Fraction(1, 25),
+        ).read_bytes()
+        for part, start in enumerate([0, 0, 9000])
+    ]
+    path.write_bytes(b"".join(parts))
+    assert_every_reader_shows(path, list(range(75)))
+    # A program stream stamps few of its frames, and FFmpeg's guess for the others may skip one.
+    steps = set(np.diff([25 * frame.time for frame in in_sequence(path)]))
+    assert steps <= ({1} if suffix == "ts" else {1, 2})
+
+
+@pytest.mark.parametrize("suffix", ["ts", "mkv"])
+@pytest.mark.parametrize("params", ["scenecut=0", "open-gop=1:b-adapt=0", "intra-refresh=1"])
+def test_a_recording_may_begin_between_keyframes(tmp_path, suffix, params):
+    whole = tmp_path / f"a.{suffix}"
+    write_video(whole, numbered_frames(60), options={"x264-params": params})
+    (path := tmp_path / "late" / whole.name).parent.mkdir()
+    with av.open(str(whole)) as source, av.open(str(path), "w") as output:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for packet in list(source.demux())[3:-1]:
+            packet.stream = stream
+            output.mux(packet)
+    shown = [number_shown(frame.pixels) for frame in in_sequence(path)]
+    assert shown == list(range(shown[0], 60))
+    assert_every_reader_shows(path, shown)
+
+
+@pytest.mark.parametrize("suffix", ["gif", "png", "webp"])
+def test_an_animation_is_a_clip(tmp_path, suffix):
+    pictures = [Image.fromarray(frame) for frame in numbered_frames(9)]
+    (path := tmp_path / f"fgr/a.{suffix}").parent.mkdir()
+    pictures[0].save(path, save_all=True, append_images=pictures[1:], duration=[40, 90, 20] * 3)
+    assert_every_reader_shows(path, list(range(9)))
+    assert [1000 * frame.time for frame in in_sequence(path)][:4] == [0, 40, 130, 150]
+    (tmp_path / "pha/a").mkdir(parents=True)
+    for number, picture in enumerate(pictures):
+        picture.convert("L").save(tmp_path / f"pha/a/{number}.png")
+    for layer in find_foregrounds(tmp_path, stills=False).open(0, np.array([7, 2])):
+        assert [number_shown(layer.decode(frame, 1)) for frame in layer.frames] == [7, 2]
+    with pytest.raises(MattekdError, match="is an animation"):
+        read_image(path, "RGB")
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_a_video_is_turned_and_mirrored_as_a_player_shows_it(tmp_path, turns, mirror):
+    frames = counting_frames(1)
+    path = write_video(tmp_path / "a.mp4", frames, rotation=90 * turns, mirror=mirror)
+    expected = np.rot90(frames[0], turns)[:, :: -1 if mirror else 1]
+    source = open_frames([VideoFrame(path, 0)], "RGB")
+    assert source.size == expected.shape[1::-1]
+    for pixels in (source.decode(source.frames[0], 1), in_sequence(path)[0].pixels):
+        assert abs(pixels - expected.astype(int)).mean() < 2
+
+
+@pytest.mark.parametrize("kept", [0.5, 0.93])
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi", "flv"])
+def test_a_file_that_ends_early_is_an_error(tmp_path, suffix, kept):
+    noise = np.random.default_rng(0).integers(256, size=(30, 32, 32, 3), dtype=np.uint8)
+    path = write_video(tmp_path / f"a.{suffix}", noise, rate=30, muxer={"movflags": "faststart"})
+    assert count_frames(path) == 30
+    with av.open(str(path)) as container:
+        starts = [packet.pos for packet in container.demux() if packet.size]
+    # Between two frames, where nothing looks damaged. FLV states only its length in seconds.
+    end = starts[int(30 * kept)] + (200 if suffix == "flv" else 0)
+    path.write_bytes(path.read_bytes()[:end])
+    with pytest.raises(MattekdError, match="is cut off"):
+        count_frames(path)
+
+
+def test_there_is_no_frame_past_the_end(tmp_path):
+    path = write_video(tmp_path / "a.mp4", numbered_frames(5))
+    with pytest.raises(MattekdError, match="has no frame 5"):
+        open_frames([VideoFrame(path, 5)], "RGB")
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi", "ts"])
+def test_a_read_decodes_only_from_the_keyframe_before_it(tmp_path, decoded, suffix):
+    path = write_video(tmp_path / f"a.{suffix}", numbered_frames(200))
+    count_frames(path)
+    for number in (60, 130, 199):
+        decoded.clear()
+        assert by_number([VideoFrame(path, number)]) == [number]
+        assert len(decoded) <= 7
+
+
+def test_checking_a_video_with_one_keyframe_decodes_each_frame_once(tmp_path, decoded):
+    write_video(tmp_path / "a.mp4", numbered_frames(200), options={"g": "999", "sc_threshold": "0"})
+    clips = clips_in(tmp_path)
+    decoded.clear()
+    pieces = checks.pieces_of(clips, whole_videos=True)
+    assert sum(checks.examine(clips, piece).frames for piece in pieces) == len(decoded) == 200
+
+
+def test_a_streamed_run_can_be_read_again(tmp_path):
+    path = write_video(tmp_path / "a.mp4", numbered_frames(100))
+    source = open_frames([VideoFrame(path, n) for n in range(100)], "RGB")
+    order = [5, 5, 90, 3, 99]
+    assert [number_shown(source.decode(source.frames[n], 1)) for n in order] == order
