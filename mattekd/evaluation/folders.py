@@ -14,14 +14,11 @@ from mattekd.dataset.sources.index import Clips
 from mattekd.dataset.sources.layouts import Part, find_parts
 from mattekd.dataset.sources.mattes import open_mattes, stored_samples
 from mattekd.errors import MattekdError, listing
-from mattekd.media.frames import open_frames
-from mattekd.media.images import Size, image_size
+from mattekd.media.frames import is_moving, open_frames
+from mattekd.media.images import image_size
 from mattekd.media.mattes import MatteReader
-from mattekd.media.video import is_video
 
 log = logging.getLogger(__name__)
-
-_CHUNK = 16
 
 Layers = dict[str, np.ndarray]
 """One frame's pixels by role: `pha`, and `fgr` and `img` where they are needed and there."""
@@ -61,12 +58,11 @@ class ScoredFolder:
             for role, files in series.files.items()
             if role == "pha" or role in roles
         }
-        length, step = int(clips["pha"].lengths[0]), _CHUNK if series.is_clip else 1
-        size: Size | None = None
+        length = int(clips["pha"].lengths[0])
+        step = length if series.is_clip else 1  # A clip is streamed, in one pass of its decoder.
         for first in range(0, length, step):
             numbers = range(first, min(first + step, length))
-            mattes = open_mattes(self.reader, clips["pha"].frames(0, numbers), size)
-            size = mattes.size if series.is_clip else None
+            mattes = open_mattes(self.reader, clips["pha"].frames(0, numbers))
             sources = {
                 role: open_frames(clip.frames(0, numbers), "RGB", mattes.size)
                 for role, clip in clips.items()
@@ -83,7 +79,9 @@ def find_truth(root: Path, roles: Collection[str], input_type: str = "auto") -> 
     """List the mattes with their partners of these roles, and say what is left out."""
     series = _series_in(root, _scored_parts(root), roles)
     for name, each in series.items():
-        if input_type != "auto" and not any(is_video(files[0]) for files in each.files.values()):
+        if input_type != "auto" and not any(
+            is_moving(root / files[0]) for files in each.files.values()
+        ):
             series[name] = replace(each, is_clip=input_type == "frames")
         elif each.is_clip and _sizes_differ(root, each):
             log.warning("The pictures of %s differ in size, so they are photographs.", root / name)
@@ -150,7 +148,7 @@ def _series_in(root: Path, parts: list[Part], roles: Collection[str]) -> dict[st
                 for role in listings
             }
             is_clip = part.is_clip if name == "." else not part.holds_photographs
-            has_video = any(is_video(each[0]) for each in files.values())
+            has_video = any(is_moving(root / each[0]) for each in files.values())
             path = posixpath.normpath(f"{part.name}/{name}")
             series[path] = Series(files, is_clip or has_video)
     return series
@@ -158,7 +156,7 @@ def _series_in(root: Path, parts: list[Part], roles: Collection[str]) -> dict[st
 
 def _aligned(first: Path, ours: list[str], second: Path, theirs: list[str]) -> list[str]:
     """Put pictures in the order of their partners. A video pairs by frame number."""
-    if not (is_video(ours[0]) or is_video(theirs[0])):
+    if not (is_moving(first / ours[0]) or is_moving(second / theirs[0])):
         return index.paired_frames(first, ours, second, theirs)
     if (first, ours) != (second, theirs):
         index.require_same_lengths(Clips(first, [ours]), Clips(second, [theirs]))
@@ -166,6 +164,6 @@ def _aligned(first: Path, ours: list[str], second: Path, theirs: list[str]) -> l
 
 
 def _sizes_differ(root: Path, series: Series) -> bool:
-    if any(is_video(files[0]) for files in series.files.values()):
+    if any(is_moving(root / files[0]) for files in series.files.values()):
         return False
     return len({image_size(root / file) for file in series.files["pha"]}) > 1
