@@ -18,8 +18,10 @@ from mattekd.inference.bits.network import as_tensor
 from mattekd.inference.bits.predictor import BitsPredictor
 from mattekd.inference.bits.program import Program
 from mattekd.inference.predictors import to_floats
+from mattekd.model import load_network
+from mattekd.model.blocks.layers import Sign
 from mattekd.model.blocks.ops import halve, rescale
-from tests.integration.test_export import CPU, calibrated, in_pytorch
+from tests.integration.test_export import CPU, calibrated
 from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
@@ -121,18 +123,34 @@ def test_kernels_that_python_cannot_load(tmp_path, name):
     assert subprocess.check_output([*runner, tmp_path / "check"]) == b"exact\n"
 
 
-@pytest.mark.parametrize("instruction_set", native.usable_instruction_sets())
-def test_the_network_agrees_with_pytorch(files, instruction_set):
-    predictor = BitsPredictor(files[1], instruction_set)
-    for size, ratio in (((48, 32), 1), ((35, 17), 1), ((67, 53), 0.5)):
-        errors = []
-        for seed in range(5):
+@pytest.fixture(scope="module")
+def clear_clips(files):
+    """Clips in which no rounding can flip a sign, each with its ratio and PyTorch's result."""
+    network, margins, clips = load_network(files[0]).requires_grad_(False), [], []
+    for module in network.modules():
+        if isinstance(module, Sign):
+            module.register_forward_pre_hook(
+                lambda _, x: margins.append(x[0].abs().masked_fill(x[0] == 0, 1).min())
+            )
+    for count, (size, ratio) in enumerate((((48, 32), 1), ((35, 17), 1), ((67, 53), 0.5)), 1):
+        for seed in range(200):
+            margins.clear()
             src = to_floats(example_clip(size, 3, seed), CPU)
-            predictor.reset()
-            difference = torch.cat(predictor(src, ratio), 1) - in_pytorch(files[0], src, ratio)
-            errors.append(difference.abs().max().item())
-        # A rounding flips a sign in some clips, and a random network then goes its own way.
-        assert sorted(errors)[2] < 1e-3, errors
+            fgr, pha, *_ = network(src[None], downsample_ratio=ratio)
+            if min(margins) > 2e-6:
+                clips.append((src, ratio, torch.cat([fgr[0], pha[0]], 1)))
+            if len(clips) == 3 * count:
+                break
+    assert len(clips) == 9
+    return clips
+
+
+@pytest.mark.parametrize("instruction_set", native.usable_instruction_sets())
+def test_the_network_agrees_with_pytorch(files, clear_clips, instruction_set):
+    predictor = BitsPredictor(files[1], instruction_set)
+    for src, ratio, expected in clear_clips:
+        predictor.reset()
+        torch.testing.assert_close(torch.cat(predictor(src, ratio), 1), expected, rtol=0, atol=1e-4)
 
 
 def test_the_file_is_small_and_mattes(files, tmp_path):

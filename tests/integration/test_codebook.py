@@ -52,10 +52,12 @@ def test_one_token_is_kept_from_each_cell(seed):
 
 
 def compare_ranks(job):
+    start = job.learner.task.codebook.vectors.detach().clone()
     for number, step in enumerate(steps(job, 3)):
         job.learner.step(*step, StepInfo(number))
     first, second = job.cluster.gather(job.learner.task.codebook.vectors.detach())
     assert torch.equal(first, second)
+    assert (first - start).abs().max() > 2e-3  # More than one step, at twice the rate of 1e-3.
 
 
 def test_the_ranks_agree(flags, teacher):

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from mattekd.model import MattingNetwork
-from mattekd.model.parts import PARTS, Mode, part_of
+from mattekd.model.parts import Mode
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
 from mattekd.storage.weights import read_weights, write_weights
 from mattekd.training.networks import split_weights
@@ -18,6 +18,14 @@ from tests.support.processes import zero
 EVERY_PASS = {"train_hr": True, "learning_rate_refiner": 2e-4}
 HALF = [(0, "fp16"), (2, "fp16"), (3, "fp16"), (0, "autocast"), (1, "autocast"), (3, "autocast")]
 BRAIN = [(0, "bf16"), (1, "bf16"), (3, "bf16")]
+# The binary decoder's coarse matte gives a segmentation pass only a mask, which has no gradient.
+MATTING_ONLY = ("refiner.", "project_mat.", "decoder.decode4.conv.")
+UNUSED = {
+    "lr": ("refiner.", "project_seg."),
+    "hr": ("project_seg.",),
+    "seg_video": MATTING_ONLY,
+    "seg_image": MATTING_ONLY,
+}
 
 
 def network_weights(job):
@@ -110,20 +118,19 @@ def test_a_pass_moves_just_what_it_uses(make_job, distilling, teacher, tmp_path,
     job = make_job(config=zero(stage), **settings, **EVERY_PASS)
     engine, student = job.learner.engine, job.learner.task
     names = {parameter: name for name, parameter in student.named_parameters()}
-    parts = {names[p]: part_of(path) for path, p in student.network.named_parameters()}
+    places = {names[p]: f"{path}." for path, p in student.network.named_parameters()}
     for link in student.distiller.links:
         for parameter in student.distiller.adapter(link).parameters():
-            tap = link.pair.student
-            parts[names[parameter]] = "backbone" if tap in ("f2", "f3") else part_of(tap)
+            places[names[parameter]] = f"{link.pair.student}."
     iterate(job, 1)  # Now every group has momentum, which would move it if it were not held.
 
     for current, batches in steps(job, 1):
         before = engine.weights() | engine.optimizer_state()
         job.learner.step(current, batches)
         moved = changed(before, engine.weights() | engine.optimizer_state())
-        used = {n for n, part in parts.items() if current.call.mode in PARTS[part]}
+        used = {n for n, place in places.items() if not place.startswith(UNUSED[current.name])}
         used -= {name for name in used if name.endswith("channel_threshold")}
-        assert moved & parts.keys() == used, current.name
+        assert moved & places.keys() == used, current.name
         assert {key.partition("/")[2] for key in moved if "/network" in key} <= used
 
     frozen = job.learner.teachers.engines["matting"].module.network

@@ -138,6 +138,8 @@ def test_a_recipe_cannot_name_a_plugin(tmp_path):
         parse_flags([f"--config={tmp_path}/recipe.yaml"])
 
 
-@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/**/*.yaml")), ids=lambda p: p.stem)
-def test_every_shipped_recipe_reads(recipe):
-    assert parse_flags([f"--config={recipe}", "--unlabeled=footage"])[None] != parse_flags([])[None]
+def test_every_shipped_recipe_reads():
+    recipes, footage = sorted(ROOT.glob("mattekd/recipes/**/*.yaml")), "--unlabeled=footage"
+    assert len(recipes) >= 18
+    for recipe in recipes:
+        assert parse_flags([f"--config={recipe}", footage]) != parse_flags([footage]), recipe

@@ -60,9 +60,10 @@ def test_every_flag_and_recipe_of_the_trainer_means_what_it_did(released, tmp_pa
 def test_every_shipped_recipe_is_still_found_by_its_name(stored):
     recipes = sorted((stored / "release/recipes").rglob("*.yaml"))
     assert len(recipes) == 18
+    without = parse_flags(["--unlabeled", "footage"])
     for recipe in recipes:
         name = str(recipe.relative_to(stored / "release"))
-        assert parse_flags(["--config", name, "--unlabeled", "footage"]) != parse_flags([])
+        assert parse_flags(["--config", name, "--unlabeled", "footage"]) != without
 
 
 def test_every_function_keeps_its_arguments(released):

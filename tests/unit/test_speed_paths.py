@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+from mattekd.distill.terms import Term
+from mattekd.distill.terms.builtin import Standardized
 from mattekd.model import MattingNetwork
-from mattekd.model.blocks import layers
+from mattekd.model.blocks import layers, ops
 from mattekd.model.blocks.binary import BinariseWeight
 from mattekd.model.blocks.layers import LastReLU, PReLU, bconv
 from tests.support.jobs import relative_error, section, steps
@@ -16,11 +18,17 @@ from tests.support.processes import zero
 
 @pytest.fixture
 def plain(monkeypatch):
-    """Return a function that switches to the formulas that a compiler is given."""
+    """Return a function that switches to the formulas that a compiler is given, unfused."""
     compiling = SimpleNamespace(
         **vars(torch) | {"compiler": SimpleNamespace(is_compiling=lambda: True)}
     )
-    return lambda: monkeypatch.setattr(layers, "torch", compiling)
+
+    def switch():
+        for module in (layers, ops):
+            monkeypatch.setattr(module, "torch", compiling)
+        monkeypatch.setattr(Standardized, "mean_error", Term.mean_error)
+
+    return switch
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -43,19 +51,19 @@ def test_layers_by_hand_equal_plain_autograd(plain, seed):
     torch.testing.assert_close(tuned, run())
 
 
-@pytest.mark.parametrize("stage", [0, 3])
-def test_each_layers_distillation_loss_equals_the_unfused_one(make_job, distilling, plain, stage):
+def test_each_layers_distillation_loss_equals_the_unfused_one(make_job, distilling, plain):
     def step(stage):
         job = make_job(model_variant="bimobilenet", config=zero(stage), **distilling)
         losses = section(job.learner.step(*next(steps(job, 1))).scalars, "distill_")
         return losses, section(job.learner.engine.optimizer_state(), "exp_avg/")
 
-    losses, gradients = step(stage)
+    tuned = [step(0), step(3)]
     plain()
     expected_losses, expected_gradients = step(0)
-    assert len(losses) == 25
-    torch.testing.assert_close(losses, expected_losses)
-    assert relative_error(gradients, expected_gradients) < 1e-4
+    for losses, gradients in tuned:
+        assert len(losses) == 25
+        torch.testing.assert_close(losses, expected_losses)
+        assert 0 < relative_error(gradients, expected_gradients) < 1e-4
 
 
 def test_a_weight_is_binarised_once_a_pass(monkeypatch):
