@@ -1,6 +1,7 @@
 import threading
 import time
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -15,27 +16,13 @@ from mattekd.inference import matte_video
 from mattekd.inference.pipeline import behind, in_background
 from mattekd.inference.predictors import load_for_use, to_floats
 from mattekd.inference.sources import open_source
-from mattekd.model import MattingNetwork
-from mattekd.storage.weights import write_weights
-from tests.support.videos import counting_frames, write_video
-
-
-@pytest.fixture(scope="module")
-def constant(tmp_path_factory):
-    """Return the file of a network whose foreground is its input, and whose alpha is constant."""
-
-    def write(alpha):
-        weights = MattingNetwork("mobilenetv3").state_dict()
-        weights["project_mat.conv.weight"].zero_()
-        weights["project_mat.conv.bias"].copy_(torch.tensor([0, 0, 0, alpha]))
-        write_weights(path := tmp_path_factory.mktemp("constant") / "weights.pth", weights)
-        return path
-
-    return {alpha: write(alpha) for alpha in (0, 0.6, 1)}
-
-
-def frames_of(path):
-    return list(open_source(path, None, Fraction(1)).frames())
+from tests.support.videos import (
+    counting_frames,
+    frames_of,
+    number_shown,
+    numbered_frames,
+    write_video,
+)
 
 
 def sound_of(path):
@@ -166,6 +153,12 @@ def test_a_cut_off_video_is_named_and_leaves_a_good_file_alone(constant, tmp_pat
         ({"background": "wall.jpg"}, "is not a file, or a colour"),
         ({"downsample_ratio": 0.1}, "less than 16 pixels"),
         ({"device": "cuda:99"}, "--device cuda:99 cannot be used"),
+        ({"input_source": "~nobody-here/a.mp4"}, "a.mp4 does not exist"),
+        ({"input_resize": (30000, 30000)}, "at most 120 million pixels"),
+        ({"input_resize": (16400, 600)}, "that format ends at 16384"),
+        ({"seq_chunk": 10**9}, "--seq-chunk must be from 1"),
+        ({"input_source": ".", "output_alpha": "out.mp4"}, "must be a folder too"),
+        ({"input_source": ".", "output_alpha": "."}, "would be overwritten"),
         ({"frame_rate": "fast"}, "--frame-rate must be"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
@@ -180,6 +173,39 @@ def test_bad_input(constant, tmp_path, monkeypatch, options, message):
     with pytest.raises(MattekdError, match=message):
         matte_video(**{"checkpoint": constant[1], "input_source": "in.mp4"} | options)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.mp4", "tone.wav"]
+
+
+@pytest.mark.parametrize("source", ["photos/me.png", "photos"])
+def test_no_frame_replaces_a_photograph(constant, tmp_path, source):
+    (photo := tmp_path / "photos/me.png").parent.mkdir()
+    Image.new("RGB", (32, 32), "orange").save(photo)
+    before = photo.read_bytes()
+    with pytest.raises(MattekdError, match="would be overwritten"):
+        matte_video(constant[1], tmp_path / source, output_alpha=photo.parent)
+    assert photo.read_bytes() == before
+
+
+def test_each_video_of_a_folder_gets_the_result_it_would_get_alone(teacher, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number, name in enumerate(["a.mp4", "a.mov", "day 2/b.v2.mkv"]):
+        write_video(tmp_path / "clips" / name, numbered_frames(6)[2 * number :][:2])
+    cli.main(["infer", f"--checkpoint={teacher}", "--input-source=clips", "--num-workers=2"])
+    found = sorted(str(p.relative_to("clips_matted")) for p in Path("clips_matted").rglob("*.*"))
+    assert found == ["a_mov.mp4", "a_mp4.mp4", "day 2/b.v2.mp4"]
+    matte_video(teacher, "clips", output_alpha="all", output_type="png_sequence")
+    matte_video(teacher, "clips/day 2/b.v2.mkv", output_alpha="alone")
+    assert Path("all/day 2/b.v2/0000.png").read_bytes() == Path("alone/0000.png").read_bytes()
+
+
+def test_a_bad_video_costs_the_folder_no_other_result(constant, tmp_path):
+    write_video(tmp_path / "b.mp4", numbered_frames(3))
+    write_video(tmp_path / "a tiny.mp4", counting_frames(1, 8, 8))
+    (tmp_path / "a broken.mp4").write_text("not a video")
+    for _ in range(2):  # The first run's results are no input to the second.
+        with pytest.raises(MattekdError, match=r"1 of 3 videos .*broken.*tiny"):
+            matte_video(constant[1], tmp_path, output_composition=tmp_path / "out")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["b.mp4"]
+    assert [number_shown(f.pixels) for f in frames_of(tmp_path / "out/b.mp4")] == [0, 1, 2]
 
 
 def test_a_stage_runs_ahead_but_not_far():

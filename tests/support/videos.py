@@ -5,6 +5,12 @@ from fractions import Fraction
 import av
 import numpy as np
 
+from mattekd.inference.sources import open_source
+
+
+def frames_of(path):
+    return list(open_source(path, None, Fraction(1)).frames())
+
 
 def counting_frames(count, width=64, height=48):
     """Frame n is grey 4n, with a white square in its top left corner."""

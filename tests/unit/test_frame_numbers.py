@@ -11,12 +11,17 @@ from mattekd import MattekdError
 from mattekd.dataset import checks
 from mattekd.dataset.sources.foregrounds import find_foregrounds
 from mattekd.dataset.sources.index import clips_in
-from mattekd.inference.sources import open_source
 from mattekd.media.frames import count_frames, open_frames
 from mattekd.media.images import read_image
 from mattekd.media.track import VideoTrack
 from mattekd.media.video import VideoFrame
-from tests.support.videos import counting_frames, number_shown, numbered_frames, write_video
+from tests.support.videos import (
+    counting_frames,
+    frames_of,
+    number_shown,
+    numbered_frames,
+    write_video,
+)
 
 CONTAINERS = {
     "libx264": ("mp4", "mov", "mkv", "avi", "ts", "m2ts", "flv"),
@@ -34,17 +39,13 @@ PIXELS = {"mjpeg": "yuvj420p", "prores_ks": "yuv422p10le"}
 WITH_B_FRAMES = ("libx264", "libx265", "mpeg4", "mpeg2video")
 
 
-def in_sequence(path):
-    return list(open_source(path, None, Fraction(1)).frames())
-
-
 def by_number(frames):
     source = open_frames(frames, "RGB")
     return [number_shown(source.decode(frame, 1)) for frame in frames]
 
 
 def assert_every_reader_shows(path, expected):
-    assert [number_shown(frame.pixels) for frame in in_sequence(path)] == expected
+    assert [number_shown(frame.pixels) for frame in frames_of(path)] == expected
     clips = clips_in(path.parent)
     assert clips.lengths.tolist() == [len(expected)]
     rng = np.random.default_rng(len(expected))
@@ -86,7 +87,7 @@ def test_every_reader_returns_frame_n_for_n(tmp_path, codec, suffix, seed):
     )
     assert_every_reader_shows(path, list(range(count)))
     if constant or suffix not in ("avi", "wmv", "mpg"):  # These do not store each frame's time.
-        frames = in_sequence(path)
+        frames = frames_of(path)
         shown = [float(frame.time - frames[0].time) for frame in frames]
         assert shown == pytest.approx([float(time / rate) for time in times], abs=2e-3)
 
@@ -115,7 +116,7 @@ def test_joined_streams_play_one_after_the_other(tmp_path, codec, suffix):
     path.write_bytes(b"".join(parts))
     assert_every_reader_shows(path, list(range(75)))
     # A program stream stamps few of its frames, and FFmpeg's guess for the others may skip one.
-    steps = set(np.diff([25 * frame.time for frame in in_sequence(path)]))
+    steps = set(np.diff([25 * frame.time for frame in frames_of(path)]))
     assert steps <= ({1} if suffix == "ts" else {1, 2})
 
 
@@ -130,7 +131,7 @@ def test_a_recording_may_begin_between_keyframes(tmp_path, suffix, params):
         for packet in list(source.demux())[3:-1]:
             packet.stream = stream
             output.mux(packet)
-    shown = [number_shown(frame.pixels) for frame in in_sequence(path)]
+    shown = [number_shown(frame.pixels) for frame in frames_of(path)]
     assert shown == list(range(shown[0], 60))
     assert_every_reader_shows(path, shown)
 
@@ -141,7 +142,7 @@ def test_an_animation_is_a_clip(tmp_path, suffix):
     (path := tmp_path / f"fgr/a.{suffix}").parent.mkdir()
     pictures[0].save(path, save_all=True, append_images=pictures[1:], duration=[40, 90, 20] * 3)
     assert_every_reader_shows(path, list(range(9)))
-    assert [1000 * frame.time for frame in in_sequence(path)][:4] == [0, 40, 130, 150]
+    assert [1000 * frame.time for frame in frames_of(path)][:4] == [0, 40, 130, 150]
     (tmp_path / "pha/a").mkdir(parents=True)
     for number, picture in enumerate(pictures):
         picture.convert("L").save(tmp_path / f"pha/a/{number}.png")
@@ -159,7 +160,7 @@ def test_a_video_is_turned_and_mirrored_as_a_player_shows_it(tmp_path, turns, mi
     expected = np.rot90(frames[0], turns)[:, :: -1 if mirror else 1]
     source = open_frames([VideoFrame(path, 0)], "RGB")
     assert source.size == expected.shape[1::-1]
-    for pixels in (source.decode(source.frames[0], 1), in_sequence(path)[0].pixels):
+    for pixels in (source.decode(source.frames[0], 1), frames_of(path)[0].pixels):
         assert abs(pixels - expected.astype(int)).mean() < 2
 
 
