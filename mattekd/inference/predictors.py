@@ -88,7 +88,8 @@ class TorchPredictor(Predictor):
 
 
 class OnnxPredictor(Predictor):
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path, device: torch.device, content: bytes | None = None) -> None:
+        """With `content`, the path is only the name that messages use."""
         runtime = require("onnxruntime", "onnx")
         provider = "CUDAExecutionProvider" if device.type == "cuda" else "CPUExecutionProvider"
         if provider not in runtime.get_available_providers():
@@ -98,7 +99,9 @@ class OnnxPredictor(Predictor):
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         chosen = (provider, {"device_id": device.index or 0} if device.type == "cuda" else {})
         try:
-            self._session = runtime.InferenceSession(path.read_bytes(), options, [chosen])
+            self._session = runtime.InferenceSession(
+                content or path.read_bytes(), options, [chosen]
+            )
         except Exception as error:  # ONNX Runtime's errors share no base.
             raise MattekdError(f"Cannot read {path} as ONNX: {first_line(error)}") from error
         self._path, self._inputs = path, {each.name: each for each in self._session.get_inputs()}

@@ -79,7 +79,7 @@ def export_onnx(
 
     With `size`, a width and a height, all shapes and the ratio are fixed, as TensorRT needs.
     """
-    onnx = require("onnx", "onnx")
+    require("onnx", "onnx")
     require("onnxruntime", "onnx")
     if precision not in ("fp32", "fp16"):
         raise MattekdError(f"--precision is fp32 or fp16, not {precision}.")
@@ -95,16 +95,28 @@ def export_onnx(
     if size is not None and ratio is not None and not (0 < ratio <= 1 and min(size) * ratio >= 16):
         raise MattekdError("--size times a --downsample-ratio of at most 1 must be at least 16.")
     network = load_for_use(Path(checkpoint).expanduser())
-    model = onnx.load_from_string(_trace(network, size, ratio, precision == "fp16"))
+    content = serialize_onnx(network, size, ratio, precision == "fp16")
+    with atomic.staged(Path(output).expanduser()) as partial:
+        partial.write_bytes(content)
+        fixed = (size, ratio) if size and ratio else None
+        exported = OnnxPredictor(partial, torch.device("cpu"))
+        return check_agreement(network, exported, fixed, precision == "fp16")
+
+
+def serialize_onnx(
+    network: MattingNetwork,
+    size: Size | None = None,
+    ratio: float | None = None,
+    half: bool = False,
+) -> bytes:
+    """Return the content of an ONNX file, unchecked."""
+    onnx = require("onnx", "onnx")
+    model = onnx.load_from_string(_trace(network, size, ratio, half))
     if size is not None:
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     about = {"mattekd_format": FORMAT_VERSION, "mattekd": __version__, "variant": network.variant}
     onnx.helper.set_model_props(model, {key: str(value) for key, value in about.items()})
-    with atomic.staged(Path(output).expanduser()) as partial:
-        partial.write_bytes(model.SerializeToString())
-        fixed = (size, ratio) if size and ratio else None
-        exported = OnnxPredictor(partial, torch.device("cpu"))
-        return check_agreement(network, exported, fixed, precision == "fp16")
+    return model.SerializeToString()
 
 
 @torch.no_grad()
