@@ -1,12 +1,16 @@
 """Finding, before a job is queued, what in a set would stop or spoil training."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from mattekd.dataset.sampling import SampleSet
+from mattekd.dataset.sets.matting import MattingSet
 from mattekd.dataset.sets.segmentation import IGNORED, StillSegmentationSet, VideoSegmentationSet
+from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.dataset.sources.foregrounds import Foregrounds
 from mattekd.dataset.sources.index import Clips
 from mattekd.errors import MattekdError
@@ -15,7 +19,18 @@ from mattekd.media.images import image_size, read_image
 
 _CHUNK = 16
 _SMALL = 1 / 8
+_GLANCES = (12, 500)
+_FORGIVEN = 3
 Checkable = Foregrounds | Clips | StillSegmentationSet | VideoSegmentationSet
+
+
+class Origin(NamedTuple):
+    """One of the folders that a set draws on."""
+
+    folder: Path
+    data: Checkable
+    identity: Hashable
+    """Equal for two sets that read the same files in the same way."""
 
 
 class Piece(NamedTuple):
@@ -36,6 +51,52 @@ class Finding(NamedTuple):
     peak: int | None = None
     """Its label's highest value."""
     inverted: bool = False
+
+
+def origins_of(samples: SampleSet) -> Iterator[Origin]:
+    def origin(clips: Clips, data: Checkable, used: np.ndarray | None = None) -> Origin:
+        chosen = None if used is None else used.tobytes()
+        return Origin(clips.root, data, (clips.root, type(data), clips.lengths.tobytes(), chosen))
+
+    if isinstance(samples, MattingSet):
+        yield origin(samples.people.colour, samples.people, samples.people.clips)
+        yield from (origin(kind, kind) for kind in samples.backgrounds)
+    elif isinstance(samples, UnlabeledSet):
+        yield from (origin(k, k) for k in (samples.footage.clips, *(samples.backgrounds or ())))
+    elif isinstance(samples, VideoSegmentationSet):
+        yield origin(samples.instances.videos, samples, samples.clips)
+    elif isinstance(samples, StillSegmentationSet):
+        for source, used in samples.sources:
+            yield origin(source.images, StillSegmentationSet([(source, used)], samples.size), used)
+
+
+def glance(sets: Mapping[str, SampleSet], most_unreadable: float) -> None:
+    """Refuse a set of which a few frames show that it would stop or spoil training."""
+    seen = set()
+    for name, samples in sets.items():
+        for origin in origins_of(samples):
+            if origin.identity in seen:
+                continue
+            seen.add(origin.identity)
+            pieces = pieces_of(origin.data)
+            # A second, longer look before refusing: a wanted class may be in few of the masks.
+            for count in _GLANCES:
+                findings = [examine(origin.data, piece) for piece in spread(pieces, count)]
+                if not (verdict(findings) or any(finding.problem for finding in findings)):
+                    break
+            if problem := _too_many_unreadable(findings, most_unreadable) or verdict(findings):
+                raise MattekdError(f"In the {name} set, {problem}")
+
+
+def _too_many_unreadable(findings: Sequence[Finding], share: float) -> str | None:
+    problems = [finding.problem for finding in findings if finding.problem]
+    allowed = min(_FORGIVEN + share * len(findings), len(findings) / 2) if share else 0
+    if len(problems) <= allowed:
+        return None
+    return (
+        f"{len(problems)} of {len(findings)} frames tried are unreadable, which is past "
+        f"--max-unreadable-share. {problems[0]} `mattekd check-data` lists all bad files."
+    )
 
 
 def pieces_of(data: Checkable, whole_videos: bool = False) -> list[Piece]:

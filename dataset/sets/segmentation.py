@@ -66,10 +66,10 @@ class StillSegmentationSet:
         self, sources: Sequence[tuple[MaskedStills, np.ndarray]], size: int, training: bool = True
     ) -> None:
         """Take each source with the numbers of its images that are in use."""
-        self.size, self._sources, self._training = size, sources, training
+        self.size, self.sources, self._training = size, sources, training
 
     def __len__(self) -> int:
-        return sum(len(used) for _, used in self._sources)
+        return sum(len(used) for _, used in self.sources)
 
     def describe(self, index: int) -> str:
         source, index = self.locate(index)
@@ -91,7 +91,7 @@ class StillSegmentationSet:
         return {"img": img, "seg": seg}
 
     def locate(self, index: int) -> tuple[MaskedStills, int]:
-        for source, used in self._sources:
+        for source, used in self.sources:
             if index < len(used):
                 return source, int(used[index])
             index -= len(used)

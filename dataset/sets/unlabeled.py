@@ -44,13 +44,13 @@ class UnlabeledSet:
         self, footage: Footage, backgrounds: list[Clips] | None, size: int, frames: int
     ) -> None:
         """With an empty list, scenes come from the footage itself. With None, there are none."""
-        self.size, self.footage, self._backgrounds = size, footage, backgrounds
+        self.size, self.footage, self.backgrounds = size, footage, backgrounds
         self._moving = Augmenter(VIDEO_CHANCES, size, frames)
         self._still = Augmenter(STILL_CHANCES, size, frames)
 
     @property
     def has_backgrounds(self) -> bool:
-        return bool(self._backgrounds)
+        return bool(self.backgrounds)
 
     def __len__(self) -> int:
         return len(self.footage)
@@ -61,7 +61,7 @@ class UnlabeledSet:
     def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
         frames = self.footage.frames(index, self._moving.offsets(rng))
         augmenter = self._still if isinstance(frames[0], Path) else self._moving
-        paste = self._backgrounds is not None and rng.random() < _PASTE_CHANCE
+        paste = self.backgrounds is not None and rng.random() < _PASTE_CHANCE
         person, backdrop = augmenter.tracks(rng)
         scale = PERSON_SCALE if paste else SCENE_SCALE
         (img,) = augmenter.place(rng, [open_frames(frames, "RGB")], person, scale, crop, roam=True)
@@ -70,11 +70,11 @@ class UnlabeledSet:
             source = open_frames(self._scene(rng, augmenter), "RGB")
             (scene,) = augmenter.place(rng, [source], backdrop, SCENE_SCALE, crop)
         augmenter.change_pixels(rng, img, None, scene)
-        if self._backgrounds is None:
+        if self.backgrounds is None:
             return {"img": img}
         return {"img": img, "scene": scene, "paste": np.full((1, 1, 1, 1), 255 * paste, np.uint8)}
 
     def _scene(self, rng: Rng, augmenter: Augmenter) -> list[Frame]:
-        if self._backgrounds:
-            return augmenter.draw_scene(rng, self._backgrounds)
+        if self.backgrounds:
+            return augmenter.draw_scene(rng, self.backgrounds)
         return self.footage.frames(int(rng.integers(len(self))), augmenter.offsets(rng))

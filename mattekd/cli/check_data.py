@@ -6,13 +6,26 @@ from pathlib import Path
 from mattekd.cli.command import AddCommand
 from mattekd.errors import MattekdError
 
+_NAMING_A_RUN = ("--config", "--stages", "--dataset", "--passes")
+
 
 def add_command(add: AddCommand) -> None:
-    check = add("check-data", "Read the data that --prefix or other trainer flags name.", _run)
-    check.add_argument(
-        "--sheet", type=Path, default=Path("check-data.png"), help="Default: check-data.png."
+    about = "Read the data of a run before it starts. Give it the run's flags, such as --prefix."
+    flag = add("check-data", about, _run).add_argument
+    flag(
+        "--sheet",
+        type=Path,
+        default=Path("check-data.png"),
+        metavar="PNG",
+        help="Draw augmented samples of each set, beside their labels, in this picture. The "
+        "default is check-data.png.",
     )
-    check.add_argument("--sample", type=int, metavar="N", help="Read only N frames of each set.")
+    flag(
+        "--sample",
+        type=int,
+        metavar="N",
+        help="Read only this many frames from all over each set. By default every frame is read.",
+    )
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -21,5 +34,6 @@ def _run(arguments: argparse.Namespace) -> None:
 
     if arguments.sample is not None and arguments.sample < 1:
         raise MattekdError("--sample must be at least 1.")
-    *_, settings = parse_flags(arguments.trainer_flags).values()
-    check_data(settings, arguments.sheet, arguments.sample)
+    stages = parse_flags(arguments.trainer_flags)
+    survey = not any(word.partition("=")[0] in _NAMING_A_RUN for word in arguments.trainer_flags)
+    check_data(stages, arguments.sheet, arguments.sample, survey)

@@ -4,108 +4,173 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from contextlib import contextmanager, suppress
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
 from tqdm import tqdm
 
+from mattekd.config.sections.paths import PathSettings
+from mattekd.config.sections.segmentation import SegmentationSettings
 from mattekd.config.settings import Settings
 from mattekd.dataset import checks
 from mattekd.dataset.checks import Checkable, Finding
 from mattekd.dataset.sampling import Crop, Sample, SampleSet, seeded
-from mattekd.dataset.sets.matting import MattingSet
-from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.errors import MattekdError, listing
+from mattekd.media.sheets import contact_sheet
 from mattekd.storage import atomic
-from mattekd.training.data import paths_of
+from mattekd.training.data import SetFinder, Sets, paths_of
 from mattekd.training.passes import open_sets
+from mattekd.training.tasks import task_of
+from mattekd.training.teachers import labeller_of, teacher_sources
 
 log = logging.getLogger(__name__)
 
-_TILE, _COLUMNS, _LABEL_WIDTH = 160, 6, 150
+_DRAWN_SAMPLES, _DRAWN_CROP = 6, Crop(176, 176)
 _SHOWN_PROBLEMS = 20
 _QUEUED = 1024
+_CHOOSING_DATA = (
+    *("prefix", "dataset", "unlabeled", "passes", "train_hr", "disable_validation"),
+    *(field.name for section in (PathSettings, SegmentationSettings) for field in fields(section)),
+)
+"""Stages that agree in these settings read the same files."""
 
 
-def check_data(settings: Settings, sheet: Path, sample: int | None) -> None:
-    """Report on every set. Raise if something would stop or spoil training."""
+def sets_of(settings: Settings) -> Sets:
+    """Open a run's sets as the trainer does."""
+    return open_sets(settings, _has_labeller(settings), task_of(settings).families)
+
+
+def check_data(
+    stages: Mapping[str | None, Settings], sheet: Path, sample: int | None, survey: bool = False
+) -> None:
+    """Report on every stage's sets. Raise if something would stop or spoil training.
+
+    A `survey` also reads the sets of foregrounds that are there, but that the run does not use.
+    """
+    runs = {stage or "": settings for stage, settings in stages.items()}
+    if survey:
+        runs |= _other_runs(runs[""])
     problems: list[str] = []
-    sets = _all_sets(settings, problems)
-    read: dict[int, list[Finding]] = {}
-    training: dict[bytes, str] = {}
-    for name, samples in sorted(sets.items(), key=lambda item: item[0].endswith("valid")):
-        log.info("%s: %d samples", name, len(samples))
-        for title, data in _parts(samples):
-            if id(data) in read:
-                continue
-            read[id(data)] = findings = _examine_all(data, sample)
-            bad = [finding.problem for finding in findings if finding.problem]
-            frames = sum(finding.frames for finding in findings)
-            log.info("  %s: %d frames read, %d problems", title, frames, len(set(bad)))
-            problems += bad
-            if verdict := checks.verdict(findings):
-                problems.append(f"In {name}, {verdict}")
-            _report_oddities(findings, training, name.endswith("valid"))
+    sets = _open_all(runs, problems)
+    _read_all(sets, sample, problems)
     if sets:
-        _draw(sets, sheet)
+        rows = [(name, _drawn(samples)) for name, samples in sets.items()]
+        atomic.write_picture(sheet, contact_sheet(rows))
         log.info("Augmented samples, each beside its label, are in %s.", sheet)
     problems = list(dict.fromkeys(problems))
     for problem in problems[:_SHOWN_PROBLEMS]:
         log.info("Problem: %s", problem)
     if len(problems) > _SHOWN_PROBLEMS:
-        atomic.write_file(sheet.with_suffix(".txt"), os.fsencode("\n".join(problems) + "\n"))
-        log.info("All are listed in %s.", sheet.with_suffix(".txt"))
+        atomic.write_file(problems_file(sheet), os.fsencode("\n".join(problems) + "\n"))
+        log.info("All are listed in %s.", problems_file(sheet))
     if problems:
         raise MattekdError(f"{len(problems)} problem(s) would stop or spoil training.")
-    log.info("Nothing was found that would stop or spoil training.")
+    log.info("Nothing was found in the data that would stop or spoil training.")
 
 
-def _all_sets(settings: Settings, problems: list[str]) -> dict[str, SampleSet]:
-    """Open each kind apart, so that one's error hides nothing, and both sets of foregrounds."""
+def problems_file(sheet: Path) -> Path:
+    """Return where the problems go if they are too many to print."""
+    return sheet.with_suffix(".txt")
+
+
+def _has_labeller(settings: Settings) -> bool:
+    return labeller_of(teacher_sources(settings)) is not None
+
+
+def _other_runs(settings: Settings) -> dict[str, Settings]:
     paths, runs = paths_of(settings), {}
-    plain = replace(settings, teacher_checkpoint=None, foundation_teacher=None, extra_teachers=None)
-    if settings.wants("matting"):
-        present = [d for d in ("videomatte", "imagematte") if paths[f"{d}_dir"].exists()]
-        for dataset in present or ([] if settings.unlabeled else [settings.dataset]):
-            hr = dataset == "videomatte" and paths["videomatte_hd_dir"].exists()
-            runs[f"{dataset} "] = replace(plain, dataset=dataset, passes="matting", train_hr=hr)
-    if settings.unlabeled:
-        runs[""] = replace(plain, passes="unlabeled", disable_validation=True)
-    sources = (path for name, path in paths.items() if name.startswith(("coco", "s", "youtube")))
-    if settings.wants("segmentation") and (not runs or any(path.exists() for path in sources)):
-        runs["segmentation "] = replace(plain, passes="segmentation")
-    sets: dict[str, SampleSet] = {}
-    for prefix, run in runs.items():
-        try:
-            sets |= {prefix + name: samples for name, samples in open_sets(run).items()}
-        except MattekdError as error:
-            problems.append(str(error))
+    if settings.unlabeled is None:
+        settings = replace(settings, passes=("matting",))
+    if paths["videomatte_dir"].exists() and paths["videomatte_hd_dir"].exists():
+        runs["--train-hr"] = replace(settings, train_hr=True)
+    if paths["imagematte_dir"].exists():
+        runs["--dataset imagematte"] = replace(settings, dataset="imagematte")
+    return runs
+
+
+def _open_all(runs: Mapping[str, Settings], problems: list[str]) -> Sets:
+    sets: Sets = {}
+    seen = set()
+    with _each_notice_once():
+        for title, settings in runs.items():
+            choice = (_has_labeller(settings), *(getattr(settings, n) for n in _CHOOSING_DATA))
+            if choice in seen:
+                continue
+            seen.add(choice)
+            before = f"{title}: " if title else ""
+            try:
+                own = sets_of(settings)
+            except MattekdError as error:
+                own, errors = _open_apart(settings)
+                problems += [before + message for message in (str(error), *errors)]
+            sets |= {before + name: samples for name, samples in own.items()}
     return sets
 
 
-def _parts(samples: SampleSet) -> Iterator[tuple[str, Checkable]]:
-    if isinstance(samples, MattingSet):
-        yield str(samples.people.colour.root), samples.people
-        yield from ((str(kind.root), kind) for kind in samples.backgrounds)
-    elif isinstance(samples, UnlabeledSet):
-        yield str(samples.footage.clips.root), samples.footage.clips
-    elif isinstance(samples, Checkable):
-        yield "images and masks", samples
+def _open_apart(settings: Settings) -> tuple[Sets, list[str]]:
+    """Open the sets that can be opened, so that one's error does not hide the others' problems."""
+    sets: Sets = {}
+    errors = []
+    for family in task_of(settings).families:
+        try:
+            if settings.wants(family.family):
+                sets |= family.open_sets(SetFinder(settings), sets, _has_labeller(settings))
+        except MattekdError as error:
+            errors.append(str(error))
+    return sets, errors
+
+
+@contextmanager
+def _each_notice_once() -> Iterator[None]:
+    logger, said = logging.getLogger(paths_of.__module__), set[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in said
+        said.add(record.getMessage())
+        return new
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
+
+
+def _read_all(sets: Sets, sample: int | None, problems: list[str]) -> None:
+    read = set()
+    training: dict[bytes, str] = {}
+    for name, samples in sorted(sets.items(), key=lambda item: item[0].endswith("valid")):
+        log.info("%s: %d samples", name, len(samples))
+        for origin in checks.origins_of(samples):
+            if origin.identity in read:
+                continue
+            read.add(origin.identity)
+            findings = _examine_all(origin.data, sample)
+            bad = [finding.problem for finding in findings if finding.problem]
+            frames = sum(finding.frames for finding in findings)
+            log.info("  %s: %d frames read, %d problems", origin.folder, frames, len(set(bad)))
+            problems += bad
+            if verdict := checks.verdict(findings):
+                problems.append(f"In {origin.folder}, {verdict}")
+            _report_oddities(findings, training, name.endswith("valid"))
 
 
 def _examine_all(data: Checkable, sample: int | None) -> list[Finding]:
     pieces = checks.pieces_of(data, whole_videos=sample is None)
     pieces = pieces if sample is None else checks.spread(pieces, sample)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
         findings = (
             finding
             for first in range(0, len(pieces), _QUEUED)
             for finding in pool.map(partial(checks.examine, data), pieces[first : first + _QUEUED])
         )
         return list(tqdm(findings, total=len(pieces), leave=False, disable=None))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _report_oddities(findings: list[Finding], training: dict[bytes, str], validating: bool) -> None:
@@ -118,28 +183,18 @@ def _report_oddities(findings: list[Finding], training: dict[bytes, str], valida
         log.warning("Validation data is also in training: %s.", listing(pairs, limit=3))
 
 
-def _draw(sets: Mapping[str, SampleSet], path: Path) -> None:
-    sheet = Image.new("RGB", (_LABEL_WIDTH + 2 * _TILE * _COLUMNS, _TILE * len(sets)), "white")
-    for row, (name, samples) in enumerate(sets.items()):
-        ImageDraw.Draw(sheet).text(
-            (4, _TILE * row + _TILE // 2), name.replace(" ", "\n"), "black", font_size=16
-        )
-        for column in range(_COLUMNS):
-            try:
-                loaded = samples.load(
-                    column * len(samples) // _COLUMNS, seeded(column), Crop(_TILE - 4, _TILE - 4)
-                )
-            except MattekdError:
-                continue  # It is among the problems.
-            tile = Image.fromarray(np.concatenate(_picture_and_label(loaded), axis=1))
-            sheet.paste(tile, (_LABEL_WIDTH + 2 * _TILE * column, _TILE * row))
-    atomic.write_picture(path, sheet)
+def _drawn(samples: SampleSet) -> list[np.ndarray]:
+    pictures = []
+    for number in range(_DRAWN_SAMPLES):
+        with suppress(MattekdError):  # It is among the problems.
+            index = number * len(samples) // _DRAWN_SAMPLES
+            pictures += _picture_and_label(samples.load(index, seeded(number), _DRAWN_CROP))
+    return pictures
 
 
-def _picture_and_label(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+def _picture_and_label(sample: Sample) -> list[np.ndarray]:
     first = {name: clip[0] for name, clip in sample.items()}
-    label = first.get("pha", first.get("seg"))
     if "fgr" in first:
         alpha = first["pha"] / 255
         first["img"] = (first["fgr"] * alpha + first["bgr"] * (1 - alpha)).astype(np.uint8)
-    return first["img"], np.full_like(first["img"], 255) if label is None else label.repeat(3, 2)
+    return [first[name] for name in ("img", "pha", "seg") if name in first]

@@ -1,14 +1,13 @@
 """Finding the sets that a run's settings call for, and saying what is missing."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 
 from mattekd.config.settings import Settings, flag
-from mattekd.dataset import checks
 from mattekd.dataset.sampling import SampleSet
 from mattekd.dataset.sets.matting import MattingSet
 from mattekd.dataset.sets.segmentation import (
@@ -43,24 +42,8 @@ LAYOUT = {
 }
 _COCO_INSTANCES = "coco/annotations/instances_train2017.json"
 _FEW_BACKGROUNDS = 20
-_GLANCES = (12, 500)
 
 Sets = dict[str, SampleSet]
-
-
-def glance_at_labels(sets: Mapping[str, SampleSet]) -> None:
-    """Refuse a set whose labels, at a glance, are all empty or inverted."""
-    for name, samples in sets.items():
-        data = samples.people if isinstance(samples, MattingSet) else samples
-        if isinstance(data, checks.Checkable):
-            pieces = checks.pieces_of(data)
-            # A second, longer look before refusing: a wanted class may be in few of the masks.
-            for count in _GLANCES:
-                findings = [checks.examine(data, piece) for piece in checks.spread(pieces, count)]
-                if not (problem := checks.verdict(findings)):
-                    break
-            else:
-                raise MattekdError(f"In the {name} set, {problem}")
 
 
 def paths_of(settings: Settings) -> dict[str, Path]:
@@ -95,9 +78,11 @@ class SetFinder:
     def matting(self) -> Sets:
         settings, low = self._settings, self._folder(hr=False)
         if not low.is_dir():
+            other = "imagematte" if settings.dataset == "videomatte" else "videomatte"
+            hint = f", or use --dataset {other}" if self.paths[f"{other}_dir"].is_dir() else ""
             raise MattekdError(
                 f"--dataset {settings.dataset} needs {low}, with train/fgr and train/pha inside. "
-                f"Set --prefix or --{settings.dataset}-dir."
+                f"Set --prefix or --{settings.dataset}-dir{hint}."
             )
         sets: Sets = {"lr": self._matting_set(self._splits(low)[0], hr=False)}
         if settings.train_hr:

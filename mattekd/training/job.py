@@ -10,13 +10,14 @@ import torch
 
 from mattekd.config.ds_config import EngineConfig, student_config, teacher_config
 from mattekd.config.settings import Settings
+from mattekd.dataset.checks import glance
 from mattekd.dataset.loader import Loader
 from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.errors import MattekdError
 from mattekd.memory import keep_compiled_kernels, reuse_freed_memory
 from mattekd.training.checkpoints.resume import Resumed, report_changes
 from mattekd.training.checkpoints.state import RunState
-from mattekd.training.data import Sets, glance_at_labels
+from mattekd.training.data import Sets
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.engine import OPTIMIZERS, check_config
 from mattekd.training.learner import Learner
@@ -73,7 +74,7 @@ def build_job(
     with cluster.together("listing the data"):
         sets = open_sets(settings, has_labeller, task_type.families)
         if cluster.leads_node:
-            glance_at_labels(sets)
+            glance(sets, settings.max_unreadable_share)
     _require_same_data(cluster.gather({name: len(samples) for name, samples in sets.items()}))
     slots = iteration_of(settings, config.batch_size, sets, has_labeller, task_type.families)
     passes = [each for slot in slots for each in slot]
@@ -147,7 +148,7 @@ def _warn_of_surprises(
         log.warning("%s runs slowly on a CPU: good for trying a config only.", config.precision)
     if settings.unlabeled and not any(isinstance(each, UnlabeledSet) for each in sets.values()):
         log.warning("--unlabeled is not used: --passes leaves it out.")
-    if settings.train_hr and settings.learning_rate_refiner == 0:
+    if "hr" in sets and settings.learning_rate_refiner == 0:
         log.warning("--learning-rate-refiner is 0, so --train-hr will not train the refiner.")
     if settings.checkpoint and settings.backbone_weights:
         log.warning("--backbone-weights is not used: --checkpoint has the backbone's weights.")

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from mattekd.config.settings import Settings
 from mattekd.training.checkpoints.resume import find_resumed, in_subfolder, name_run
@@ -12,6 +13,7 @@ from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.dry_run import dry_run
 from mattekd.training.job import build_job
+from mattekd.training.rehearsal import check_later_stages, rehearse
 from mattekd.training.reporting.logs import announce
 from mattekd.training.tasks import task_of
 from mattekd.training.trainer import Trainer
@@ -22,10 +24,13 @@ log = logging.getLogger(__name__)
 def run_stages(stages: Mapping[str | None, Settings], cluster: Cluster, stopper: Stopper) -> None:
     """Run the stages in order, each in a subfolder of its name, until one is stopped."""
     run_name = name_run(next(iter(stages.values())), cluster)
+    stages = {stage: _placed(settings, run_name, stage) for stage, settings in stages.items()}
+    if all(settings.dry_run for settings in stages.values()):
+        rehearse(stages, cluster, partial(_dry_run_stage, cluster, stopper))
+        return
+    check_later_stages(stages, cluster)
     handed_on = None
     for stage, settings in stages.items():
-        for subfolder in filter(None, (run_name, stage)):
-            settings = in_subfolder(settings, subfolder)
         if stage is not None:
             log.info("Stage %s", stage)
         if handed_on is not None:
@@ -35,6 +40,20 @@ def run_stages(stages: Mapping[str | None, Settings], cluster: Cluster, stopper:
             return
         if task.trains_network and not settings.dry_run:
             handed_on = settings.checkpoint_dir
+
+
+def _placed(settings: Settings, *subfolders: str | None) -> Settings:
+    for subfolder in filter(None, subfolders):
+        settings = in_subfolder(settings, subfolder)
+    return settings
+
+
+def _dry_run_stage(
+    cluster: Cluster, stopper: Stopper, stage: str | None, settings: Settings
+) -> None:
+    if stage is not None:
+        log.info("Stage %s", stage)
+    _run_stage(settings, cluster, stopper)
 
 
 def _run_stage(settings: Settings, cluster: Cluster, stopper: Stopper) -> bool:

@@ -1,5 +1,6 @@
 """The passes that train a network, and the order in which an iteration runs them."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 from mattekd.config.settings import Settings
@@ -12,6 +13,8 @@ from mattekd.training.passes.base import Pass, ScoredPass, Slots
 from mattekd.training.passes.matting import MattingPass
 from mattekd.training.passes.segmentation import SegmentationPass
 from mattekd.training.passes.unlabeled import FootagePass
+
+log = logging.getLogger(__name__)
 
 Families = Sequence[type[Pass]]
 NETWORK_FAMILIES: Families = (MattingPass, FootagePass, SegmentationPass)
@@ -31,6 +34,10 @@ def open_sets(
             sets |= family.open_sets(finder, sets, has_labeller)
     if not sets:
         raise MattekdError(f"There is no data for --passes in {settings.prefix}.")
+    if settings.train_hr and "hr" not in sets:
+        log.warning("--train-hr is not used: it runs only beside the matting pass on true mattes.")
+    if settings.auxiliary_weights and not {"seg_video", "seg_image"} & sets.keys():
+        log.warning("--auxiliary-weights is not used: there is no segmentation pass.")
     return sets
 
 
