@@ -16,7 +16,7 @@ from mattekd.distill.terms import builtin  # noqa: F401  (It registers the terms
 from mattekd.distill.terms.base import Term, build_term
 from mattekd.errors import MattekdError, blaming
 from mattekd.model.blocks.ops import at_least_fp32
-from mattekd.model.parts import Mode
+from mattekd.model.parts import Mode, Tappable
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +54,8 @@ class Distiller(nn.Module):
     def __init__(
         self,
         specs: Sequence[TermSpec],
-        student: nn.Module,
-        teachers: Mapping[str, nn.Module],
+        student: Tappable,
+        teachers: Mapping[str, Tappable],
         passes: Mapping[str, PassShape],
     ) -> None:
         super().__init__()

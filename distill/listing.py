@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from torch import nn
-
 from mattekd.distill.pairs import matches
 from mattekd.distill.taps import survey
 from mattekd.distill.teachers.foundation import Foundation, fetch_foundation, is_foundation
 from mattekd.errors import MattekdError, suggestion
 from mattekd.model import MattingNetwork, load_network
-from mattekd.model.network import VARIANTS
+from mattekd.model.architectures import ARCHITECTURES
+from mattekd.model.parts import Tappable
 
 
 def list_taps(source: str, pattern: str, resolution: int) -> str:
@@ -29,12 +28,14 @@ def list_taps(source: str, pattern: str, resolution: int) -> str:
     return "\n".join(f"{name:{names}}  {kind:{modules}}  {shape}" for name, kind, shape in rows)
 
 
-def _network(source: str) -> nn.Module:
+def _network(source: str) -> Tappable:
     path = Path(source).expanduser()
-    if source in VARIANTS:
+    if source in ARCHITECTURES or (source.startswith("timm/") and not path.exists()):
         return MattingNetwork(source)
     if is_foundation(path) or (not path.exists() and "dinov2" in source.lower()):
         return Foundation(fetch_foundation(source))
     if not path.exists():
-        raise MattekdError(f"{source} is not a file or a variant.{suggestion(source, VARIANTS)}")
+        raise MattekdError(
+            f"{source} is not a file or a variant.{suggestion(source, ARCHITECTURES)}"
+        )
     return load_network(path)

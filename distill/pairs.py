@@ -7,25 +7,16 @@ from typing import NamedTuple
 
 from torch import nn
 
-from mattekd.distill.taps import OUTPUTS, Tap, survey
+from mattekd.distill.taps import Tap, survey
 from mattekd.errors import MattekdError, suggestion
 from mattekd.model import MattingNetwork
-
-# Blocks that have the same job and stride in every variant. The binary 1x1 twins have no partner.
-_COMMON_BLOCKS = (
-    "aspp.aspp1",
-    "decoder.decode4.gru.ih",
-    "decoder.decode4.gru.hh",
-    *(f"decoder.decode{n}.{block}" for n in (3, 2, 1) for block in ("conv", "gru.ih", "gru.hh")),
-    "decoder.decode0.conv",
-    "refiner.conv",
-)
+from mattekd.model.parts import Tappable
 
 
 class TappedNetwork:
     """A network with its taps."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: Tappable) -> None:
         self.network = network
 
     @cached_property
@@ -54,7 +45,7 @@ def find_pairs(
     entries: Sequence[str | tuple[str, str]], student: TappedNetwork, teacher: TappedNetwork
 ) -> list[Pair]:
     """Resolve a term's `taps`."""
-    twins = len({type(side.network.backbone) for side in (student, teacher)}) == 1
+    twins = _layout(student.network) == _layout(teacher.network)
     partners: dict[str, str] = {}
     for entry in entries:
         for ours, theirs in _resolve(entry, student, teacher, twins):
@@ -62,7 +53,12 @@ def find_pairs(
             teacher.tap(theirs, "teacher")
             if partners.setdefault(ours, theirs) != theirs:
                 raise MattekdError(f"'{ours}' has two partners. Give each a term of its own.")
-    return [Pair(s, t, s == t and (twins or _is_output(s))) for s, t in partners.items()]
+    pairs = []
+    for ours, theirs in partners.items():
+        equally_wide = student.taps[ours].shape[0] == teacher.taps[theirs].shape[0]
+        aligned = ours == theirs and equally_wide and (twins or _is_output(ours))
+        pairs.append(Pair(ours, theirs, aligned))
+    return pairs
 
 
 def matches(tap: str, pattern: str) -> bool:
@@ -78,8 +74,13 @@ def matches(tap: str, pattern: str) -> bool:
     return match(tap.split("."), pattern.split("."))
 
 
+def _layout(network: nn.Module) -> list[str]:
+    """Networks with the same layout differ at most in their widths and their bits."""
+    return [path for path in _convolutions(network) if path.startswith("backbone.")]
+
+
 def _is_output(tap: str) -> bool:
-    return tap in (*OUTPUTS, "refiner") or tap.startswith("project_")
+    return tap in (*MattingNetwork.outputs, "refiner") or tap.startswith("project_")
 
 
 def _resolve(
@@ -105,9 +106,12 @@ def _convolutions(network: nn.Module) -> list[str]:
 
 
 def _by_role(student: MattingNetwork, teacher: MattingNetwork) -> Iterator[tuple[str, str]]:
-    for ours, theirs in zip(student.backbone.last_convs, teacher.backbone.last_convs, strict=True):
+    last_convs = student.backbone.last_convs, teacher.backbone.last_convs
+    for ours, theirs in zip(*last_convs, strict=False):
         yield f"backbone.{ours}", f"backbone.{theirs}"
+    if not all(last_convs):
+        yield from ((feature, feature) for feature in Tappable.aliases)
     paths = _convolutions(student), _convolutions(teacher)
-    for block in _COMMON_BLOCKS:
+    for block in student.common_blocks:
         inside = ([path for path in side if path.startswith(f"{block}.")] for side in paths)
         yield from zip(*inside, strict=False)  # The fast guided filter has no convolutions.

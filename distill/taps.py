@@ -3,15 +3,13 @@
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mattekd.model import MattingNetwork, Prediction
-from mattekd.model.blocks.ops import join_frames, rescale
-from mattekd.model.parts import PARTS, Call, Mode, part_of
+from mattekd.model.blocks.ops import join_frames
+from mattekd.model.parts import Call, Mode, Prediction, Tappable
 
 Features = dict[str, Tensor]
 """Clips (B, T, C, H, W) by tap."""
@@ -29,56 +27,30 @@ def _main_output(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[-1 if isinstance(output, list) else 0]
 
 
-def _states(output: tuple[Tensor, Tensor]) -> Tensor:
-    return output[0].chunk(2, dim=1)[1]
-
-
-_INNER: dict[str, tuple[str, Callable[[Any], Tensor]]] = {
-    **{f"f{n}": ("backbone", itemgetter(n - 1)) for n in (1, 2, 3, 4)},
-    **{f"r{n}": (f"decoder.decode{n}.gru", _states) for n in (1, 2, 3, 4)},
-}
-OUTPUTS = {"pha": "project_mat", "rgba": "project_mat", "seg": "project_seg"}
-"""Taps that are a prediction, with the part that makes it."""
-
-
-def run(network: nn.Module, src: Tensor, call: Call) -> Prediction:
-    """Run a network on clips, from no state."""
-    if isinstance(network, MattingNetwork) and call.mode is not Mode.BACKBONE:
-        segmenting = call.mode is Mode.SEGMENTATION
-        return network.predict(src, (None,) * 4, call.downsample_ratio, segmenting)
-    frames = src.flatten(0, 1)
-    if call.downsample_ratio != 1:
-        frames = rescale(frames, call.downsample_ratio)
-    network.get_submodule("backbone")(frames.to(next(network.parameters()).dtype))
-    return Prediction([])
-
-
 def read_taps(
-    network: nn.Module, src: Tensor, call: Call, taps: Collection[str]
+    network: Tappable, src: Tensor, call: Call, taps: Collection[str]
 ) -> tuple[Prediction, Features]:
     """Run a network, and return those of the taps that fired. No hook outlives the call."""
-    calls: dict[str, list[Tensor]] = {tap: [] for tap in taps if tap not in OUTPUTS}
+    calls: dict[str, list[Tensor]] = {tap: [] for tap in taps if tap not in network.outputs}
     with ExitStack() as hooks:
         for tap, outputs in calls.items():
-            path, pick = _INNER.get(tap, (tap, _main_output))
+            path, pick = network.aliases.get(tap, (tap, _main_output))
             keep = partial(_keep, outputs, pick)
             hooks.enter_context(network.get_submodule(path).register_forward_hook(keep))
-        prediction = run(network, src, call)
+        prediction = network.run(src, call)
     features = {
         tap: _as_clips(outputs, *src.shape[:2]) for tap, outputs in calls.items() if outputs
     }
-    for tap in OUTPUTS:
+    for tap in network.outputs:
         if tap in taps and (image := _predicted(prediction, tap)) is not None:
             features[tap] = image
     return prediction, features
 
 
 @torch.no_grad()
-def survey(network: nn.Module, size: int = 64) -> dict[str, Tap]:
+def survey(network: Tappable, size: int = 64) -> dict[str, Tap]:
     """Find a network's taps by running it on one frame, which the refiner then doubles."""
-    names = [name for name in _INNER if name.startswith("f")]
-    if isinstance(network, MattingNetwork):
-        names = [*_INNER, *OUTPUTS, *(path for path, _ in network.named_modules() if path)]
+    names = network.tap_names()
     training, shapes = network.training, dict[str, torch.Size]()
     network.eval()
     for side, call in ((2 * size, Call.matting(0.5)), (size, Call(Mode.SEGMENTATION))):
@@ -87,11 +59,7 @@ def survey(network: nn.Module, size: int = 64) -> dict[str, Tap]:
             _, features = read_taps(network, torch.zeros(1, 1, 3, side, side), call, unseen)
             shapes |= {tap: clips.shape[2:] for tap, clips in features.items()}
     network.train(training)
-    return {name: Tap(shapes[name], _modes(name)) for name in names if name in shapes}
-
-
-def _modes(tap: str) -> frozenset[Mode]:
-    return PARTS[OUTPUTS.get(tap) or part_of(_INNER[tap][0] if tap in _INNER else tap)]
+    return {name: Tap(shapes[name], network.modes_of(name)) for name in names if name in shapes}
 
 
 def _predicted(prediction: Prediction, tap: str) -> Tensor | None:

@@ -11,6 +11,10 @@ class MattekdError(Exception):
     """A problem with the user's input or machine. Commands print it without a traceback."""
 
 
+class BadValueError(MattekdError, ValueError):
+    """A name or a number that cannot be used, whether it came from a flag, a file or a call."""
+
+
 @contextmanager
 def blaming(before: str, after: str = "") -> Iterator[None]:
     """Put the setting or the advice that belongs to them round the block's errors."""

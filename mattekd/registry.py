@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
-from mattekd.errors import MattekdError, suggestion
+from mattekd.errors import BadValueError, MattekdError, suggestion
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class Registry(dict[str, T]):
         return add
 
     def __missing__(self, name: str) -> NoReturn:
-        raise MattekdError(
+        raise BadValueError(
             f"{self._noun} '{name}' is none of {', '.join(self)}.{suggestion(name, self)} "
             "One of your own needs its --plugin."
         )

@@ -1,9 +1,11 @@
 """The matting networks of RobustVideoMatting and BiMatting."""
 
-from mattekd.model.network import MattingNetwork, Prediction
+from mattekd.model.architectures.base import Backbone, register_architecture
+from mattekd.model.network import MattingNetwork
+from mattekd.model.parts import Prediction
 from mattekd.model.weights import load_network
 from mattekd.short_names import share_modules
 
-__all__ = ["MattingNetwork", "Prediction", "load_network"]
+__all__ = ["Backbone", "MattingNetwork", "Prediction", "load_network", "register_architecture"]
 
 share_modules(__name__)

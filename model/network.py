@@ -1,61 +1,35 @@
 """MattingNetwork: backbone, ASPP, recurrent decoder, projections and refiner."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from mattekd.errors import suggestion
-from mattekd.model.backbones import Backbone, BiMobileNet, MobileNetV3, ResNet50
+from mattekd.errors import BadValueError, suggestion
+from mattekd.model import description
+from mattekd.model.architectures import DEFAULT_VARIANT, architecture_of
 from mattekd.model.blocks.aspp import ASPP
-from mattekd.model.blocks.decoder import HIDDEN_CHANNELS, Decoder
-from mattekd.model.blocks.layers import BinaryConv2d, FloatConv2d, Sign
+from mattekd.model.blocks.decoder import Decoder
+from mattekd.model.blocks.layers import FloatConv2d
 from mattekd.model.blocks.ops import rescale, resize
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
-from mattekd.model.pretrained import load_backbone
+from mattekd.model.description import Description
+from mattekd.model.parts import PARTS, Aliases, Call, Mode, Prediction, Tappable, part_of
+from mattekd.model.transforms.twins import make_twin
 
-
-class _Architecture(NamedTuple):
-    backbone: Callable[[], Backbone]
-    decoder_widths: tuple[int, int, int, int]
-    binary: bool
-    bits: tuple[int, int] | None = None
-    """Of the weights and the activations, in a twin of `bimobilenet` that is not all binary."""
-
-
-_BINARY = _Architecture(BiMobileNet, (128, 80, 40, 32), binary=True)
-_ARCHITECTURES = {
-    "mobilenetv3": _Architecture(MobileNetV3, (128, 80, 40, 32), binary=False),
-    "resnet50": _Architecture(ResNet50, (256, 128, 64, 32), binary=False),
-    "bimobilenet": _BINARY,
-    "bimobilenet_float": _BINARY._replace(bits=(32, 32)),
-    "bimobilenet_float_weights": _BINARY._replace(bits=(32, 1)),
-}
-VARIANTS = tuple(_ARCHITECTURES)
-TWINS = {kind.bits: variant for variant, kind in _ARCHITECTURES.items() if kind.binary}
 _REFINERS = ("deep_guided_filter", "fast_guided_filter")
 _NO_STATE = (None, None, None, None)
 
 
-class Prediction(NamedTuple):
-    """All that one call predicts. Images have the input's leading dimensions and dtype."""
-
-    rec: list[Tensor]
-    """The last frame's four states, (B, C, h, w) at strides 2, 4, 8 and 16."""
-    fgr: Tensor | None = None
-    pha: Tensor | None = None
-    seg: Tensor | None = None
-    """Logits; a segmentation pass gives these in place of the other images."""
-    coarse_fgr: Tensor | None = None
-    coarse_pha: Tensor | None = None
-    """At stride 16, from `bimobilenet` only."""
+def _recurrent_half(output: tuple[Tensor, Tensor]) -> Tensor:
+    return output[0].chunk(2, dim=1)[1]
 
 
-def _projection(outputs: int) -> nn.Sequential:
-    layers: OrderedDict[str, nn.Module] = OrderedDict(conv=FloatConv2d(HIDDEN_CHANNELS, outputs, 1))
+def _projection(inputs: int, outputs: int) -> nn.Sequential:
+    layers: OrderedDict[str, nn.Module] = OrderedDict(conv=FloatConv2d(inputs, outputs, 1))
     return nn.Sequential(layers)
 
 
@@ -64,52 +38,104 @@ def foreground_and_alpha(output: Tensor, src: Tensor) -> tuple[Tensor, Tensor]:
     return (residual + src).clamp(0, 1), alpha.clamp(0, 1)
 
 
-class MattingNetwork(nn.Module):
+class MattingNetwork(Tappable):
     """A recurrent matting network, with the state-dict keys of RobustVideoMatting and BiMatting.
 
     Args:
-        variant: "mobilenetv3", "resnet50", "bimobilenet", or one of that network's twins:
-            "bimobilenet_float", and "bimobilenet_float_weights" with binary activations.
+        variant: "mobilenetv3", "mobilenetv3_small", "resnet50", "timm/NAME", a registered name,
+            "bimobilenet", or one of that network's twins: "bimobilenet_float", and
+            "bimobilenet_float_weights" with binary activations.
         refiner: "deep_guided_filter" or "fast_guided_filter".
         pretrained_backbone: True downloads ImageNet weights for a float backbone; a path loads
             a classifier's weights into any backbone.
+        widths: The channels of the layers that are not to have their default, by layer.
+        frame_size: The long side in pixels that the network was trained to see, if it has one.
     """
+
+    aliases: ClassVar[Aliases] = {
+        **Tappable.aliases,
+        **{f"r{n}": (f"decoder.decode{n}.gru", _recurrent_half) for n in (1, 2, 3, 4)},
+    }
+    outputs: ClassVar = {"pha": "project_mat", "rgba": "project_mat", "seg": "project_seg"}
+    # The binary 1x1 branches are left out, since a float network has no partner for them.
+    common_blocks = (
+        "aspp.aspp1",
+        "decoder.decode4.gru.ih",
+        "decoder.decode4.gru.hh",
+        *(f"decoder.decode{n}.{name}" for n in (3, 2, 1) for name in ("conv", "gru.ih", "gru.hh")),
+        "decoder.decode0.conv",
+        "refiner.conv",
+    )
+    """The blocks that have the same job and stride in every variant."""
 
     def __init__(
         self,
-        variant: str = "mobilenetv3",
+        variant: str = DEFAULT_VARIANT,
         refiner: str = "deep_guided_filter",
         pretrained_backbone: bool | str | PathLike[str] = False,
+        *,
+        widths: Mapping[str, int] | None = None,
+        frame_size: int | None = None,
     ) -> None:
         super().__init__()
-        for name, known in ((variant, VARIANTS), (refiner, _REFINERS)):
-            if name not in known:
-                raise ValueError(
-                    f"'{name}' is none of {', '.join(known)}.{suggestion(name, known)}"
-                )
-        backbone, widths, binary, bits = _ARCHITECTURES[variant]
-        self.variant = variant
-        self.backbone = backbone()
-        self.aspp = ASPP(self.backbone.channels[3], widths[0], binary)
+        if refiner not in _REFINERS:
+            nearest = suggestion(refiner, _REFINERS)
+            raise BadValueError(f"'{refiner}' is none of {', '.join(_REFINERS)}.{nearest}")
+        architecture = architecture_of(variant)
+        self.variant, binary = variant, architecture.binary
+        self.widths = widths = architecture.all_widths(widths or {})
+        self.is_published = bool(architecture.published_key) and widths == architecture.all_widths(
+            {}
+        )
+        """Whether it is a published variant, or a twin of one, at its published widths."""
+        self.backbone = architecture.build_backbone(widths)
+        self.aspp = ASPP(self.backbone.channels[3], widths["decode4"], binary)
         self.decoder = Decoder(self.backbone.channels[:3], widths, binary)
-        self.project_mat = _projection(4)
-        self.project_seg = _projection(1)
-        deep = refiner == "deep_guided_filter"
-        self.refiner = DeepGuidedFilter(binary) if deep else FastGuidedFilter()
-        if bits is not None:
-            self._make_twin(*bits)
+        self.project_mat = _projection(widths["hidden"], 4)
+        self.project_seg = _projection(widths["hidden"], 1)
+        self.refiner = (
+            DeepGuidedFilter(widths["hidden"], widths["refiner"], binary)
+            if refiner == "deep_guided_filter"
+            else FastGuidedFilter()
+        )
+        if architecture.bits is not None:
+            make_twin(self, *architecture.bits)
+        self.frame_size = frame_size
         if pretrained_backbone:
             file = None if pretrained_backbone is True else pretrained_backbone
-            load_backbone(self.backbone, variant, file)
+            self.backbone.load_pretrained(variant, file)
 
-    def _make_twin(self, weight_bits: int, activation_bits: int) -> None:
-        # The one key that tells a twin's file from a binary network's.
-        self.register_buffer("bits", torch.tensor([weight_bits, activation_bits]))
-        for module in self.modules():
-            if isinstance(module, BinaryConv2d):
-                module.binary = weight_bits == 1
-            elif isinstance(module, Sign):
-                module.binary = activation_bits == 1
+    @property
+    def frame_size(self) -> int | None:
+        encoded = self.markers().get(description.KEY)
+        return None if encoded is None else Description.decode(encoded).frame_size
+
+    @frame_size.setter
+    def frame_size(self, size: int | None) -> None:
+        encoded = None
+        if size is not None or not self.is_published:
+            encoded = Description(self.variant, self.widths, size).encode()
+        self.register_buffer(description.KEY, encoded)
+
+    def markers(self) -> dict[str, Tensor]:
+        """Return the entries of the state dict that say what the network is."""
+        return dict(self.named_buffers(recurse=False))
+
+    def blocks(self) -> list[nn.Module]:
+        """Return the modules that activation checkpointing runs again."""
+        return [*self.backbone.blocks(), *self.decoder.children(), self.refiner]
+
+    def tap_names(self) -> list[str]:
+        return [*super().tap_names(), *(path for path, _ in self.named_modules() if path)]
+
+    def modes_of(self, tap: str) -> frozenset[Mode]:
+        path = self.aliases[tap][0] if tap in self.aliases else self.outputs.get(tap, tap)
+        return PARTS[part_of(path)]
+
+    def run(self, src: Tensor, call: Call) -> Prediction:
+        if call.mode is Mode.BACKBONE:
+            return super().run(src, call)
+        return self.predict(src, _NO_STATE, call.downsample_ratio, call.mode is Mode.SEGMENTATION)
 
     def forward(
         self,
@@ -163,6 +189,11 @@ def decode(
     # A 16-bit network may be given fp32 frames, which the refiner and the residual then keep.
     image = base.to(next(network.project_mat.parameters()).dtype)
     features = [*network.backbone(image)]
+    if not network.backbone.rounds_up:
+        for index, stride in enumerate((2, 4, 8, 16)):
+            size = [(side + stride - 1) // stride for side in image.shape[-2:]]
+            if torch.jit.is_tracing() or list(features[index].shape[-2:]) != size:
+                features[index] = resize(features[index], size)
     features[-1] = network.aspp(features[-1])
     return network.decoder(image, features, rec, frames, network.project_mat)
 

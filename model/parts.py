@@ -1,7 +1,15 @@
-"""The parts of a network, told apart by the kinds of call that give them a gradient."""
+"""How a network is called and read, and which of its parts each kind of call trains."""
 
+from collections.abc import Callable, Mapping
 from enum import Enum
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from mattekd.model.blocks.ops import rescale
+
+Aliases = Mapping[str, tuple[str, Callable[[Any], Tensor]]]
 
 
 class Mode(Enum):
@@ -21,9 +29,46 @@ class Call(NamedTuple):
 
     @classmethod
     def matting(cls, downsample_ratio: float) -> "Call":
-        return cls(
-            Mode.MATTING if downsample_ratio == 1 else Mode.REFINED_MATTING, downsample_ratio
-        )
+        mode = Mode.MATTING if downsample_ratio == 1 else Mode.REFINED_MATTING
+        return cls(mode, downsample_ratio)
+
+
+class Prediction(NamedTuple):
+    """All that one call predicts. Images have the input's leading dimensions and dtype."""
+
+    rec: list[Tensor]
+    """The last frame's four states, (B, C, h, w) at strides 2, 4, 8 and 16."""
+    fgr: Tensor | None = None
+    pha: Tensor | None = None
+    seg: Tensor | None = None
+    """Logits; a segmentation pass gives these in place of the other images."""
+    coarse_fgr: Tensor | None = None
+    coarse_pha: Tensor | None = None
+    """At stride 16, from `bimobilenet` only."""
+
+
+class Tappable(nn.Module):
+    """A network that distillation can read. By itself it has a `backbone` and nothing else."""
+
+    aliases: ClassVar[Aliases] = {f"f{n}": ("backbone", itemgetter(n - 1)) for n in (1, 2, 3, 4)}
+    """Taps that are a piece of a module's output: its path, and what picks the piece."""
+    outputs: ClassVar[Mapping[str, str]] = {}
+    """Taps that are a prediction, with the module that makes it."""
+
+    def tap_names(self) -> list[str]:
+        return [*self.aliases, *self.outputs]
+
+    def modes_of(self, tap: str) -> frozenset[Mode]:
+        """Return the kinds of call that give a tap a gradient."""
+        return frozenset(Mode)
+
+    def run(self, src: Tensor, call: Call) -> Prediction:
+        """Run on clips, from no state."""
+        frames = src.flatten(0, 1)
+        if call.downsample_ratio != 1:
+            frames = rescale(frames, call.downsample_ratio)
+        self.get_submodule("backbone")(frames.to(next(self.parameters()).dtype))
+        return Prediction([])
 
 
 _MATTING = frozenset({Mode.MATTING, Mode.REFINED_MATTING})

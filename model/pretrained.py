@@ -14,6 +14,7 @@ _RVM = "https://github.com/PeterL1n/RobustVideoMatting/releases/download/v1.0.0"
 
 IMAGENET = {
     "mobilenetv3": Download(f"{_TORCHVISION}/mobilenet_v3_large-8738ca79.pth", "8738ca79"),
+    "mobilenetv3_small": Download(f"{_TORCHVISION}/mobilenet_v3_small-047dcff4.pth", "047dcff4"),
     "resnet50": Download(f"{_TORCHVISION}/resnet50-0676ba61.pth", "0676ba61"),
 }
 RVM_MOBILENETV3 = Download(f"{_RVM}/rvm_mobilenetv3.pth", licence="GPL-3.0")

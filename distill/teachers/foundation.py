@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mattekd.errors import MattekdError, first_line, require
 from mattekd.model.blocks.ops import at_least_fp32, normalize
+from mattekd.model.parts import Tappable
 
 _FILES = ("config.json", "*.safetensors", "*.safetensors.index.json")
 _MODEL_TYPES = ("dinov2", "dinov2_with_registers")
@@ -34,7 +35,7 @@ class _TokenMaps(nn.Module):
         ]
 
 
-class Foundation(nn.Module):
+class Foundation(Tappable):
     """A network that has a backbone and nothing else."""
 
     def __init__(self, folder: Path) -> None:

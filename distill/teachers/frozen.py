@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from mattekd.distill.taps import Features, read_taps
-from mattekd.model.parts import Call
+from mattekd.model.parts import Call, Tappable
 
 
 class Teacher(nn.Module):
     """Frozen, always in eval mode, and without gradients."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: Tappable) -> None:
         super().__init__()
         self.network = network.requires_grad_(False)
         self.eval()

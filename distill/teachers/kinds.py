@@ -4,17 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import nn
-
 from mattekd.distill.teachers.foundation import Foundation, fetch_foundation, is_foundation
 from mattekd.model import load_network
+from mattekd.model.parts import Tappable
 from mattekd.registry import Registry
 
 
 @dataclass(frozen=True)
 class TeacherKind:
     recognise: Callable[[Path], bool]
-    load: Callable[[Path], nn.Module]
+    load: Callable[[Path], Tappable]
     default_terms: str
     """The shipped recipe whose terms a bare --distill takes."""
     can_label: bool

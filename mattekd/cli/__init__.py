@@ -9,6 +9,9 @@ from mattekd.cli import check_data, compose, convert, demo, evaluate, export, fe
 from mattekd.cli.command import Run
 from mattekd.console import show_messages
 from mattekd.errors import MattekdError
+from mattekd.registry import load_plugin
+
+_LOAD_WEIGHTS = ("infer", "evaluate", "convert", "export", "taps")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -25,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         arguments = _parser().parse_args(argv)
     show_messages()
     try:
+        for plugin in vars(arguments).pop("plugin", None) or ():
+            load_plugin(plugin)
         arguments.run(arguments)
     except MattekdError as error:
         sys.exit(f"mattekd: error: {error}")
@@ -42,6 +47,13 @@ def _parser() -> argparse.ArgumentParser:
     def add(name: str, about: str, run: Run | None) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         command.set_defaults(run=run)
+        if name in _LOAD_WEIGHTS:
+            command.add_argument(
+                "--plugin",
+                action="append",
+                metavar="FILE.py",
+                help="Run this Python file first, for the architecture that it registers.",
+            )
         return command
 
     for module in (demo, check_data):

@@ -15,18 +15,23 @@ def add_command(add: AddCommand) -> None:
         "names",
         nargs="*",
         metavar="NAME",
-        help="mobilenetv3, resnet50 or teacher, by default all three; or a DINOv2 of the hub, "
-        "such as facebook/dinov2-small, which goes to $HF_HOME.",
+        help="mobilenetv3, mobilenetv3_small, resnet50 or teacher, by default all four; or "
+        "timm/NAME, or a DINOv2 such as facebook/dinov2-small, which go to $HF_HOME.",
     )
 
 
 def _run(arguments: argparse.Namespace) -> None:
     from mattekd.distill.teachers.foundation import fetch_foundation
+    from mattekd.model import MattingNetwork
     from mattekd.model.pretrained import IMAGENET, RVM_MOBILENETV3
 
     published = {**IMAGENET, "teacher": RVM_MOBILENETV3}
     if unknown := [name for name in arguments.names if name not in published and "/" not in name]:
         raise MattekdError(f"'{unknown[0]}' is none of {', '.join(published)}.")
     for name in arguments.names or published:
+        if name.startswith("timm/"):
+            MattingNetwork(name, pretrained_backbone=True)
+            log.info("%s is in the cache of the model hub.", name)
+            continue
         place = published[name].fetch() if name in published else fetch_foundation(name)
         log.info("%s: %s", name, place)

@@ -21,7 +21,7 @@ from mattekd.training.data import Sets
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.engine import OPTIMIZERS, check_config
 from mattekd.training.learner import Learner
-from mattekd.training.networks import download_start
+from mattekd.training.networks import download_start, resolve_network
 from mattekd.training.passes import iteration_of, open_sets
 from mattekd.training.plan import Plan
 from mattekd.training.tasks import task_of
@@ -35,7 +35,7 @@ class Job:
     """All that training needs, apart from places to write."""
 
     settings: Settings
-    """With the seed and the batch size filled in."""
+    """With the network, the seed and the batch size filled in."""
     cluster: Cluster
     config: EngineConfig
     plan: Plan
@@ -58,6 +58,9 @@ def build_job(
         check_config(for_teacher, settings.teacher_deepspeed_config)
         sources = teacher_sources(settings)
         task_type.check(settings, sources, resuming=resumed is not None)
+    with cluster.together("choosing the network"):
+        if task_type.has_network:
+            settings = resolve_network(settings, saved)
     seed = settings.seed
     if seed is None:
         seed = (

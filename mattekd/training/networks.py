@@ -2,15 +2,18 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from mattekd.config.settings import Settings
 from mattekd.errors import MattekdError, blaming
-from mattekd.model import MattingNetwork
-from mattekd.model.pretrained import IMAGENET, OFFLINE_ADVICE, RVM_MOBILENETV3, load_backbone
-from mattekd.model.weights import for_twin, variant_of
+from mattekd.model import MattingNetwork, description
+from mattekd.model.architectures import DEFAULT_VARIANT, architecture_of
+from mattekd.model.architectures.base import DECODER_WIDTHS
+from mattekd.model.description import Description, describe
+from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import load_strictly, read_adapters, read_weights
 
@@ -19,33 +22,55 @@ log = logging.getLogger(__name__)
 _PUBLISHED = "published"
 
 
+def resolve_network(settings: Settings, resumed: Checkpoint | None) -> Settings:
+    """Check the variant and the widths, and fill them in from weights that describe themselves."""
+    weights = resumed.weights if resumed else {}
+    if resumed is None and isinstance(settings.checkpoint, Path):
+        with blaming("--checkpoint: "):
+            weights = read_weights(settings.checkpoint)
+    variant, widths = settings.model_variant, settings.widths or {}
+    if description.KEY in weights:
+        saved = Description.decode(weights[description.KEY])
+        if variant == DEFAULT_VARIANT != saved.variant:
+            log.info("The checkpoint holds a %s, so that is the variant.", saved.variant)
+            variant = saved.variant
+        if variant == saved.variant:
+            widths = saved.widths | widths
+    with blaming("--model-variant: "):
+        architecture = architecture_of(variant)
+    with blaming("--widths: "):
+        widths, defaults = architecture.all_widths(widths), architecture.all_widths({})
+    changed = {layer: width for layer, width in widths.items() if width != defaults[layer]}
+    return replace(settings, model_variant=variant, widths=changed or None)
+
+
 def download_start(settings: Settings) -> None:
     """Fetch the published weights that a fresh run starts from into this node's cache."""
+    download = architecture_of(settings.model_variant).download
     if settings.checkpoint == _PUBLISHED:
         with blaming("", f" {OFFLINE_ADVICE} --checkpoint FILE."):
             RVM_MOBILENETV3.fetch()
-    wanted = settings.checkpoint is None and _backbone_weights(settings) == "imagenet"
-    if wanted and settings.model_variant in IMAGENET:
+    elif settings.checkpoint is None and download and _backbone_weights(settings) == "imagenet":
         with blaming("", f" {OFFLINE_ADVICE} --backbone-weights FILE or --backbone-weights none."):
-            IMAGENET[settings.model_variant].fetch()
+            download()
 
 
 def start_network(settings: Settings, resumed: Checkpoint | None) -> MattingNetwork:
     """Return the student with the weights that training starts from."""
-    network = MattingNetwork(settings.model_variant)
+    network = MattingNetwork(settings.model_variant, widths=settings.widths)
     if resumed is not None:
-        _load(network, resumed.weights, "--resume: the checkpoint")
+        _load(network, resumed.weights, "--resume: the checkpoint", twins_fit=False)
     elif (path := _checkpoint(settings)) is not None:
         with blaming("--checkpoint: "):
-            _load(network, for_twin(read_weights(path), network), str(path))
+            _load(network, read_weights(path), str(path), twins_fit=True)
     elif (source := _backbone_weights(settings)) != "none":
         with blaming("--backbone-weights: "):
-            file = None if source == "imagenet" else Path(source).expanduser()
-            load_backbone(network.backbone, network.variant, file)
+            file = None if source == "imagenet" else source
+            network.backbone.load_pretrained(network.variant, file)
     elif settings.backbone_weights is None and not settings.foundation_teacher:
         log.warning(
-            "The binary backbone starts from random weights, since no hub has ImageNet ones. "
-            "Pre-train it with recipes/pretrain.yaml, or give BiMatting's as --backbone-weights."
+            "The backbone starts from random weights, since no hub has ImageNet ones that fit it. "
+            "Pre-train it with recipes/pretrain.yaml, or give a classifier as --backbone-weights."
         )
     return network
 
@@ -72,22 +97,28 @@ def split_weights(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[
 
 
 def _checkpoint(settings: Settings) -> Path | None:
-    if settings.checkpoint == _PUBLISHED:
-        return RVM_MOBILENETV3.path
-    return None if settings.checkpoint is None else Path(settings.checkpoint).expanduser()
+    given = settings.checkpoint
+    return RVM_MOBILENETV3.path if isinstance(given, str) else given
 
 
-def _backbone_weights(settings: Settings) -> str:
-    return settings.backbone_weights or (
-        "imagenet" if settings.model_variant in IMAGENET else "none"
-    )
+def _backbone_weights(settings: Settings) -> str | Path:
+    resized = set(settings.widths or ()) - set(DECODER_WIDTHS)
+    published = architecture_of(settings.model_variant).download and not resized
+    return settings.backbone_weights or ("imagenet" if published else "none")
 
 
-def _load(network: MattingNetwork, weights: Mapping[str, Tensor], source: str) -> None:
-    other = variant_of(weights)
+def _load(
+    network: MattingNetwork, weights: Mapping[str, Tensor], source: str, twins_fit: bool
+) -> None:
+    saved = describe(weights)
     complaint = f"{source} does not fit --model-variant {network.variant}"
-    if other not in (None, network.variant):
-        complaint += f": it holds a {other}"
-        if weights.keys() == network.state_dict().keys():
+    if saved is not None and saved.variant != network.variant:
+        complaint += f": it holds a {saved.variant}"
+        twins = all(architecture_of(name).binary for name in (saved.variant, network.variant))
+        if twins and not twins_fit:
             raise MattekdError(f"{complaint}.")
-    load_strictly(network, weights, complaint)
+    elif saved is not None:
+        complaint += " at these --widths"
+    network.frame_size = saved.frame_size if saved else None
+    layers = {key: value for key, value in weights.items() if key not in ("bits", description.KEY)}
+    load_strictly(network, layers | network.markers(), complaint)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from mattekd.config.ds_config import EngineConfig
 from mattekd.config.recipes import read_recipe, shipped
@@ -16,7 +16,7 @@ from mattekd.distill.taps import Features
 from mattekd.distill.teachers.frozen import Teacher
 from mattekd.distill.teachers.kinds import TEACHER_KINDS, TeacherKind, kind_of_teacher
 from mattekd.errors import blaming
-from mattekd.model.parts import Call, Mode
+from mattekd.model.parts import Call, Mode, Tappable
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
 from mattekd.training.engine import frozen_engine
@@ -42,7 +42,7 @@ class TeacherSource(NamedTuple):
         with blaming(f"{self.setting}: ", f" {OFFLINE_ADVICE} a folder."):
             return self.kind.fetch(str(self.location))
 
-    def load(self) -> nn.Module:
+    def load(self) -> Tappable:
         if self.location is None:
             log.info("The teacher is the published RVM MobileNetV3 (%s).", RVM_MOBILENETV3.licence)
         path = self.fetch()
@@ -90,7 +90,7 @@ class Teachers:
     """Each teacher in a DeepSpeed engine of its own."""
 
     def __init__(
-        self, networks: Mapping[str, nn.Module], config: EngineConfig, labeller: str | None
+        self, networks: Mapping[str, Tappable], config: EngineConfig, labeller: str | None
     ) -> None:
         self.engines, self.labeller = {}, labeller
         for name, network in networks.items():

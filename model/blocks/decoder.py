@@ -1,6 +1,6 @@
 """The recurrent decoder. Tensors are (B·T, C, H, W), and states (B, C, H, W)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -15,8 +15,6 @@ from mattekd.model.blocks.ops import (
     rescale,
     resize,
 )
-
-HIDDEN_CHANNELS = 16
 
 
 def edge_mask(coarse_pha: Tensor) -> Tensor:
@@ -37,10 +35,10 @@ def _fit(mask: Tensor | None, x: Tensor) -> Tensor | None:
 
 
 class _Bottleneck(nn.Module):
-    def __init__(self, channels: int, binary: bool) -> None:
+    def __init__(self, channels: int, hidden: int, binary: bool) -> None:
         super().__init__()
         self.gru = ConvGRU(channels, binary)
-        self.conv = nn.Sequential(*binary_unit(channels, HIDDEN_CHANNELS, 3)) if binary else None
+        self.conv = nn.Sequential(*binary_unit(channels, hidden, 3)) if binary else None
 
     def forward(self, x: Tensor, state: Tensor | None, frames: int) -> tuple[Tensor, Tensor]:
         return self.gru(x, state, frames)
@@ -68,16 +66,16 @@ class _UpsamplingStage(nn.Module):
 
 
 class _OutputStage(nn.Module):
-    def __init__(self, inputs: int, outputs: int, binary: bool) -> None:
+    def __init__(self, inputs: int, middle: int, outputs: int, binary: bool) -> None:
         super().__init__()
 
         def branch(kernel: int) -> nn.Sequential:
             first = (
-                [*bconv(inputs, outputs, kernel), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+                [*bconv(inputs, middle, kernel), nn.BatchNorm2d(middle), nn.ReLU(inplace=True)]
                 if binary
-                else float_unit(inputs, outputs, kernel)
+                else float_unit(inputs, middle, kernel)
             )
-            *second, relu = float_unit(outputs, outputs, kernel)
+            *second, relu = float_unit(middle, outputs, kernel)
             return nn.Sequential(*first, *second, LastReLU() if binary else relu)
 
         self.conv = branch(3)
@@ -95,14 +93,15 @@ class _OutputStage(nn.Module):
 class Decoder(nn.Module):
     """Five stages from stride 16 to stride 1. The binary one spends its 3x3s on the edges."""
 
-    def __init__(self, skips: Sequence[int], widths: Sequence[int], binary: bool) -> None:
-        """Take the widths of f1 to f3, and of the stages at strides 16, 8, 4 and 2."""
+    def __init__(self, skips: Sequence[int], widths: Mapping[str, int], binary: bool) -> None:
+        """Take the widths of f1 to f3, and the decoder's own by layer."""
         super().__init__()
-        self.decode4 = _Bottleneck(widths[0], binary)
-        self.decode3 = _UpsamplingStage(widths[0] + skips[2] + 3, widths[1], binary)
-        self.decode2 = _UpsamplingStage(widths[1] + skips[1] + 3, widths[2], binary)
-        self.decode1 = _UpsamplingStage(widths[2] + skips[0] + 3, widths[3], binary)
-        self.decode0 = _OutputStage(widths[3] + 3, HIDDEN_CHANNELS, binary)
+        w4, w3, w2, w1, w0 = (widths[f"decode{stage}"] for stage in (4, 3, 2, 1, 0))
+        self.decode4 = _Bottleneck(w4, widths["hidden"], binary)
+        self.decode3 = _UpsamplingStage(w4 + skips[2] + 3, w3, binary)
+        self.decode2 = _UpsamplingStage(w3 + skips[1] + 3, w2, binary)
+        self.decode1 = _UpsamplingStage(w2 + skips[0] + 3, w1, binary)
+        self.decode0 = _OutputStage(w1 + 3, w0, widths["hidden"], binary)
 
     def forward(
         self,

@@ -96,10 +96,12 @@ def halve(x: Tensor) -> Tensor:
     return F.avg_pool2d(x, 2, ceil_mode=True, count_include_pad=False)
 
 
-def normalize(rgb: Tensor) -> Tensor:
-    """Standardise (N, 3, H, W) by ImageNet's statistics."""
+def normalize(
+    rgb: Tensor, means: Sequence[float] = IMAGENET_MEAN, stds: Sequence[float] = IMAGENET_STD
+) -> Tensor:
+    """Standardise (N, 3, H, W), by default with ImageNet's statistics."""
     # Scalars, since a buffer would be rounded by .half() and a new tensor copied on every call.
-    channels = zip(rgb.split(1, dim=1), IMAGENET_MEAN, IMAGENET_STD, strict=True)
+    channels = zip(rgb.split(1, dim=1), means, stds, strict=True)
     return join_channels(*((channel - mean) / std for channel, mean, std in channels))
 
 

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mattekd.model.blocks.decoder import HIDDEN_CHANNELS
 from mattekd.model.blocks.layers import binary_unit, float_unit
 from mattekd.model.blocks.ops import at_least_fp32, resize
 
@@ -64,14 +63,14 @@ class _BoxFilter(nn.Conv2d):
 class DeepGuidedFilter(_GuidedFilter):
     """Learns the box filter, and the slope from the statistics and the decoder's features."""
 
-    def __init__(self, binary: bool) -> None:
+    def __init__(self, hidden: int, width: int, binary: bool) -> None:
         super().__init__()
         unit = binary_unit if binary else float_unit
         self.box_filter = _BoxFilter(4)
         self.conv = nn.Sequential(
-            *unit(8 + HIDDEN_CHANNELS, HIDDEN_CHANNELS, 1),
-            *unit(HIDDEN_CHANNELS, HIDDEN_CHANNELS, 1),
-            nn.Conv2d(HIDDEN_CHANNELS, 4, 1),
+            *unit(8 + hidden, width, 1),
+            *unit(width, width, 1),
+            nn.Conv2d(width, 4, 1),
         )
 
     def is_untrained(self) -> bool:

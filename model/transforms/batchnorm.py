@@ -35,7 +35,15 @@ class BatchNormPolicy:
 
 def convert_batchnorm(network: nn.Module, policy: BatchNormPolicy) -> None:
     """Replace every BatchNorm2d in place. The state dict does not change."""
-    replace_layers(network, lambda m: _BatchNorm(m, policy) if type(m) is nn.BatchNorm2d else m)
+
+    def converted(layer: nn.Module) -> nn.Module:
+        # timm's BatchNormAct2d is a subclass, with its dropout and its activation as children.
+        known = type(layer) is nn.BatchNorm2d or hasattr(layer, "act")
+        if known and isinstance(layer, nn.BatchNorm2d) and layer.affine:
+            return _BatchNorm(layer, policy)
+        return layer
+
+    replace_layers(network, converted)
 
 
 class RunningStatistics:
@@ -82,11 +90,19 @@ class _BatchNorm(nn.BatchNorm2d):
 
     def __init__(self, source: nn.BatchNorm2d, policy: BatchNormPolicy) -> None:
         super().__init__(source.num_features, source.eps, policy.momentum or source.momentum)
+        for name, child in source.named_children():
+            self.add_module(name, child)
         self.load_state_dict(source.state_dict())
         self.requires_grad_(source.weight.requires_grad).train(source.training)
         self._policy = policy
 
     def forward(self, x: Tensor) -> Tensor:
+        x = self._normalise(x)
+        for child in self.children():
+            x = child(x)
+        return x
+
+    def _normalise(self, x: Tensor) -> Tensor:
         policy = self._policy
         running = self.running_mean, self.running_var
         affine = self.weight.float(), self.bias.float()

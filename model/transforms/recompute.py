@@ -11,11 +11,10 @@ from mattekd.model.transforms.batchnorm import BatchNormPolicy
 
 def recompute_blocks(network: MattingNetwork, policy: BatchNormPolicy) -> None:
     """Keep only each block's input for the backward pass, which runs the block again."""
-    for block in (*network.backbone.blocks(), *network.decoder.children(), network.refiner):
+    for block in network.blocks():
         block.forward = partial(
             checkpoint,
             block.forward,
             use_reentrant=False,  # The re-entrant kind would leave the backbone untrained.
-            preserve_rng_state=False,
             context_fn=lambda: (nullcontext(), policy.repeating()),
         )

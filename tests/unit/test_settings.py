@@ -124,7 +124,7 @@ def test_bad_recipes(tmp_path, text, message):
     ("flags", "message"),
     [
         ("--distil", "Did you mean '--distill'"),
-        ("--model-variant resnet", "Did you mean 'resnet50'"),
+        ("--sync-bn nod", "Did you mean 'node'"),
         ("--seq-length-lr 0", "--seq-length-lr must be at least 1"),
         ("--learning-rate-aspp nan", "not 'nan'"),
         ("--resolution-lr 1000000", "at most 16384"),

@@ -146,7 +146,8 @@ def test_fetch_fills_the_cache(mirror, teacher, tmp_path):
 
 
 def test_a_float_backbone_starts_from_the_cached_imagenet_weights(mirror, make_job):
-    for variant, published in (("mobilenetv3", "mobilenet_v3_large"), ("resnet50", "resnet50")):
+    names = {"mobilenetv3": "mobilenet_v3_large", "mobilenetv3_small": "mobilenet_v3_small"}
+    for variant, published in (names | {"resnet50": "resnet50"}).items():
         assert (
             IMAGENET[variant].url
             == torchvision.models.get_model_weights(published).IMAGENET1K_V1.url

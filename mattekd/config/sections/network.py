@@ -1,16 +1,19 @@
 from typing import Literal
 
 from mattekd.config.sections import Section
-from mattekd.config.values import Share, UserPath
+from mattekd.config.values import Count, Share, UserPath
 
 
 class NetworkSettings(Section):
     """The network"""
 
-    model_variant: Literal[
-        "mobilenetv3", "resnet50", "bimobilenet", "bimobilenet_float", "bimobilenet_float_weights"
-    ] = "mobilenetv3"
-    """The architecture of the network to train."""
+    model_variant: str = "mobilenetv3"
+    """The architecture of the network to train: `mobilenetv3`, `mobilenetv3_small`, `resnet50`,
+    `bimobilenet`, `bimobilenet_float`, `bimobilenet_float_weights`, `timm/NAME` for a backbone of
+    timm, or a name that a --plugin registers."""
+    widths: dict[str, Count] | None = None
+    """The number of channels of single layers, as in `{decode1: 16, block16: 480}`. Other layers
+    keep the width that they have in the checkpoint, or else the architecture's own."""
     checkpoint: Literal["published"] | UserPath | None = None
     """Start from these weights, with a new optimizer. Give a weights file, a checkpoint's folder,
     or `published` to download RobustVideoMatting's MobileNetV3 (GPL-3.0)."""

@@ -31,6 +31,8 @@ def fold(network: MattingNetwork) -> Layers:
     """Return each convolution with its shifts, BatchNorm and activation folded into it."""
     if network.variant != "bimobilenet":
         raise MattekdError(f"Only bimobilenet packs into bits, and this is a {network.variant}.")
+    if not network.is_published:
+        raise MattekdError("bimobilenet packs into bits at its published widths only.")
     stem, *blocks = network.backbone.blocks()
     layers = {
         "stem": _fold_stem(list(stem.children())),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mattekd.inference.bits.format import Layers
 from mattekd.inference.bits.program import Program, halves_of
-from mattekd.model.backbones import BiMobileNet
+from mattekd.model.architectures.bimobilenet import BiMobileNet
 from mattekd.model.blocks.decoder import edge_mask
 from mattekd.model.blocks.refiners import DeepGuidedFilter
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
+from mattekd.model.parts import Tappable
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.engine import Engine
@@ -65,7 +66,7 @@ class Task(nn.Module, ABC):
         self,
         settings: Settings,
         passes: Sequence[Pass],
-        teachers: Mapping[str, nn.Module],
+        teachers: Mapping[str, Tappable],
         resumed: Checkpoint | None,
     ) -> None:
         """Build the modules, with the weights that training starts from."""

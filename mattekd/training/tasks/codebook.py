@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
@@ -14,7 +14,7 @@ from mattekd.distill.codebook import Codebook, colour_concepts, read_codebook, w
 from mattekd.distill.pairs import TappedNetwork
 from mattekd.errors import MattekdError, blaming
 from mattekd.model import MattingNetwork
-from mattekd.model.parts import Call, Mode
+from mattekd.model.parts import Call, Mode, Tappable
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.training.data import SetFinder, Sets
 from mattekd.training.distributed.cluster import Cluster
@@ -50,7 +50,7 @@ class CodebookTask(Task):
         self,
         settings: Settings,
         passes: Sequence[Pass],
-        teachers: Mapping[str, nn.Module],
+        teachers: Mapping[str, Tappable],
         resumed: Checkpoint | None,
     ) -> None:
         super().__init__(settings, passes, teachers, resumed)

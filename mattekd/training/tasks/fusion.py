@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
@@ -13,7 +13,7 @@ from mattekd.distill.taps import read_taps
 from mattekd.errors import MattekdError
 from mattekd.model.keyframes.carrying import Appearance, carry
 from mattekd.model.keyframes.fusion import FusionNetwork
-from mattekd.model.parts import Call, Mode
+from mattekd.model.parts import Call, Mode, Tappable
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import write_beside
 from mattekd.train_loss import hardest_mean
@@ -52,7 +52,7 @@ class FusionTask(Task):
         self,
         settings: Settings,
         passes: Sequence[Pass],
-        teachers: Mapping[str, nn.Module],
+        teachers: Mapping[str, Tappable],
         resumed: Checkpoint | None,
     ) -> None:
         super().__init__(settings, passes, teachers, resumed)

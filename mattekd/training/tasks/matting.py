@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
 from mattekd.distill.distiller import Distiller, Link, PassShape, features_of, same_size, total_loss
-from mattekd.distill.taps import Features, read_taps, survey
+from mattekd.distill.taps import Features, read_taps
 from mattekd.distill.views import side_by_side, similarity
 from mattekd.errors import MattekdError
 from mattekd.model import Prediction
 from mattekd.model.blocks.ops import resize
-from mattekd.model.parts import PARTS, Call, Mode, part_of
+from mattekd.model.parts import PARTS, Call, Mode, Tappable, part_of
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import write_adapters, write_weights
 from mattekd.training.engine import Engine
@@ -54,7 +54,7 @@ class MattingTask(Task):
         self,
         settings: Settings,
         passes: Sequence[Pass],
-        teachers: Mapping[str, nn.Module],
+        teachers: Mapping[str, Tappable],
         resumed: Checkpoint | None,
     ) -> None:
         super().__init__(settings, passes, teachers, resumed)
@@ -67,8 +67,7 @@ class MattingTask(Task):
         weights = enumerate(settings.auxiliary_weights or (), start=1)
         self._auxiliary_weights = {f"decode{n}": weight for n, weight in weights if weight}
         for stage in self._auxiliary_weights:
-            channels = survey(self.network)[f"decoder.{stage}"].shape[0]
-            self.auxiliary[stage] = nn.Conv2d(channels, 1, 1)
+            self.auxiliary[stage] = nn.Conv2d(self.network.widths[stage], 1, 1)
         if fresh := load_extras(self, settings, resumed):
             log.warning(
                 "%d adapters start afresh: they were not saved with these weights and terms.", fresh

@@ -1,94 +1,14 @@
-"""Backbones: an image (N, 3, H, W) in, features at strides 2, 4, 8 and 16 out."""
+"""BiMatting's binary backbone (Qin et al., 2023)."""
 
-from abc import ABC, abstractmethod
 from collections import OrderedDict
+from dataclasses import replace
 from itertools import pairwise
 
 from torch import Tensor, nn
 
-from mattekd.model.blocks.layers import (
-    BinaryConv2d,
-    DilatedDepthwise,
-    PReLU,
-    Shift,
-    Sign,
-    replace_layers,
-)
-from mattekd.model.blocks.ops import channels_last, halve, join_wide, normalize, split_channels
-
-
-class Backbone(nn.Module, ABC):
-    """What the rest of the network, and distillation, need to know of a backbone."""
-
-    channels: tuple[int, int, int, int]
-    """The widths of the four features."""
-    last_convs: tuple[str, str, str, str]
-    """The path of the last convolution before each feature."""
-
-    @abstractmethod
-    def blocks(self) -> list[nn.Module]:
-        """Return the repeated blocks, in order."""
-
-
-def _faster_if_dilated(layer: nn.Module) -> nn.Module:
-    if isinstance(layer, nn.Conv2d) and layer.dilation == (2, 2):
-        return DilatedDepthwise(layer)
-    return layer
-
-
-class MobileNetV3(Backbone):
-    """MobileNetV3-Large with a dilated last stage."""
-
-    channels = (16, 24, 40, 960)
-    last_convs = (
-        "features.1.block.1.0",
-        "features.3.block.2.0",
-        "features.6.block.3.0",
-        "features.16.0",
-    )
-
-    def __init__(self) -> None:
-        super().__init__()
-        from torchvision.models import mobilenet_v3_large  # It takes over a second.
-
-        self.features = mobilenet_v3_large(dilated=True).features
-        replace_layers(self.features, _faster_if_dilated)
-
-    def blocks(self) -> list[nn.Module]:
-        return list(self.features)
-
-    def forward(self, image: Tensor) -> list[Tensor]:
-        x, features = normalize(image), []
-        for index, block in enumerate(self.features):
-            x = block(x)
-            if index in (1, 3, 6, 16):
-                features.append(x)
-        return features
-
-
-class ResNet50(Backbone):
-    """ResNet-50 with a dilated last stage. Published weights expect an unnormalised image."""
-
-    channels = (64, 256, 512, 2048)
-    last_convs = ("conv1", "layer1.2.conv3", "layer2.3.conv3", "layer4.2.conv3")
-
-    def __init__(self) -> None:
-        super().__init__()
-        from torchvision.models import resnet50
-
-        resnet = resnet50(replace_stride_with_dilation=[False, False, True])
-        self.conv1, self.bn1, self.maxpool = resnet.conv1, resnet.bn1, resnet.maxpool
-        self.layer1, self.layer2 = resnet.layer1, resnet.layer2
-        self.layer3, self.layer4 = resnet.layer3, resnet.layer4
-
-    def blocks(self) -> list[nn.Module]:
-        return [*self.layer1, *self.layer2, *self.layer3, *self.layer4]
-
-    def forward(self, image: Tensor) -> list[Tensor]:
-        f1 = self.bn1(self.conv1(channels_last(image))).relu_()
-        f2 = self.layer1(self.maxpool(f1))
-        f3 = self.layer2(f2)
-        return [f1, f2, f3, self.layer4(self.layer3(f3))]
+from mattekd.model.architectures.base import ARCHITECTURES, Architecture, Backbone
+from mattekd.model.blocks.layers import BinaryConv2d, PReLU, Shift, Sign
+from mattekd.model.blocks.ops import halve, join_wide, normalize, split_channels
 
 
 def _activation(channels: int) -> tuple[Shift, PReLU, Shift]:
@@ -132,8 +52,7 @@ class _BinaryBlock(nn.Module):
 
 
 class BiMobileNet(Backbone):
-    """BiMatting's binary backbone."""
-
+    rounds_up = True
     channels = (16, 32, 64, 1024)
     last_convs = (
         "feature.0.conv1",
@@ -170,3 +89,9 @@ class BiMobileNet(Backbone):
             if index in self.TAPPED:
                 features.append(x)
         return features
+
+
+_BINARY = Architecture(BiMobileNet, published_key="backbone.feature.0.conv1.weight", binary=True)
+ARCHITECTURES["bimobilenet"] = _BINARY
+ARCHITECTURES["bimobilenet_float"] = replace(_BINARY, bits=(32, 32))
+ARCHITECTURES["bimobilenet_float_weights"] = replace(_BINARY, bits=(32, 1))

@@ -1,0 +1,131 @@
+"""What a backbone is, and how it becomes a variant of the network."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from mattekd.errors import BadValueError, suggestion
+from mattekd.model.pretrained import load_backbone
+from mattekd.registry import Registry
+
+DECODER_WIDTHS = {
+    "decode4": 128,
+    "decode3": 80,
+    "decode2": 40,
+    "decode1": 32,
+    "decode0": 16,
+    "hidden": 16,
+    "refiner": 16,
+}
+_RECURRENT = ("decode4", "decode3", "decode2", "decode1")
+_WIDEST = 4096
+
+
+class Backbone(nn.Module):
+    """Takes RGB in [0, 1], (N, 3, H, W), and returns a list of maps at strides 2, 4, 8 and 16."""
+
+    channels: tuple[int, ...] = ()
+    """The widths of the four features. If they are not declared, `measure` finds them."""
+    last_convs: tuple[str, ...] = ()
+    """The path of the last convolution before each feature, if distillation is to pair those."""
+    rounds_up = False
+    """Whether an odd side is always halved upwards. If not, the features are resized to that."""
+
+    def blocks(self) -> list[nn.Module]:
+        """Return the modules that activation checkpointing runs again, in order."""
+        return [self]
+
+    def load_pretrained(self, variant: str, file: str | PathLike[str] | None) -> None:
+        """Load a classifier's weights: those of the file or, with none, the published ones."""
+        load_backbone(self, variant, file)
+
+    @torch.no_grad()
+    def measure(self) -> None:
+        features = self.eval()(torch.zeros(1, 3, 64, 64))
+        self.train()
+        shapes = [
+            tuple(x.shape) for x in ([features] if isinstance(features, Tensor) else features)
+        ]
+        if [shape[2:] for shape in shapes] != [(side, side) for side in (32, 16, 8, 4)]:
+            raise BadValueError(
+                "A backbone must return four feature maps, at strides 2, 4, 8 and 16. "
+                f"For one frame of 64×64, {type(self).__name__} returns {shapes}."
+            )
+        self.channels = tuple(shape[1] for shape in shapes)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    backbone: Callable[..., Backbone]
+    """Takes the widths of its own layers as keywords."""
+    widths: Mapping[str, int] = field(default_factory=dict)
+    """The backbone's default widths, and those of the decoder that are not `DECODER_WIDTHS`."""
+    published_key: str | None = None
+    """Tells the variant of a published file, which has no description."""
+    download: Callable[[], object] | None = None
+    """Fetches the backbone's ImageNet weights, if a hub has them."""
+    binary: bool = False
+    bits: tuple[int, int] | None = None
+    """Of the weights and the activations, in a twin of `bimobilenet` that is not all binary."""
+
+    def all_widths(self, chosen: Mapping[str, int]) -> dict[str, int]:
+        """Check the chosen widths, and add the defaults of the other layers."""
+        defaults = {**DECODER_WIDTHS, **self.widths}
+        for layer, width in chosen.items():
+            if layer not in defaults:
+                raise BadValueError(
+                    f"The layers that have a width are {', '.join(defaults)}, not '{layer}'."
+                    + suggestion(layer, defaults)
+                )
+            if type(width) is not int or not 1 <= width <= _WIDEST:
+                raise BadValueError(f"The width of {layer} must be 1 to {_WIDEST}, not {width!r}.")
+            if layer in _RECURRENT and width % 2:
+                raise BadValueError(
+                    f"The width of {layer} must be even, not {width}: half of it is recurrent."
+                )
+        return {**defaults, **chosen}
+
+    def build_backbone(self, widths: Mapping[str, int]) -> Backbone:
+        backbone = self.backbone(**{k: v for k, v in widths.items() if k not in DECODER_WIDTHS})
+        if not backbone.channels:
+            backbone.measure()
+        return backbone
+
+
+ARCHITECTURES = Registry[Architecture]("variant")
+B = TypeVar("B", bound=type[Backbone])
+
+
+def register_architecture(name: str, widths: Mapping[str, int] | None = None) -> Callable[[B], B]:
+    """Make a subclass of `Backbone`, under the recurrent decoder, a variant of the network.
+
+    Args:
+        name: The variant's name, which its weights files will hold.
+        widths: Defaults that --widths can change. The decoder takes those with the names of its
+            layers, and the class takes the others as keywords.
+    """
+
+    def register(backbone: B) -> B:
+        if not (isinstance(backbone, type) and issubclass(backbone, Backbone)):
+            raise BadValueError(f"The architecture '{name}' must be a subclass of Backbone.")
+        ARCHITECTURES[name] = Architecture(backbone, dict(widths or {}))
+        return backbone
+
+    return register
+
+
+def set_widths(layer: nn.Module, inputs: int | None = None, outputs: int | None = None) -> None:
+    """Give one of torchvision's convolutions or BatchNorms other widths, and fresh weights."""
+    if isinstance(layer, nn.BatchNorm2d) and outputs not in (None, layer.num_features):
+        nn.BatchNorm2d.__init__(layer, outputs, layer.eps, layer.momentum)
+    elif isinstance(layer, nn.Conv2d):
+        inputs, outputs = inputs or layer.in_channels, outputs or layer.out_channels
+        if (inputs, outputs) != (layer.in_channels, layer.out_channels):
+            geometry = layer.kernel_size, layer.stride, layer.padding, layer.dilation
+            groups = 1 if layer.groups == 1 else inputs
+            nn.Conv2d.__init__(layer, inputs, outputs, *geometry, groups, layer.bias is not None)
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out")

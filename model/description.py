@@ -1,0 +1,54 @@
+"""What a weights file says of its network: JSON, kept as a tensor of bytes among the weights.
+
+So it goes wherever a state dict goes, and reading it runs no code. See docs/checkpoints.md.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mattekd.errors import BadValueError, MattekdError
+from mattekd.model.architectures import ARCHITECTURES
+
+KEY = "description"
+_VERSION = 1
+
+
+class Description(NamedTuple):
+    variant: str
+    widths: dict[str, int]
+    frame_size: int | None = None
+
+    def encode(self) -> Tensor:
+        size = self.frame_size
+        if size is not None and (type(size) is not int or size < 16):
+            raise BadValueError(f"A frame size is a whole number of at least 16, not {size!r}.")
+        text = json.dumps({"version": _VERSION, **self._asdict()})
+        return torch.tensor(list(text.encode()), dtype=torch.uint8)
+
+    @classmethod
+    def decode(cls, encoded: Tensor) -> "Description":
+        try:
+            stored = json.loads(bytes(encoded.to(torch.uint8).tolist()))
+            if stored["version"] > _VERSION:
+                raise MattekdError(
+                    f"The network's description has version {stored['version']}, and this release "
+                    f"reads up to {_VERSION}. Upgrade mattekd."
+                )
+            return cls(str(stored["variant"]), dict(stored["widths"]), stored["frame_size"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise MattekdError("The network's description is damaged.") from error
+
+
+def describe(weights: Mapping[str, Tensor]) -> Description | None:
+    """Read a state dict's description, or recognise a published variant by its keys."""
+    if KEY in weights:
+        return Description.decode(weights[KEY])
+    bits = tuple(weights["bits"].flatten().tolist()) if "bits" in weights else None
+    for variant, architecture in ARCHITECTURES.items():
+        if architecture.published_key in weights and architecture.bits == bits:
+            return Description(variant, {})
+    return None
