@@ -6,6 +6,18 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+_EXTRAS = {"av": "video", "onnx": "onnx", "onnxruntime": "onnx", "transformers": "foundation"}
+# What torch, ONNX Runtime, OpenCV and FFmpeg say, none of which raises MemoryError.
+_OUT_OF_MEMORY = (
+    "can't allocate memory",
+    "cannot allocate memory",
+    "failed to allocate",
+    "out of memory",
+    "bad_alloc",
+    "insufficient memory",
+    "memoryerror",
+)
+
 
 class MattekdError(Exception):
     """A problem with the user's input or machine. Commands print it without a traceback."""
@@ -48,6 +60,26 @@ def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise MattekdError(
-            f'This needs {error.name}. In mattekd\'s folder, run: pip install ".[{extra}]"'
-        ) from error
+        raise MattekdError(_install(error.name, extra)) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY)
+
+
+def describe(error: BaseException) -> str | None:
+    """Return one line for an error that the user can act on, and None for any other."""
+    if isinstance(error, MattekdError):
+        return str(error)
+    if is_out_of_memory(error):
+        return "Out of memory. Ask for smaller frames, or for fewer of them at once."
+    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+        return _install(error.name, _EXTRAS[error.name])
+    if isinstance(error, OSError):
+        return f"{error.filename}: {first_line(error)}." if error.filename else first_line(error)
+    return None
+
+
+def _install(package: str | None, extra: str) -> str:
+    return f'This needs {package}. In mattekd\'s folder, run: pip install ".[{extra}]"'

@@ -8,12 +8,13 @@ from mattekd import __version__
 from mattekd.cli import check_data, compose, convert, demo, evaluate, export, fetch, infer, taps
 from mattekd.cli.command import Run
 from mattekd.console import show_messages
-from mattekd.errors import MattekdError
+from mattekd.exiting import one_line_failures
 from mattekd.registry import load_plugin
 
 _LOAD_WEIGHTS = ("infer", "evaluate", "convert", "export", "taps")
 
 
+@one_line_failures()
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     if argv[:1] == ["train"]:
@@ -27,14 +28,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         arguments = _parser().parse_args(argv)
     show_messages()
-    try:
-        for plugin in vars(arguments).pop("plugin", None) or ():
-            load_plugin(plugin)
-        arguments.run(arguments)
-    except MattekdError as error:
-        sys.exit(f"mattekd: error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    for plugin in vars(arguments).pop("plugin", None) or ():
+        load_plugin(plugin)
+    arguments.run(arguments)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -44,7 +44,7 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
 
 def remove_folder(path: Path) -> None:
     """Delete a folder without ever leaving a part of it under its name."""
-    _discard(path.rename(_partial_beside(path)))
+    _discard(path.rename(_partial_in(path.parent)))
 
 
 def sweep(folder: Path) -> None:
@@ -56,10 +56,10 @@ def sweep(folder: Path) -> None:
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """Yield a name to write to, which takes the place of `path` if the block ends well."""
-    partial = _partial_beside(path)
+    partial = _partial_in(path.parent)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
+        path.parent.mkdir(parents=True, exist_ok=True)
         partial.replace(path)
         _sync_folder(path.parent)
     except OSError as error:
@@ -73,23 +73,29 @@ def staged(path: Path) -> Iterator[Path]:
 @contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
     """Yield a folder whose files go into `path`, beside any others, if the block ends well."""
-    partial = _partial_beside(path.resolve())
+    partial = _partial_in(path)
     try:
         if path.exists() and not path.is_dir():
             raise NotADirectoryError(0, "it is not a folder")
-        partial.mkdir(parents=True)
+        partial.mkdir()
         yield partial
-        path.mkdir(exist_ok=True)
+        path.mkdir(parents=True, exist_ok=True)
         for entry in list(partial.iterdir()):
-            shutil.move(entry, path / entry.name)
+            entry.replace(path / entry.name)
     except OSError as error:
         raise MattekdError(f"Cannot write {path}: {first_line(error)}.") from error
     finally:
         _discard(partial)
 
 
-def _partial_beside(path: Path) -> Path:
-    return path.parent / f"{_PARTIAL}{uuid.uuid4().hex}"
+def nearest_existing(path: Path) -> Path:
+    """Return `path`, or the nearest of its parents that exists."""
+    return next(place for place in (path, *path.parents) if place.exists())
+
+
+def _partial_in(folder: Path) -> Path:
+    """Return a hidden name on the disk of `folder`, which a failed write need not create."""
+    return nearest_existing(folder) / f"{_PARTIAL}{uuid.uuid4().hex}"
 
 
 def _write_through(path: Path, content: bytes) -> None:

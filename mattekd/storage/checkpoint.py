@@ -17,12 +17,12 @@ from torch import Tensor
 
 from mattekd.errors import MattekdError, first_line
 from mattekd.storage import atomic
+from mattekd.storage.outputs import CHECKPOINT_MANIFEST as _MANIFEST
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _FORMAT = "mattekd checkpoint"
-_MANIFEST = "checkpoint.json"
 _NAME = re.compile(r"step-(\d+)")
 _TENSOR_FILES = ("weights.safetensors", "adapters.safetensors", "optimizer.safetensors")
 

@@ -9,9 +9,11 @@ from mattekd.config.flags import parse_flags, plugins_in
 from mattekd.config.settings import Settings
 from mattekd.console import abort, show_messages
 from mattekd.errors import MattekdError
+from mattekd.exiting import one_line_failures
 from mattekd.training.distributed.launch import Launch, find_launchers, read_launch
 
 
+@one_line_failures()
 def main(argv: Sequence[str] | None = None) -> None:
     """Train as the flags say. On any error, exit with one message and status 1."""
     started, launchers = time.time(), find_launchers()

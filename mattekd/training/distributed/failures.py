@@ -2,14 +2,12 @@
 
 import traceback
 
-import torch
 import torch.distributed as dist
 
-from mattekd.errors import MattekdError, first_line
+from mattekd.errors import MattekdError, describe, first_line, is_out_of_memory
 from mattekd.training.distributed.watchdog import Watchdog
 
 _LOST_CONTACT = ("gloo/", "Connection closed by peer", "Connection reset by peer")
-_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc", "Insufficient memory")
 
 
 def explain(error: Exception, watchdog: Watchdog) -> str:
@@ -17,9 +15,7 @@ def explain(error: Exception, watchdog: Watchdog) -> str:
     text = str(error)
     if isinstance(error, MattekdError):
         message = text
-    elif isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        sign in text for sign in (*_OUT_OF_MEMORY, "MemoryError")
-    ):
+    elif is_out_of_memory(error):
         message = (
             f"Out of memory while {watchdog.activity}. Add --activation-checkpointing, use fp16 or "
             "bf16, or lower --batch-size-per-gpu (--gradient-accumulation-steps makes up for it), "
@@ -35,6 +31,8 @@ def explain(error: Exception, watchdog: Watchdog) -> str:
         return f"{watchdog.explain_lost_contact()} ({first_line(error)[-200:]})"
     elif isinstance(error, OSError):
         message = f"{error.filename or 'A file'}: {first_line(error)}, while {watchdog.activity}."
+    elif known := describe(error):
+        message = known
     else:
         traceback.print_exception(error)
         message = f"{type(error).__name__} while {watchdog.activity}: {first_line(error)}"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from mattekd.exiting import stop_signals
 from mattekd.training.distributed.cluster import Cluster
 
 
@@ -27,9 +28,7 @@ class Stopper:
         def remember(number: int, _frame: object) -> None:
             self._signal = signal.Signals(number).name
 
-        numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
-            numbers.append(signal.SIGHUP)
+        numbers = [*stop_signals(), signal.SIGUSR1]
         before = {number: signal.signal(number, remember) for number in numbers}
         try:
             yield

@@ -1,0 +1,69 @@
+"""The check that every command makes before it writes: no output may cost the user a file."""
+
+import os
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+from mattekd.errors import MattekdError
+from mattekd.storage.atomic import nearest_existing
+
+Files = Mapping[str, Path | Iterable[Path] | None]
+"""Paths under the name that the user knows them by, such as a flag. None is a flag not given."""
+
+CHECKPOINT_MANIFEST = "checkpoint.json"
+_WEIGHTS_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors", ".onnx", ".bits")
+
+
+def check_outputs(outputs: Files, inputs: Files, *, writes_weights: bool = False) -> None:
+    """Refuse outputs that would replace an input, one another or weights, or cannot be written.
+
+    Give the files that are really written and read: for a folder of frames, each frame. A folder
+    among `inputs` protects only its own name. `writes_weights` says that the outputs are weights
+    themselves, and so may replace earlier ones that are not inputs.
+    """
+    taken = {_identity(path): f"an input ({name})" for name, path in _each(inputs)}
+    folders: set[Path] = set()
+    for name, path in _each(outputs):
+        identity = _identity(path)
+        if identity in taken:
+            raise MattekdError(
+                f"{name}: {path} is {taken[identity]}, and would be overwritten. "
+                "Choose another name."
+            )
+        taken[identity] = f"another output ({name})"
+        if path.exists() and not path.is_file():
+            kind = "a folder" if path.is_dir() else "a device or a pipe"
+            raise MattekdError(f"{name}: {path} is {kind}. Name a file.")
+        if path.exists() and path.suffix.lower() in _WEIGHTS_SUFFIXES and not writes_weights:
+            raise MattekdError(
+                f"{name}: {path} holds weights, and would be overwritten. Choose another name."
+            )
+        if path.parent not in folders:
+            folders.add(path.parent)
+            _check_folder(name, path)
+
+
+def _check_folder(name: str, path: Path) -> None:
+    folder = nearest_existing(path.parent)
+    if not folder.is_dir():
+        raise MattekdError(f"{name}: Cannot write {path}: {folder} is not a folder.")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise MattekdError(f"{name}: Cannot write {path}: the folder {folder} is read-only.")
+    if (folder / CHECKPOINT_MANIFEST).exists() and (folder / "weights.safetensors").exists():
+        raise MattekdError(f"{name}: {path} is inside an engine checkpoint. Choose another folder.")
+
+
+def _each(files: Files) -> Iterator[tuple[str, Path]]:
+    for name, paths in files.items():
+        for path in [paths] if isinstance(paths, Path) else paths or ():
+            yield name, path
+
+
+def _identity(path: Path) -> Hashable:
+    """Return what two names of one file share, through links, mounts and a disk blind to case."""
+    real = os.path.realpath(path)
+    try:
+        status = Path(real).stat()
+    except OSError:
+        return real
+    return status.st_dev, status.st_ino
