@@ -136,10 +136,11 @@ def _add_stream(output: Any, track: Any, encoding: _Encoding | None) -> Any:
     if layout.endswith(" channels"):
         layout = _default_layout(track.layout)
     rate = track.rate if encoding is _PCM else 48000
-    stream = output.add_stream(encoding.codec, rate, dict(encoding.options), layout=layout)
-    stream.bit_rate = (
-        96_000 if track.layout.nb_channels <= 2 else 64_000
-    ) * track.layout.nb_channels
+    channels, options = track.layout.nb_channels, dict(encoding.options)
+    if encoding is _OPUS and channels > 2:
+        options["mapping_family"] = "1"  # By default, FFmpeg mixes up the channels of 5.0.
+    stream = output.add_stream(encoding.codec, rate, options, layout=layout)
+    stream.bit_rate = (96_000 if channels <= 2 else 64_000) * channels
     return stream
 
 

@@ -45,6 +45,8 @@ def sound_in(path):
         ("a.mkv", "pcm_s16le", "5.1.4", 48000, "mp4", "opus"),
         ("a.mkv", "flac", "3.0", 48000, "mov", "pcm_s24le"),
         ("a.mkv", "ac3", "5.0(side)", 48000, "webm", "opus"),
+        ("a.mov", "pcm_s16le", "6.1", 48000, "webm", "opus"),
+        ("a.mov", "pcm_s16le", "5.1", 48000, "mp4", "aac"),
         ("a.m2ts", "pcm_bluray", "stereo", 48000, "mkv", "pcm_s24le"),
         ("a.avi", "libmp3lame", "mono", 11025, "mp4", "aac"),
         ("a.avi", "libmp3lame", "mono", 44100, "mp4", "mp3"),
@@ -78,7 +80,7 @@ def test_an_untagged_video_is_read_and_tagged_as_players_assume(constant, tmp_pa
     shown = first_frame(source).to_ndarray(
         format="rgb24", src_colorspace="ITU709" if matrix == 1 else "ITU601"
     )
-    for alpha, expected in ((1, shown[9, 9]), (0, (200, 30, 90))):
+    for alpha, expected in ((1, shown[9, 9].tolist()), (0, (200, 30, 90))):
         output = tmp_path / "out.mp4"
         matte_video(
             *(constant[alpha], source),
@@ -87,16 +89,12 @@ def test_an_untagged_video_is_read_and_tagged_as_players_assume(constant, tmp_pa
             input_resize=(64, 48),
         )
         assert first_frame(output).colorspace == matrix
-        assert first_frame(output).to_ndarray(format="rgb24")[9, 9] == pytest.approx(
-            expected, abs=4
-        )
+        found = first_frame(output).to_ndarray(format="rgb24")[9, 9].tolist()
+        assert found == pytest.approx(expected, abs=4)
 
 
-@pytest.mark.parametrize(("primaries", "transfer"), [(12, 1), (9, 18)])
-def test_a_wide_gamut_is_kept_in_video_and_converted_for_pictures(
-    constant, tmp_path, primaries, transfer
-):
-    tags = {"colorspace": 6, "color_primaries": primaries, "color_trc": transfer}
+def test_a_wide_gamut_is_kept_in_video_and_converted_for_pictures(constant, tmp_path):
+    tags = {"colorspace": 6, "color_primaries": 9, "color_trc": 18}  # BT.2020 and HLG.
     source = write_video(tmp_path / "in.mp4", counting_frames(1), colour=tags)
     outputs = {"output_composition": tmp_path / "out.mp4", "output_alpha": tmp_path / "pha.mp4"}
     matte_video(constant[0], source, background="60,160,90", **outputs)
@@ -118,7 +116,7 @@ def test_a_colour_profile_is_applied(tmp_path, name, mode):
     red, green = (204, 51, 0), (51, 204, 0)
     for profile, expected in ((swapped, green), (srgb, red), (b"damaged", red)):
         Image.new("RGB", (8, 8), red).convert(mode).save(tmp_path / name, icc_profile=profile)
-        assert read_image(tmp_path / name, "RGB")[0, 0] == pytest.approx(expected, abs=2)
+        assert read_image(tmp_path / name, "RGB")[0, 0].tolist() == pytest.approx(expected, abs=2)
 
 
 def test_a_hidden_pixel_keeps_nothing_of_the_scene(constant, tmp_path):

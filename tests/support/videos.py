@@ -74,8 +74,9 @@ def write_video(
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
         if audio:
-            # Each channel has a pitch of its own: 300 Hz, 500 Hz and so on.
+            # Each channel has a pitch of its own. The fourth's is low, as it may be a subwoofer.
             pitches = 300 + 200 * np.arange(audio.layout.nb_channels)
+            pitches[3:4] = 100
             seconds = np.arange(int(sample_rate * len(frames) / rate)) / sample_rate
             tones = 8000 * np.sin(2 * np.pi * seconds[:, None] * pitches)
             frame = av.AudioFrame.from_ndarray(tones.reshape(1, -1).astype(np.int16), "s16", layout)
