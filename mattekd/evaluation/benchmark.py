@@ -21,7 +21,7 @@ from mattekd import evaluation
 from mattekd.errors import MattekdError, blaming, listing
 from mattekd.evaluation.folders import Layers, ScoredFolder, find_predictions, find_truth
 from mattekd.inference.pipeline import sharing_threads
-from mattekd.inference.predictors import Predictor, default_ratio, to_bytes, to_floats
+from mattekd.inference.predictors import Predictor, to_bytes, to_floats
 from mattekd.media.images import require_size
 from mattekd.media.sheets import tile
 
@@ -130,8 +130,7 @@ def score_model(
             if number == 0 or not truth.series[name].is_clip:
                 predictor.reset()
             if "img" not in true:
-                shown = (true["fgr"] - np.float32(_PLAIN_BACKGROUND)) * (true["pha"] / 255)
-                true["img"] = (_PLAIN_BACKGROUND + shown).round().astype(np.uint8)
+                true["img"] = on_plain_grey(true["fgr"], true["pha"])
             with blaming(f"{truth.root / name}, picture {frame}: "):
                 fgr, pha = _predict(predictor, true["img"], ratio)
             yield frame, true, {"fgr": to_bytes(fgr)[0], "pha": to_bytes(pha)[0]}
@@ -139,11 +138,17 @@ def score_model(
     return _score_all(truth, frames, metrics, 1)
 
 
+def on_plain_grey(fgr: np.ndarray, pha: np.ndarray) -> np.ndarray:
+    """Return a network's input for a set that has foregrounds, but no whole pictures."""
+    shown = (fgr - np.float32(_PLAIN_BACKGROUND)) * (pha / 255)
+    return (_PLAIN_BACKGROUND + shown).round().astype(np.uint8)
+
+
 def _predict(
     predictor: Predictor, picture: np.ndarray, ratio: float | None
 ) -> tuple[Tensor, Tensor]:
     height, width = picture.shape[:2]
-    if min(height, width) * (ratio or default_ratio((width, height))) < _SMALLEST_SIDE:
+    if min(height, width) * (ratio or predictor.default_ratio((width, height))) < _SMALLEST_SIDE:
         raise MattekdError(f"{width}×{height} is too small at this --downsample-ratio.")
     return predictor(to_floats([picture], predictor.device), ratio)
 

@@ -53,6 +53,12 @@ class Predictor(ABC):
     """A network that remembers the frames so far."""
 
     device = torch.device("cpu")
+    fixed_size: Size | None = None
+    """The only size that it takes, if that is built in. Then so is its ratio."""
+
+    def default_ratio(self, size: Size) -> float:
+        """Return what a ratio of None stands for."""
+        return default_ratio(size)
 
     @abstractmethod
     def reset(self) -> None:
@@ -81,7 +87,7 @@ class TorchPredictor(Predictor):
 
     @torch.inference_mode()
     def begin(self, src: Tensor, ratio: float | None) -> DeferredMatte:
-        ratio = ratio or default_ratio((src.shape[3], src.shape[2]))
+        ratio = ratio or self.default_ratio((src.shape[3], src.shape[2]))
         base = src if ratio == 1 else rescale(src, ratio)
         hidden, _, self._states = decode(self.network, base, self._states, len(src))
         return partial(torch.inference_mode()(matte), self.network, src, base, hidden)
@@ -110,6 +116,8 @@ class OnnxPredictor(Predictor):
                 f"{path} is not a matting network: it takes {', '.join(self._inputs)}."
             )
         self._dtype = np.float16 if "16" in self._inputs["src"].type else np.float32
+        height, width = self._inputs["src"].shape[2:]
+        self.fixed_size = (width, height) if isinstance(height, int) else None
         self.reset()
 
     def reset(self) -> None:
@@ -120,15 +128,15 @@ class OnnxPredictor(Predictor):
         ]
 
     def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
-        height, width = self._inputs["src"].shape[2:]
-        if isinstance(height, int) and (height, width) != src.shape[2:]:
+        if self.fixed_size and self.fixed_size != (src.shape[3], src.shape[2]):
+            width, height = self.fixed_size
             raise MattekdError(
                 f"{self._path} takes frames of {width}×{height}. "
                 f"Add --input-resize {width} {height}."
             )
         feed: dict[str, np.ndarray] = {}
         if "downsample_ratio" in self._inputs:
-            ratio = ratio or default_ratio((src.shape[3], src.shape[2]))
+            ratio = ratio or self.default_ratio((src.shape[3], src.shape[2]))
             feed["downsample_ratio"] = np.array([ratio], np.float32)
         elif ratio is not None:
             raise MattekdError(

@@ -40,7 +40,7 @@ def open_source(path: Path, size: Size | None, rate: Fraction, kind: str = "auto
         raise MattekdError(f"{path} holds no pictures{' or videos' if kind == 'auto' else ''}.")
     related = kind == "frames"
     if kind == "auto":
-        related = _look_like_frames(files)
+        related = look_like_frames(files)
         taken_as = "the frames of one clip" if related else "unrelated photographs"
         log.info("Taking the %d pictures as %s. --input-type overrules that.", len(files), taken_as)
         if videos:
@@ -72,7 +72,7 @@ def _files_under(folder: Path) -> list[Path]:
     return [folder / files[0] for files in index.list_clips(folder, stills=True).values()]
 
 
-def _look_like_frames(files: list[Path]) -> bool:
+def look_like_frames(files: list[Path]) -> bool:
     """Frames are numbered, have one size, and mostly resemble the next one."""
     if len(files) < 2 or len({re.sub(r"\d+", "0", file.name) for file in files}) > 1:
         return False

@@ -10,7 +10,7 @@ from mattekd.inference.bits.format import encode, fold, read_bits
 from mattekd.inference.bits.native import load_kernels
 from mattekd.inference.bits.network import Network, Refiner, as_tensor
 from mattekd.inference.export.agreement import check_agreement
-from mattekd.inference.predictors import Predictor, default_ratio, load_for_use
+from mattekd.inference.predictors import Predictor, load_for_use
 from mattekd.model.blocks.ops import rescale
 from mattekd.model.blocks.refiners import FastGuidedFilter
 from mattekd.model.network import foreground_and_alpha
@@ -28,7 +28,7 @@ class BitsPredictor(Predictor):
 
     @torch.inference_mode()
     def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
-        ratio = ratio or default_ratio((src.shape[3], src.shape[2]))
+        ratio = ratio or self.default_ratio((src.shape[3], src.shape[2]))
         results = torch.empty(len(src), 4, *src.shape[2:])
         for frame, result in zip(src.split(1), results.split(1), strict=True):
             base = frame if ratio == 1 else rescale(frame, ratio)
