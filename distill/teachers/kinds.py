@@ -31,7 +31,7 @@ TEACHER_KINDS["foundation"] = TeacherKind(
 )
 
 
-def kind_of_teacher(location: str) -> str:
+def kind_of_teacher(location: str | Path) -> str:
     """Return the last kind registered that recognises a path."""
     path = Path(location).expanduser()
     return next(name for name, kind in reversed(TEACHER_KINDS.items()) if kind.recognise(path))

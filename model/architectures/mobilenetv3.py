@@ -1,5 +1,7 @@
 """MobileNetV3 (Howard et al., 2019), large and small, with a dilated last stage."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from mattekd.model.architectures.base import ARCHITECTURES, Architecture, Backbone, set_widths
@@ -18,7 +20,7 @@ def _faster_if_dilated(layer: nn.Module) -> nn.Module:
     return layer
 
 
-def _set_expanded_width(block: nn.Sequential, width: int) -> None:
+def _set_expanded_width(block: Any, width: int) -> None:
     """The squeeze inside a gate keeps its published width."""
     expand, depthwise, *gates, project = block
     for layer in expand:

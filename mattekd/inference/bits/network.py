@@ -135,7 +135,7 @@ class Refiner(DeepGuidedFilter):
     """The deep guided filter, with its binary convolutions on the kernels."""
 
     def __init__(self, layers: Layers, kernels: ctypes.CDLL, hidden: np.ndarray) -> None:
-        super().__init__(binary=True)
+        super().__init__(hidden=16, width=16, binary=True)
         del self.conv
         self.box_filter.weight.data = torch.from_numpy(layers["refiner.box"]["weights"].copy())
         self._program = program = Program(kernels)

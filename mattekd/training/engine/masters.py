@@ -53,7 +53,7 @@ class Masters:
 
     def optimizer_state(self) -> dict[str, Tensor]:
         """Return `<key>/<name>` for each of the optimiser's keys and each parameter."""
-        state = {}
+        state: dict[str, Tensor] = {}
         for key in self._spec.state_keys:
             state |= {f"{key}/{name}": value for name, value in self._gather(key).items()}
         for key in self._spec.counter_keys:

@@ -31,9 +31,7 @@ if get_accelerator().device_name() == "cpu":
     get_accelerator().is_fp16_supported = lambda: True
 
 
-def check_config(
-    config: EngineConfig, source: str | None, spec: OptimizerSpec | None = None
-) -> None:
+def check_config(config: EngineConfig, source: object, spec: OptimizerSpec | None = None) -> None:
     """Have DeepSpeed and the optimiser check their settings, before anything slow is done."""
     deepspeed.init_distributed(get_accelerator().communication_backend_name(), verbose=False)
     try:
