@@ -43,9 +43,9 @@ def open_source(path: Path, size: Size | None, rate: Fraction, kind: str = "auto
         related = look_like_frames(files)
         taken_as = "the frames of one clip" if related else "unrelated photographs"
         log.info("Taking the %d pictures as %s. --input-type overrules that.", len(files), taken_as)
-        if videos:
-            names = listing([video.name for video in videos], limit=3)
-            log.warning("Leaving out %s. --input-type videos mattes the videos instead.", names)
+    if videos:
+        names = listing([video.name for video in videos], limit=3)
+        log.warning("Leaving out %s. --input-type videos mattes the videos instead.", names)
     return PictureReader(path, files, size, rate, related)
 
 

@@ -43,6 +43,7 @@ from mattekd.media.images import MOST_PIXELS, Size
 from mattekd.media.readers import Reader, TimedFrame
 from mattekd.media.writers import Writer
 from mattekd.model.keyframes.fusion import load_fusion
+from mattekd.storage.outputs import check_outputs
 
 log = logging.getLogger(__name__)
 
@@ -100,9 +101,17 @@ def matte_video(
         raise MattekdError("--keyframe corrects one clip, not a folder of videos.")
 
     fusion = None if fusion_checkpoint is None else user_path(fusion_checkpoint)
-    inputs = [weights, *corrections.values(), *([fusion] if fusion else []), *failed]
-    inputs += Backdrop(str(background), clips[0].source).files if background is not None else []
-    _refuse_overwriting(clips, inputs)
+    backdrop_files = [] if background is None else Backdrop(str(background), clips[0].source).files
+    check_outputs(
+        _files_written(clips),
+        {
+            "--input-source": [*failed, *(file for clip in clips for file in clip.source.files())],
+            "--checkpoint": weights,
+            "--background": backdrop_files,
+            "--keyframe": corrections.values(),
+            "--fusion-checkpoint": fusion,
+        },
+    )
     with blaming("--checkpoint: "):
         predictor = load_predictor(weights, device, variant)
     corrector = _corrector(
@@ -280,12 +289,12 @@ def _backdrop(background: File | None, clip: _Clip) -> Backdrop | None:
     return Backdrop(GREEN, clip.source) if opaque else None
 
 
-def _refuse_overwriting(clips: list[_Clip], inputs: list[Path]) -> None:
-    taken = {path.resolve() for path in (*inputs, *(f for c in clips for f in c.source.files()))}
-    for path in (f for c in clips for d in c.destinations for f in d.files(c.source)):
-        if path.resolve() in taken:
-            raise MattekdError(f"{path} is an input or another output, and would be overwritten.")
-        taken.add(path.resolve())
+def _files_written(clips: list[_Clip]) -> dict[str, list[Path]]:
+    files: dict[str, list[Path]] = {}
+    for clip in clips:
+        for each in clip.destinations:
+            files.setdefault(f"--output-{each.layer}", []).extend(each.files(clip.source))
+    return files
 
 
 def _rate(frame_rate: float | str) -> Fraction:

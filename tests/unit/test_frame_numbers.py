@@ -179,6 +179,14 @@ def test_a_file_that_ends_early_is_an_error(tmp_path, suffix, kept):
         count_frames(path)
 
 
+def test_a_transport_stream_that_ends_within_a_frame_is_an_error(tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(10, 64, 64, 3), dtype=np.uint8)
+    path = write_video(tmp_path / "a.ts", noise)
+    path.write_bytes(path.read_bytes()[:-2000])
+    with pytest.raises(MattekdError, match=r"is cut off|Invalid data"):
+        count_frames(path)
+
+
 def test_there_is_no_frame_past_the_end(tmp_path):
     path = write_video(tmp_path / "a.mp4", numbered_frames(5))
     with pytest.raises(MattekdError, match="has no frame 5"):
