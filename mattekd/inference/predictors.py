@@ -14,7 +14,7 @@ from torch import Tensor
 from mattekd.errors import MattekdError, first_line, require
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork, load_network
-from mattekd.model.blocks.ops import rescale
+from mattekd.model.blocks.ops import rescale, safe_ratio
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.network import decode, matte
 
@@ -137,7 +137,7 @@ class OnnxPredictor(Predictor):
         feed: dict[str, np.ndarray] = {}
         if "downsample_ratio" in self._inputs:
             ratio = ratio or self.default_ratio((src.shape[3], src.shape[2]))
-            feed["downsample_ratio"] = np.array([ratio], np.float32)
+            feed["downsample_ratio"] = np.array([safe_ratio(src.shape[2:], ratio)], np.float32)
         elif ratio is not None:
             raise MattekdError(
                 f"{self._path} has its ratio built in. Leave --downsample-ratio out."

@@ -1,3 +1,6 @@
+import warnings
+from fractions import Fraction
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -12,6 +15,7 @@ from mattekd.inference.export import onnx as export
 from mattekd.inference.loading import load_predictor
 from mattekd.inference.predictors import to_floats
 from mattekd.model import MattingNetwork, load_network
+from mattekd.model.blocks.ops import rescale
 from mattekd.storage.weights import write_weights
 
 CPU = torch.device("cpu")
@@ -96,6 +100,33 @@ def test_a_fixed_export_has_only_static_shapes_and_mattes_a_file(tmp_path, preci
     assert abs(ours - theirs).mean() < (0.01 if precision == "fp32" else 2.5)
     with pytest.raises(MattekdError, match="Add --input-resize 96 64"):
         load_predictor(output)(torch.rand(1, 3, 32, 32), None)
+
+
+def test_no_rounding_of_the_ratio_changes_the_size_that_the_network_sees(tmp_path):
+    class Shrink(torch.nn.Module):
+        def forward(self, src, ratio):
+            return export._Rescale.apply(src, ratio)
+
+    example, path = (torch.rand(1, 3, 8, 8), torch.tensor([0.5])), str(tmp_path / "shrink.onnx")
+    options = {"input_names": ["src", "ratio"], "dynamic_axes": {"src": [2, 3]}}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(Shrink(), example, path, opset_version=17, dynamo=False, **options)
+    session = onnxruntime.InferenceSession(path)
+    cases = [(side, Fraction(512, side)) for side in range(513, 4097)]
+    cases += [(side, Fraction(n, 100)) for side in (480, 720, 1080, 1920) for n in range(10, 100)]
+    for side, ratio in cases:
+        src = torch.zeros(1, 3, 10, side)
+        (small,) = session.run([], {"src": src.numpy(), "ratio": np.float32([float(ratio)])})
+        assert small.shape == rescale(src, float(ratio)).shape
+        assert small.shape[3] == int(side * ratio)
+
+
+def test_a_fixed_export_agrees_where_32_bits_round_the_size_down(tmp_path):
+    assert np.float32(427) * np.float32(64 / 427) < 64
+    weights, output = calibrated("mobilenetv3_small", tmp_path), tmp_path / "fixed.onnx"
+    assert export_onnx(weights, output, size=(427, 240), downsample_ratio=64 / 427) < 1e-4
+    with pytest.raises(MattekdError, match="is an input"):
+        export_onnx(weights, weights)
 
 
 def test_an_export_that_differs_is_not_written(tmp_path, monkeypatch):

@@ -4,7 +4,6 @@ import copy
 import io
 import warnings
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,12 +21,15 @@ from mattekd.inference.predictors import (
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 from mattekd.model.blocks.layers import bake_binary_weights
-from mattekd.model.blocks.ops import rescale, resize
-from mattekd.model.network import decode
+from mattekd.model.blocks.ops import RATIO_NUDGE, rescale, resize
+from mattekd.model.network import decode, matte
+from mattekd.paths import user_path
 from mattekd.storage import atomic
+from mattekd.storage.outputs import check_outputs
 
 FORMAT_VERSION = 1
 _OPSET = 17
+_LONGEST_SIDE = 8192
 
 
 class _Rescale(torch.autograd.Function):
@@ -39,10 +41,17 @@ class _Rescale(torch.autograd.Function):
 
     @staticmethod
     def symbolic(graph: Any, x: Any, ratio: Any) -> Any:
-        scales = graph.op(
-            "Concat", graph.op("Constant", value_t=torch.ones(2)), ratio, ratio, axis_i=0
-        )
-        no_region = graph.op("Constant", value_t=torch.empty(0))
+        # As in `safe_ratio`, for players that pass the ratio as it comes.
+        def constant(value: Tensor) -> Any:
+            return graph.op("Constant", value_t=value)
+
+        shape = graph.op("Gather", graph.op("Shape", x), constant(torch.tensor([2, 3])))
+        sides = graph.op("Cast", shape, to_i=torch.onnx.TensorProtoDataType.FLOAT)
+        raised = graph.op("Mul", ratio, constant(torch.tensor([RATIO_NUDGE])))
+        sizes = (graph.op("Floor", graph.op("Mul", sides, each)) for each in (ratio, raised))
+        ratios = graph.op("Where", graph.op("Less", *sizes), raised, ratio)
+        scales = graph.op("Concat", constant(torch.ones(2)), ratios, axis_i=0)
+        no_region = constant(torch.empty(0))
         mode = {"mode_s": "linear", "coordinate_transformation_mode_s": "half_pixel"}
         return graph.op("Resize", x, no_region, scales, **mode).setType(
             x.type().with_sizes([None, 3, None, None])
@@ -60,11 +69,13 @@ class _OneFrame(nn.Module):
             return network(src, *states, self._fixed_ratio)
         base = _Rescale.apply(src, more[4])
         hidden, _, new_states = decode(network, base, states, 1)
-        output = network.project_mat(hidden)
-        refined = network.refiner(src, base, output, hidden).to(src.dtype)
-        # At a ratio of 1 the network does not use its refiner.
-        output = torch.where(more[4] == 1, resize(output, src.shape[-2:]), refined)
-        return [(output[:, :3] + src).clamp(0, 1), output[:, 3:].clamp(0, 1), *new_states]
+        # At a ratio of 1 the network does not use its refiner, and the graph has to hold both ways.
+        plain, refined = matte(network, base, base, hidden), matte(network, src, base, hidden)
+        images = (
+            torch.where(more[4] == 1, resize(small, src.shape[-2:]), large)
+            for small, large in zip(plain, refined, strict=True)
+        )
+        return [*images, *new_states]
 
 
 def export_onnx(
@@ -83,20 +94,21 @@ def export_onnx(
     require("onnxruntime", "onnx")
     if precision not in ("fp32", "fp16"):
         raise MattekdError(f"--precision is fp32 or fp16, not {precision}.")
+    if size is not None and not all(0 < side <= _LONGEST_SIDE for side in size):
+        raise MattekdError(f"--size takes sides of 1 to {_LONGEST_SIDE} pixels.")
     if size is None and downsample_ratio is not None:
         raise MattekdError("A fixed --downsample-ratio needs --size. Without both, it is an input.")
-    ratio = (
-        None
-        if size is None
-        else default_ratio(size)
-        if downsample_ratio is None
-        else downsample_ratio
-    )
+    ratio = downsample_ratio
+    if size is not None and ratio is None:
+        ratio = default_ratio(size)
     if size is not None and ratio is not None and not (0 < ratio <= 1 and min(size) * ratio >= 16):
         raise MattekdError("--size times a --downsample-ratio of at most 1 must be at least 16.")
-    network = load_for_use(Path(checkpoint).expanduser())
+    source, target = user_path(checkpoint), user_path(output)
+    is_export = target.suffix.lower() == ".onnx"
+    check_outputs({"--output": target}, {"--checkpoint": source}, writes_weights=is_export)
+    network = load_for_use(source)
     content = serialize_onnx(network, size, ratio, precision == "fp16")
-    with atomic.staged(Path(output).expanduser()) as partial:
+    with atomic.staged(target) as partial:
         partial.write_bytes(content)
         fixed = (size, ratio) if size and ratio else None
         exported = OnnxPredictor(partial, torch.device("cpu"))
