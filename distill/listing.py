@@ -1,7 +1,5 @@
 """`mattekd taps`: a table of a network's taps."""
 
-from pathlib import Path
-
 from mattekd.distill.pairs import matches
 from mattekd.distill.taps import survey
 from mattekd.distill.teachers.foundation import Foundation, fetch_foundation, is_foundation
@@ -9,6 +7,7 @@ from mattekd.errors import MattekdError, suggestion
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.architectures import ARCHITECTURES
 from mattekd.model.parts import Tappable
+from mattekd.paths import user_path
 
 
 def list_taps(source: str, pattern: str, resolution: int) -> str:
@@ -29,7 +28,7 @@ def list_taps(source: str, pattern: str, resolution: int) -> str:
 
 
 def _network(source: str) -> Tappable:
-    path = Path(source).expanduser()
+    path = user_path(source)
     if source in ARCHITECTURES or (source.startswith("timm/") and not path.exists()):
         return MattingNetwork(source)
     if is_foundation(path) or (not path.exists() and "dinov2" in source.lower()):

@@ -28,14 +28,18 @@ def _main_output(output: Any) -> Tensor:
 
 
 def read_taps(
-    network: Tappable, src: Tensor, call: Call, taps: Collection[str]
+    network: Tappable,
+    src: Tensor,
+    call: Call,
+    taps: Collection[str],
+    copy: Callable[[Tensor], Tensor] = torch.clone,
 ) -> tuple[Prediction, Features]:
     """Run a network, and return those of the taps that fired. No hook outlives the call."""
     calls: dict[str, list[Tensor]] = {tap: [] for tap in taps if tap not in network.outputs}
     with ExitStack() as hooks:
         for tap, outputs in calls.items():
             path, pick = network.aliases.get(tap, (tap, _main_output))
-            keep = partial(_keep, outputs, pick)
+            keep = partial(_keep, outputs, pick, copy)
             hooks.enter_context(network.get_submodule(path).register_forward_hook(keep))
         prediction = network.run(src, call)
     features = {
@@ -56,10 +60,15 @@ def survey(network: Tappable, size: int = 64) -> dict[str, Tap]:
     for side, call in ((2 * size, Call.matting(0.5)), (size, Call(Mode.SEGMENTATION))):
         unseen = [name for name in names if name not in shapes]
         if unseen:
-            _, features = read_taps(network, torch.zeros(1, 1, 3, side, side), call, unseen)
+            frame = torch.zeros(1, 1, 3, side, side)
+            _, features = read_taps(network, frame, call, unseen, _shape_only)
             shapes |= {tap: clips.shape[2:] for tap, clips in features.items()}
     network.train(training)
     return {name: Tap(shapes[name], network.modes_of(name)) for name in names if name in shapes}
+
+
+def _shape_only(output: Tensor) -> Tensor:
+    return output.new_zeros(()).expand(output.shape)
 
 
 def _predicted(prediction: Prediction, tap: str) -> Tensor | None:
@@ -70,8 +79,13 @@ def _predicted(prediction: Prediction, tap: str) -> Tensor | None:
     return torch.cat([prediction.fgr, prediction.pha], dim=2)
 
 
-def _keep(outputs: list[Tensor], pick: Callable[[Any], Tensor], *hooked: Any) -> None:
-    outputs.append(pick(hooked[-1]).clone())  # The next layer may work in place.
+def _keep(
+    outputs: list[Tensor],
+    pick: Callable[[Any], Tensor],
+    copy: Callable[[Tensor], Tensor],
+    *hooked: Any,
+) -> None:
+    outputs.append(copy(pick(hooked[-1])))  # The next layer may work in place.
 
 
 def _as_clips(outputs: list[Tensor], clips: int, frames: int) -> Tensor:

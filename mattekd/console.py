@@ -4,7 +4,8 @@ import io
 import logging
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from tqdm import tqdm
@@ -24,6 +25,28 @@ def show_messages(rank: int = 0) -> None:
         "mattekd.training.checkpoints.run_folder",
     ):
         logging.getLogger(name).setLevel(min(logger.level, logging.WARNING))
+
+
+@contextmanager
+def notices_last() -> Iterator[None]:
+    """Hold the block's notices back until it ends, so that they do not scroll away."""
+    held: list[logging.LogRecord] = []
+
+    def passes(record: logging.LogRecord) -> bool:
+        if record.levelno == logging.WARNING:
+            held.append(record)
+        return record.levelno != logging.WARNING
+
+    handlers = [h for h in logging.getLogger("mattekd").handlers if isinstance(h, _Handler)]
+    for handler in handlers:
+        handler.addFilter(passes)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(passes)
+            for record in held:
+                handler.handle(record)
 
 
 def abort(message: str, rank: int | None = None) -> NoReturn:

@@ -29,11 +29,12 @@ _SIZE = 64
 
 def run_demo(output: Path, steps: int) -> None:
     """Train, distil, convert, draw and matte. An interrupted demo carries on where it was."""
+    _protect_other_files(output)
     data = output / "data"
     if not data.exists():
         log.info("Generating data in %s", data)
-        synthetic.generate(output / "data.partial", size=_SIZE, clips=64)
-        (output / "data.partial").rename(data)
+        with atomic.staged(data) as partial:
+            synthetic.generate(partial, size=_SIZE, clips=64)
     teacher, student = output / "teacher.pth", output / "student.pth"
     for weights, flags in (
         (teacher, ["--model-variant=mobilenetv3"]),
@@ -48,6 +49,17 @@ def run_demo(output: Path, steps: int) -> None:
         _mattekd("convert", "--", str(run / "checkpoint"), str(weights))
     _draw(data, {"teacher": teacher, "student": student}, output / "result.png")
     _matte_a_clip(student, output)
+
+
+def _protect_other_files(output: Path) -> None:
+    """Refuse a folder in which something else has taken the name of one of the demo's results."""
+    if (output / "teacher/checkpoint/.lock").exists():  # An earlier demo's.
+        return
+    for name in ("teacher.pth", "student.pth", "result.png", "clip", "matted", "matted.mp4"):
+        if (output / name).exists():
+            raise MattekdError(
+                f"The demo would overwrite {output / name}. Choose another --output."
+            )
 
 
 def _matte_a_clip(student: Path, output: Path) -> None:
@@ -67,9 +79,11 @@ def _mattekd(*arguments: str) -> None:
     with subprocess.Popen([sys.executable, "-m", "mattekd", *arguments]) as process:
         try:
             process.wait()
-        except KeyboardInterrupt:  # The trainer has had it too, and is saving.
+        except KeyboardInterrupt:
+            process.terminate()  # The trainer saves before it ends.
             process.wait()
-            raise MattekdError("Interrupted. Run the demo again to carry on.") from None
+            log.info("Run the demo again to carry on.")
+            raise
     if process.returncode != 0:
         raise MattekdError(f"The demo's step `mattekd {arguments[0]}` failed.")
 

@@ -15,6 +15,17 @@ def stop_signals() -> list[signal.Signals]:
 
 
 @contextmanager
+def ending_at_once() -> Iterator[None]:
+    """Let a signal end the process outright, in native code that would never let a handler run."""
+    before = {number: signal.signal(number, signal.SIG_DFL) for number in stop_signals()}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
 def one_line_failures() -> Iterator[None]:
     """End the process with one line on a signal, or on an error that the user can act on.
 

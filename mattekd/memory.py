@@ -30,6 +30,12 @@ def reuse_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def release_freed_memory() -> None:
+    """Hand back what glibc has kept, or the gaps in its heap would add up over a long stream."""
+    with suppress(AttributeError):  # Another C library.
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_compiled_kernels() -> None:
     """Have oneDNN keep a CPU's kernels for many crop shapes. It asks at the first convolution."""
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")

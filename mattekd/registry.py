@@ -3,10 +3,10 @@
 import importlib.util
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from mattekd.errors import BadValueError, MattekdError, suggestion
+from mattekd.paths import user_path
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Registry(dict[str, T]):
 
 def load_plugin(file: str) -> None:
     """Run a user's file, for what it registers."""
-    path = Path(file).expanduser()
+    path = user_path(file)
     spec = importlib.util.spec_from_file_location(f"mattekd_plugin_{path.stem}", path)
     if spec is None or spec.loader is None or not path.is_file():
         raise MattekdError(f"--plugin: {path} is not a .py file.")

@@ -17,7 +17,13 @@ IMAGENET = {
     "mobilenetv3_small": Download(f"{_TORCHVISION}/mobilenet_v3_small-047dcff4.pth", "047dcff4"),
     "resnet50": Download(f"{_TORCHVISION}/resnet50-0676ba61.pth", "0676ba61"),
 }
-RVM_MOBILENETV3 = Download(f"{_RVM}/rvm_mobilenetv3.pth", licence="GPL-3.0")
+# Its authors publish no checksum. This is the one that github.com/ContentFries/visualfries and
+# github.com/NamanVinayak/EditorialCut both pin for this address.
+RVM_MOBILENETV3 = Download(
+    f"{_RVM}/rvm_mobilenetv3.pth",
+    "3c7c1d92033f7c38d6577c481d13a195d7d80a159b960f4f3119ac7b534cf4f8",
+    licence="GPL-3.0",
+)
 OFFLINE_ADVICE = "Run `mattekd fetch` where there is a network, or give"
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mattekd.errors import MattekdError, first_line, require
 from mattekd.model.blocks.ops import at_least_fp32, normalize
 from mattekd.model.parts import Tappable
+from mattekd.paths import user_path
 
 _FILES = ("config.json", "*.safetensors", "*.safetensors.index.json")
 _MODEL_TYPES = ("dinov2", "dinov2_with_registers")
@@ -63,7 +64,7 @@ class Foundation(Tappable):
 
 def fetch_foundation(source: str) -> Path:
     """Return the folder itself, or that of a model of the hub, downloading it if need be."""
-    if (folder := Path(source).expanduser()).is_dir():
+    if (folder := user_path(source)).is_dir():
         return folder
     hub = require("huggingface_hub", "foundation")
     try:

@@ -7,6 +7,7 @@ from pathlib import Path
 from mattekd.distill.teachers.foundation import Foundation, fetch_foundation, is_foundation
 from mattekd.model import load_network
 from mattekd.model.parts import Tappable
+from mattekd.paths import user_path
 from mattekd.registry import Registry
 
 
@@ -18,7 +19,7 @@ class TeacherKind:
     """The shipped recipe whose terms a bare --distill takes."""
     can_label: bool
     """Whether it gives mattes, which can be the labels of unlabelled footage."""
-    fetch: Callable[[str], Path] = lambda location: Path(location).expanduser()
+    fetch: Callable[[str], Path] = user_path
     """Returns where it lies on this node, after downloading it if need be."""
 
 
@@ -33,5 +34,5 @@ TEACHER_KINDS["foundation"] = TeacherKind(
 
 def kind_of_teacher(location: str | Path) -> str:
     """Return the last kind registered that recognises a path."""
-    path = Path(location).expanduser()
+    path = user_path(location)
     return next(name for name, kind in reversed(TEACHER_KINDS.items()) if kind.recognise(path))

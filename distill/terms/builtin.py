@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +12,7 @@ from mattekd.distill.terms.base import Term, register_term
 from mattekd.distill.terms.standard import standard_distance, standardise
 from mattekd.errors import MattekdError
 from mattekd.model.blocks.layers import FloatConv2d
+from mattekd.paths import user_path
 
 
 def _squared_error(student: Tensor, teacher: Tensor) -> Tensor:
@@ -168,7 +168,7 @@ class Concepts(_Softened):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._vectors = F.normalize(read_codebook(Path(self.file).expanduser()), dim=1)
+        self._vectors = F.normalize(read_codebook(user_path(self.file)), dim=1)
 
     def adapter(self, student_channels: int, teacher_channels: int, needed: bool) -> nn.Module:
         concepts, channels = self._vectors.shape

@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
 
     for module in (demo, check_data):
         module.add_command(add)
-    add("train", "Train in one process. Takes the flags of train_ds.py.", None)
+    add("train", "Train in one process, with the flags of train_ds.py.", None)
     for module in (infer, evaluate, compose, convert, export, fetch, taps):
         module.add_command(add)
     return parser

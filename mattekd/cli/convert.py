@@ -2,26 +2,36 @@
 
 import argparse
 import logging
-from pathlib import Path
 
 from mattekd.cli.command import AddCommand
 from mattekd.errors import MattekdError
+from mattekd.paths import user_path
 
 log = logging.getLogger(__name__)
 
 
 def add_command(add: AddCommand) -> None:
-    convert = add("convert", "Write an engine checkpoint's student as an fp32 state dict.", _run)
-    convert.add_argument("checkpoint", type=Path, help="A --checkpoint-dir, or a step-N inside it.")
-    convert.add_argument("output", type=Path, help="A .pth or .safetensors file.")
+    flag = add(
+        "convert", "Write the network of a training checkpoint as plain fp32 weights.", _run
+    ).add_argument
+    flag(
+        "checkpoint",
+        type=user_path,
+        help="Give a run's --checkpoint-dir, or one step-N folder inside it. Of a run "
+        "with --stages, the stage that was trained last is taken.",
+    )
+    flag(
+        "output", type=user_path, help="The weights are written to this .pth or .safetensors file."
+    )
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    from mattekd.storage.outputs import check_outputs
+
     source, output = arguments.checkpoint, arguments.output
     if output.suffix.lower() not in (".pth", ".pt", ".safetensors"):
         raise MattekdError(f"{output} must end in .pth or .safetensors.")
-    if (output.parent / "checkpoint.json").exists():
-        raise MattekdError(f"{output} is inside an engine checkpoint. Choose another folder.")
+    check_outputs({"The output": output}, {"the checkpoint": source}, writes_weights=True)
     from mattekd.model import load_network
     from mattekd.storage.weights import write_weights
 

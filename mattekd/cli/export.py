@@ -11,16 +11,42 @@ log = logging.getLogger(__name__)
 
 
 def add_command(add: AddCommand) -> None:
-    export = add("export", "Write a network for deployment, and check it against PyTorch.", _run)
-    export.add_argument("--checkpoint", type=Path, required=True, help="Weights, or a checkpoint.")
-    export.add_argument("--output", type=Path, required=True, help="A .onnx or a .bits file.")
-    export.add_argument(
-        "--size", type=int, nargs=2, metavar=("W", "H"), help="Fix all shapes, for TensorRT."
+    flag = add(
+        "export", "Write a network for deployment, and check it against PyTorch.", _run
+    ).add_argument
+    flag(
+        "--checkpoint",
+        type=Path,
+        required=True,
+        help="The network is read from this weights file, or from a run's --checkpoint-dir.",
     )
-    export.add_argument(
-        "--downsample-ratio", type=float, help="With --size. By default, to a long side of 512."
+    flag(
+        "--output",
+        type=Path,
+        required=True,
+        help="The export is written to this file. End its name in .onnx for ONNX, or in .bits to "
+        "pack a binary network for mattekd's own CPU kernels.",
     )
-    export.add_argument("--precision", choices=("fp32", "fp16"), default="fp32")
+    flag(
+        "--size",
+        type=int,
+        nargs=2,
+        metavar=("W", "H"),
+        help="Make an ONNX file for frames of this width and height only, as TensorRT needs. By "
+        "default the file takes any size.",
+    )
+    flag(
+        "--downsample-ratio",
+        type=float,
+        help="With --size, the network sees each frame shrunk by this factor. By default it is "
+        "chosen as in `mattekd infer`.",
+    )
+    flag(
+        "--precision",
+        choices=("fp32", "fp16"),
+        default="fp32",
+        help="An ONNX file computes in this precision. The default is fp32.",
+    )
 
 
 def _run(arguments: argparse.Namespace) -> None:

@@ -10,13 +10,14 @@ log = logging.getLogger(__name__)
 
 
 def add_command(add: AddCommand) -> None:
-    fetch = add("fetch", "Download published weights into $TORCH_HOME, for offline nodes.", _run)
+    fetch = add("fetch", "Download published weights into $TORCH_HOME, to train offline.", _run)
     fetch.add_argument(
         "names",
         nargs="*",
         metavar="NAME",
-        help="mobilenetv3, mobilenetv3_small, resnet50 or teacher, by default all four; or "
-        "timm/NAME, or a DINOv2 such as facebook/dinov2-small, which go to $HF_HOME.",
+        help="Name what to download. mobilenetv3, mobilenetv3_small and resnet50 are ImageNet "
+        "backbones, and teacher is the default teacher; with no name, all four are fetched. A "
+        "DINOv2 on the Hugging Face hub, such as facebook/dinov2-small, goes to $HF_HOME.",
     )
 
 

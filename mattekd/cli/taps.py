@@ -9,10 +9,23 @@ log = logging.getLogger(__name__)
 
 
 def add_command(add: AddCommand) -> None:
-    taps = add("taps", "List the places in a network that distillation can read.", _run)
-    taps.add_argument("network", help="A variant's name, a weights file, or a DINOv2.")
-    taps.add_argument("pattern", nargs="?", default="**", help="As in a term's taps.")
-    taps.add_argument("--resolution", type=int, default=512, help="Of the frame. Default: 512.")
+    flag = add(
+        "taps", "List a network's taps: the outputs that distillation can read.", _run
+    ).add_argument
+    flag("network", help="Give a --model-variant, a weights file, or the name of a DINOv2.")
+    flag(
+        "pattern",
+        nargs="?",
+        default="**",
+        help="Only taps whose names match this pattern are listed. * stands for one part of a "
+        "dotted name, and ** for any number of parts. By default all are listed.",
+    )
+    flag(
+        "--resolution",
+        type=int,
+        default=512,
+        help="Shapes are given for a square frame with sides of this length. The default is 512.",
+    )
 
 
 def _run(arguments: argparse.Namespace) -> None:

@@ -1,6 +1,5 @@
 """Recipes: settings in YAML, under the names of their flags."""
 
-import os
 import re
 from collections.abc import Iterator
 from itertools import count
@@ -13,6 +12,7 @@ import mattekd
 from mattekd.config.settings import TYPES, Settings
 from mattekd.config.values import convert
 from mattekd.errors import MattekdError, first_line, suggestion
+from mattekd.paths import user_path
 
 _VERSION = 1
 _MOST_BYTES = 256 * 1024
@@ -27,7 +27,7 @@ def shipped(path: str | Path) -> Path:
 
 def locate(path: str | Path) -> Path:
     """Return the path; or, for a missing `recipes/…` or `ds_configs/…`, the installed copy."""
-    given = Path(os.path.expanduser(path))  # noqa: PTH111
+    given = user_path(path)
     if not given.exists() and given.parts[:1] in (("recipes",), ("ds_configs",)):
         return shipped(given) if shipped(given).exists() else given
     return given

@@ -1,6 +1,5 @@
 """The types of settings, and reading what a flag or a recipe gives as one of them."""
 
-import os
 import re
 from collections.abc import Mapping
 from functools import cache
@@ -10,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from mattekd.errors import MattekdError, suggestion
+from mattekd.paths import user_path
 
 _T = TypeVar("_T")
 
@@ -29,8 +29,7 @@ Amount = Annotated[float, Field(ge=0, le=10**9)]
 Positive = Annotated[float, Field(gt=0, le=10**9)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
-# Path.expanduser raises on a name such as ~old, which a shell leaves as it is.
-UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
+UserPath = Annotated[Path, AfterValidator(user_path)]
 Several = Annotated[tuple[_T, ...], Field(min_length=1), BeforeValidator(split_list)]
 
 # By the start of pydantic's name for the error.

@@ -9,10 +9,11 @@ import numpy as np
 from PIL import Image, ImageColor, ImageOps
 
 from mattekd.errors import MattekdError
-from mattekd.inference.sources import open_source, user_path
+from mattekd.inference.sources import open_source
 from mattekd.media.colour import ColourTags, GamutConverter
 from mattekd.media.images import Size
 from mattekd.media.readers import Reader, TimedFrame
+from mattekd.paths import user_path
 
 GREEN = "#78ff9b"
 

@@ -1,11 +1,10 @@
 """Letting the stages of a stream overlap."""
 
-import ctypes
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -56,12 +55,6 @@ def sharing_threads(sharers: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def release_freed_memory() -> None:
-    """Hand back what glibc has kept, or the gaps in its heap would add up over a long stream."""
-    with suppress(AttributeError):  # Another C library.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def in_chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -1,7 +1,6 @@
 """What is to be matted: a video, a folder of videos, a folder of frames, or photographs."""
 
 import logging
-import os
 import re
 from collections.abc import Collection
 from fractions import Fraction
@@ -17,11 +16,6 @@ from mattekd.media.images import Size, image_size, read_image
 from mattekd.media.readers import AnimationReader, PictureReader, Reader, VideoReader, resized
 
 log = logging.getLogger(__name__)
-
-
-def user_path(path: str | os.PathLike[str]) -> Path:
-    # Path.expanduser raises on a name such as ~old, which a shell leaves as it is.
-    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def open_source(path: Path, size: Size | None, rate: Fraction, kind: str = "auto") -> Reader:

@@ -27,7 +27,6 @@ from mattekd.inference.pipeline import (
     behind,
     in_background,
     in_chunks,
-    release_freed_memory,
     sharing_threads,
 )
 from mattekd.inference.predictors import (
@@ -38,11 +37,13 @@ from mattekd.inference.predictors import (
     to_bytes,
     to_floats,
 )
-from mattekd.inference.sources import find_videos, open_source, user_path
+from mattekd.inference.sources import find_videos, open_source
 from mattekd.media.images import MOST_PIXELS, Size
 from mattekd.media.readers import Reader, TimedFrame
 from mattekd.media.writers import Writer
+from mattekd.memory import release_freed_memory
 from mattekd.model.keyframes.fusion import load_fusion
+from mattekd.paths import user_path
 from mattekd.storage.outputs import check_outputs
 
 log = logging.getLogger(__name__)

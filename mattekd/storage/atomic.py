@@ -1,5 +1,6 @@
 """Writing so that a file or folder appears whole or not at all."""
 
+import itertools
 import os
 import shutil
 import uuid
@@ -45,6 +46,14 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
 def remove_folder(path: Path) -> None:
     """Delete a folder without ever leaving a part of it under its name."""
     _discard(path.rename(_partial_in(path.parent)))
+
+
+def new_archive(folder: Path) -> Path:
+    """Create the next `earlier-N` in a folder, for the files that a new run would replace."""
+    names = (folder / f"earlier-{number}" for number in itertools.count(1))
+    archive = next(name for name in names if not name.exists())
+    archive.mkdir()
+    return archive
 
 
 def sweep(folder: Path) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from mattekd.errors import MattekdError, first_line
+from mattekd.errors import MattekdError, first_line, listing
 from mattekd.storage import atomic
 from mattekd.storage.outputs import CHECKPOINT_MANIFEST as _MANIFEST
 
@@ -41,6 +41,13 @@ class Checkpoint:
     optimizer: dict[str, Tensor]
     state: dict[str, Any]
     """The trainer's position, settings and loss scale, as JSON."""
+
+    @property
+    def has_network(self) -> bool:
+        """False for a run that trained something else, with no network or one that never ran."""
+        counters = [value for key, value in self.weights.items() if key.endswith("batches_tracked")]
+        beside = self.optimizer and not any("/network." in key for key in self.optimizer)
+        return bool(self.weights) and not (beside and counters and not any(counters))
 
     def encode(self) -> dict[str, bytes]:
         """Return the folder's files by name."""
@@ -73,9 +80,14 @@ def write_checkpoint(directory: Path, step: int, checkpoint: Checkpoint) -> Path
     return folder
 
 
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Return the checkpoint.json of a checkpoint that is known to be whole."""
+    return json.loads((folder / _MANIFEST).read_bytes())
+
+
 def update_state(folder: Path, state: dict[str, Any]) -> None:
     """Replace the part of a checkpoint that is not tensors."""
-    digests = json.loads((folder / _MANIFEST).read_bytes())["sha256"]
+    digests = read_manifest(folder)["sha256"]
     atomic.write_file(folder / _MANIFEST, _manifest(digests, state))
 
 
@@ -98,7 +110,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
                 raise ValueError(f"{name} does not match its checksum")
     except PermissionError as error:
         raise MattekdError(f"Cannot read {error.filename}: {first_line(error)}.") from error
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedCheckpointError(f"{folder} is damaged: {_cause(error)}.") from error
     return Checkpoint.decode(files)
 
@@ -119,6 +131,29 @@ def newest_checkpoint(path: Path) -> tuple[Path, Checkpoint] | None:
     return None
 
 
+def require_checkpoint(path: Path) -> Checkpoint:
+    """Read a `step-N`, a run's newest one, or the newest one of a run of stages."""
+    found = newest_checkpoint(path) or _latest_stage(path)
+    if found is None:
+        inside = sorted(entry.name for entry in path.iterdir())
+        hint = f" It holds {listing(inside)}." if inside else ""
+        raise MattekdError(f"{path} holds no engine checkpoint (a folder step-N).{hint}")
+    return found[1]
+
+
+def _latest_stage(directory: Path) -> tuple[Path, Checkpoint] | None:
+    folders = (path for path in directory.iterdir() if not path.name.startswith("earlier-"))
+    saved = (newest_checkpoint(folder) for folder in folders if checkpoints_in(folder))
+    stages = {found[0].parent.name: found for found in saved if found and found[1].has_network}
+    starts = [each.state["settings"].get("checkpoint") or "" for _, each in stages.values()]
+    if sum(Path(start).name not in stages for start in starts) > 1:
+        raise MattekdError(f"{directory} holds several runs: {listing(sorted(stages))}. Name one.")
+    latest = max(stages.values(), key=lambda found: found[1].state["saved_at"], default=None)
+    if latest is not None:
+        log.info("Using %s, the stage that was trained last.", latest[0])
+    return latest
+
+
 def _manifest(digests: dict[str, str], state: dict[str, Any]) -> bytes:
     content = {"sha256": digests, "state": state}
     header = {
@@ -132,7 +167,9 @@ def _manifest(digests: dict[str, str], state: dict[str, Any]) -> bytes:
 def _cause(error: Exception) -> str:
     if isinstance(error, OSError):
         return f"{Path(error.filename or '').name}: {first_line(error)}"
-    if isinstance(error, json.JSONDecodeError | UnicodeError | KeyError | TypeError):
+    if isinstance(
+        error, json.JSONDecodeError | UnicodeError | KeyError | TypeError | RecursionError
+    ):
         return f"{_MANIFEST} is not readable"
     return str(error)
 

@@ -21,16 +21,10 @@ def check_outputs(outputs: Files, inputs: Files, *, writes_weights: bool = False
     among `inputs` protects only its own name. `writes_weights` says that the outputs are weights
     themselves, and so may replace earlier ones that are not inputs.
     """
-    taken = {_identity(path): f"an input ({name})" for name, path in _each(inputs)}
+    outputs = {name: _as_list(paths) for name, paths in outputs.items()}
+    check_distinct(outputs, inputs)
     folders: set[Path] = set()
     for name, path in _each(outputs):
-        identity = _identity(path)
-        if identity in taken:
-            raise MattekdError(
-                f"{name}: {path} is {taken[identity]}, and would be overwritten. "
-                "Choose another name."
-            )
-        taken[identity] = f"another output ({name})"
         if path.exists() and not path.is_file():
             kind = "a folder" if path.is_dir() else "a device or a pipe"
             raise MattekdError(f"{name}: {path} is {kind}. Name a file.")
@@ -43,6 +37,19 @@ def check_outputs(outputs: Files, inputs: Files, *, writes_weights: bool = False
             _check_folder(name, path)
 
 
+def check_distinct(outputs: Files, inputs: Files) -> None:
+    """Refuse files or folders that are inputs too, or that are named twice."""
+    taken = {_identity(path): f"an input ({name})" for name, path in _each(inputs)}
+    for name, path in _each(outputs):
+        identity = _identity(path)
+        if identity in taken:
+            raise MattekdError(
+                f"{name}: {path} is {taken[identity]}, and would be overwritten. "
+                "Choose another name."
+            )
+        taken[identity] = f"another output ({name})"
+
+
 def _check_folder(name: str, path: Path) -> None:
     folder = nearest_existing(path.parent)
     if not folder.is_dir():
@@ -53,10 +60,12 @@ def _check_folder(name: str, path: Path) -> None:
         raise MattekdError(f"{name}: {path} is inside an engine checkpoint. Choose another folder.")
 
 
+def _as_list(paths: Path | Iterable[Path] | None) -> list[Path]:
+    return [paths] if isinstance(paths, Path) else list(paths or ())
+
+
 def _each(files: Files) -> Iterator[tuple[str, Path]]:
-    for name, paths in files.items():
-        for path in [paths] if isinstance(paths, Path) else paths or ():
-            yield name, path
+    return ((name, path) for name, paths in files.items() for path in _as_list(paths))
 
 
 def _identity(path: Path) -> Hashable:

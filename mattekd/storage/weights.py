@@ -2,6 +2,8 @@
 
 import io
 import pickle
+import re
+import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,27 +13,30 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from mattekd.errors import MattekdError, first_line, listing
+from mattekd.errors import MattekdError, first_line, is_out_of_memory, listing
 from mattekd.storage import atomic
-from mattekd.storage.checkpoint import Checkpoint, newest_checkpoint
+from mattekd.storage.checkpoint import require_checkpoint
 
 _ADAPTERS_VERSION = 1
+_WRAPPING_KEYS = ("module", "model", "state_dict", "model_state_dict")
+# DistributedDataParallel and Lightning put theirs in front, and torch.compile at any depth.
+_WRAPPERS = re.compile(r"^((module|model|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     """Read a `.pth` or `.safetensors` file, an engine checkpoint, or a run's newest one."""
     if path.is_dir():
-        return _engine_checkpoint(path).weights
-    content = _read_file(path)
-    if isinstance(content, Mapping) and isinstance(content.get("state_dict"), Mapping):
-        content = content["state_dict"]
-    if not (
-        isinstance(content, Mapping)
-        and content
-        and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in content.items())
-    ):
-        raise MattekdError(f"{path} does not hold a state dict: a mapping of names to tensors.")
-    return {key.removeprefix("module."): value for key, value in content.items()}
+        checkpoint = require_checkpoint(path)
+        if not checkpoint.has_network:
+            passes = checkpoint.state.get("settings", {}).get("passes")
+            names = listing(passes) if isinstance(passes, list) else passes
+            raise MattekdError(f"{path} is from a run of --passes {names}, and holds no network.")
+        weights = checkpoint.weights
+    else:
+        weights = _unwrap(_read_file(path), path)
+    if spoilt := [key for key, value in weights.items() if not value.isfinite().all()]:
+        raise MattekdError(f"{path} holds NaN or infinite values, in {listing(spoilt, limit=4)}.")
+    return weights
 
 
 def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
@@ -83,14 +88,14 @@ def write_beside(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 def read_part(path: Path, part: str) -> dict[str, Tensor]:
     """Return one module's state from a file of `write_beside`, or from an engine checkpoint."""
-    tensors = _engine_checkpoint(path).adapters if path.is_dir() else _read_beside(path)
+    tensors = require_checkpoint(path).adapters if path.is_dir() else _read_beside(path)
     return {k.partition(".")[2]: v for k, v in tensors.items() if k.startswith(f"{part}.")}
 
 
 def read_adapters(weights_path: Path) -> dict[str, Tensor]:
     """Return the adapters saved with a weights file or an engine checkpoint, if any."""
     if weights_path.is_dir():
-        return _engine_checkpoint(weights_path).adapters
+        return require_checkpoint(weights_path).adapters
     path = adapters_path(weights_path)
     return _read_beside(path) if path.exists() else {}
 
@@ -104,29 +109,49 @@ def _read_beside(path: Path) -> dict[str, Tensor]:
     return adapters
 
 
-def _engine_checkpoint(directory: Path) -> Checkpoint:
-    found = newest_checkpoint(directory)
-    if found is None:
-        inside = sorted(entry.name for entry in directory.iterdir())
-        hint = f" It holds {listing(inside)}." if inside else ""
-        raise MattekdError(f"{directory} holds no engine checkpoint (a folder step-N).{hint}")
-    return found[1]
+def _unwrap(content: object, path: Path) -> dict[str, Tensor]:
+    """Find the state dict in what other trainers save, and drop their wrappers' prefixes."""
+    for key in _WRAPPING_KEYS:
+        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
+            content = content[key]
+    if not (
+        isinstance(content, Mapping)
+        and content
+        and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in content.items())
+    ):
+        raise MattekdError(f"{path} does not hold a state dict: a mapping of names to tensors.")
+    return {_WRAPPERS.sub("", key): value for key, value in content.items()}
 
 
 def _read_file(path: Path) -> object:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            start = file.read(9)
     except OSError as error:
         raise MattekdError(f"Cannot read {path}: {first_line(error)}.") from error
     try:
         # A safetensors file starts with the length of a JSON header, whatever it is named.
-        if content[8:9] == b"{":
-            return safetensors.torch.load(content)
-        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        if start[8:] == b"{":
+            return safetensors.torch.load(path.read_bytes())
+        if start.startswith(b"PK"):
+            _check_archive(path)
+        elif not start.startswith(b"\x80"):  # Before torch 1.6, the file was a bare pickle.
+            raise ValueError
+        with path.open("rb") as file:
+            return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise MattekdError(
             f"{path} is not a plain weights file: it is damaged, or it holds Python objects, "
             "which could run code and are not loaded. Save the state dict alone."
         ) from error
     except Exception as error:  # The unpickler raises nearly anything on a damaged file.
+        if is_out_of_memory(error):
+            raise MattekdError(f"{path} does not fit in memory.") from error
         raise MattekdError(f"{path} is damaged, or is not a weights file.") from error
+
+
+def _check_archive(path: Path) -> None:
+    """Check the checksums that torch.save writes, unless told not to, and torch.load ignores."""
+    with zipfile.ZipFile(path) as archive:
+        if any(entry.CRC for entry in archive.infolist()) and archive.testzip() is not None:
+            raise ValueError

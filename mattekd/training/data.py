@@ -23,6 +23,7 @@ from mattekd.dataset.sources.foregrounds import Foregrounds, find_splits, hold_o
 from mattekd.dataset.sources.index import Clips
 from mattekd.dataset.sources.layouts import subfolder
 from mattekd.errors import MattekdError, blaming
+from mattekd.paths import user_path
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +48,8 @@ Sets = dict[str, SampleSet]
 
 
 def paths_of(settings: Settings) -> dict[str, Path]:
-    prefix = Path(settings.prefix).expanduser()
-    given = {name: Path(path).expanduser() for name in LAYOUT if (path := getattr(settings, name))}
+    prefix = user_path(settings.prefix)
+    given = {name: user_path(path) for name in LAYOUT if (path := getattr(settings, name))}
     for name, path in given.items():
         if not path.exists():
             raise MattekdError(f"{flag(name)}: {path} does not exist.")
@@ -113,7 +114,7 @@ class SetFinder:
         settings = self._settings
         assert settings.unlabeled is not None
         with blaming("--unlabeled: "):
-            footage = Footage(Path(settings.unlabeled).expanduser(), settings.seq_length_lr)
+            footage = Footage(user_path(settings.unlabeled), settings.seq_length_lr)
         if not labelled:
             return UnlabeledSet(footage, None, settings.resolution_lr, 1)
         scenes = [kind for kind in self._background_kinds("train") if len(kind)]

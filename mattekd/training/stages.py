@@ -5,16 +5,19 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from mattekd.config.settings import Settings
+from mattekd.console import notices_last
+from mattekd.training.checkpoints.origins import Origins
 from mattekd.training.checkpoints.resume import find_resumed, in_subfolder, name_run
-from mattekd.training.checkpoints.run_folder import RunFolder
+from mattekd.training.checkpoints.run_folder import RunFolder, protect_teachers
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.dry_run import dry_run
 from mattekd.training.job import build_job
 from mattekd.training.rehearsal import check_later_stages, rehearse
-from mattekd.training.reporting.logs import announce
+from mattekd.training.reporting.announcement import announce
 from mattekd.training.tasks import task_of
 from mattekd.training.trainer import Trainer
 
@@ -25,21 +28,27 @@ def run_stages(stages: Mapping[str | None, Settings], cluster: Cluster, stopper:
     """Run the stages in order, each in a subfolder of its name, until one is stopped."""
     run_name = name_run(next(iter(stages.values())), cluster)
     stages = {stage: _placed(settings, run_name, stage) for stage, settings in stages.items()}
+    with cluster.together("checking --checkpoint-dir"):
+        for settings in stages.values() if cluster.leads_node else ():
+            protect_teachers(settings)
     if all(settings.dry_run for settings in stages.values()):
         rehearse(stages, cluster, partial(_dry_run_stage, cluster, stopper))
         return
     check_later_stages(stages, cluster)
-    handed_on = None
+    handed_on, earlier = None, dict[str, Path]()
     for stage, settings in stages.items():
         if stage is not None:
             log.info("Stage %s", stage)
         if handed_on is not None:
             settings = replace(settings, checkpoint=handed_on, backbone_weights=None)
         task = task_of(settings)
-        if not (task.is_done(settings, cluster) or _run_stage(settings, cluster, stopper)):
+        if not (task.is_done(settings, cluster) or _run_stage(settings, earlier, cluster, stopper)):
             return
         if task.trains_network and not settings.dry_run:
             handed_on = settings.checkpoint_dir
+        # A stage that trains beside a frozen network hands nothing on.
+        if stage is not None and (task.trains_network or not task.has_network):
+            earlier[stage] = settings.checkpoint_dir
 
 
 def _placed(settings: Settings, *subfolders: str | None) -> Settings:
@@ -53,17 +62,22 @@ def _dry_run_stage(
 ) -> None:
     if stage is not None:
         log.info("Stage %s", stage)
-    _run_stage(settings, cluster, stopper)
+    _run_stage(settings, {}, cluster, stopper)
 
 
-def _run_stage(settings: Settings, cluster: Cluster, stopper: Stopper) -> bool:
+def _run_stage(
+    settings: Settings, earlier: Mapping[str, Path], cluster: Cluster, stopper: Stopper
+) -> bool:
+    """Return whether the stage has reached its end."""
     with ExitStack() as cleanup:
-        resumed = find_resumed(settings, cluster)
-        job = build_job(settings, cluster, resumed, cleanup)
-        if settings.dry_run:
+        with notices_last():
+            origins = Origins(settings, earlier, cluster)
+            resumed = origins.unless_outdated(find_resumed(settings, cluster))
+            job = build_job(settings, cluster, resumed, cleanup)
+            job.state.layout |= origins.checksums()
+            folder = None if settings.dry_run else RunFolder(settings, cluster, resumed, cleanup)
             announce(job)
+        if folder is None:
             dry_run(job)
             return True
-        folder = RunFolder(settings, cluster, resumed, cleanup)
-        announce(job)
         return Trainer(job, folder, stopper, cleanup).run()

@@ -113,7 +113,12 @@ class Trainer:
             self._skips_in_a_row[current.name] = 0
             return result
         self._state.skipped_steps += 1
-        if not curable:
+        if curable:
+            log.warning(
+                "fp16 overflowed, so the %s pass skips step %d. The loss scale is now %g.",
+                *(current.name, self._state.progress.step, learner.engine.loss_scale.value),
+            )
+        else:
             self._skips_in_a_row[current.name] += 1
             self._report_skip(current)
         return result

@@ -15,7 +15,11 @@ from mattekd.training.passes import validation_pass
 
 _SEED = 0
 _PICTURED_SAMPLES = 8
-_WATCHED = {"loss": ("valid_loss", 1), "mad": ("valid_pha_mad", 1), "miou": ("valid_seg_miou", -1)}
+WATCHED_SCORES = {
+    "loss": ("valid_loss", 1),
+    "mad": ("valid_pha_mad", 1),
+    "miou": ("valid_seg_miou", -1),
+}
 """For each best-<name>.pth, its score, and the sign that makes lower better."""
 
 
@@ -61,6 +65,6 @@ def improvements(scores: Mapping[str, float], best: Mapping[str, float]) -> dict
     """Return the scores, by the names of their files, that beat the best so far."""
     return {
         name: scores[tag]
-        for name, (tag, sign) in _WATCHED.items()
+        for name, (tag, sign) in WATCHED_SCORES.items()
         if tag in scores and sign * scores[tag] < sign * best.get(name, sign * math.inf)
     }

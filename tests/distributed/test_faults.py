@@ -1,13 +1,11 @@
 """Every way to end early: asked to, or by a fault."""
 
-import math
 import os
 import resource
 import signal
 
 import psutil
 import pytest
-import torch
 
 from mattekd.storage.weights import read_weights, write_weights
 from mattekd.training import command
@@ -87,11 +85,12 @@ def test_one_ranks_unreadable_file_is_named_by_all(flags, data, own_data):
 
 @pytest.mark.parametrize(("precision", "skips"), [("fp32", 2), ("fp16", 4)])
 def test_a_run_of_non_finite_steps_ends_the_job(flags, teacher, tmp_path, precision, skips):
-    weights = read_weights(teacher) | {"project_seg.conv.bias": torch.tensor([math.nan])}
-    write_weights(tmp_path / "nan.pth", weights)
+    weights = read_weights(teacher)
+    weights["project_seg.conv.weight"].fill_(3e38)  # Finite, or the file would be refused.
+    write_weights(tmp_path / "huge.pth", weights)
     config = zero(1, precision)
     config["fp16"] = config.get("fp16", {}) | {"initial_scale_power": 2}
-    settings = {"checkpoint": tmp_path / "nan.pth", "max_skipped_steps": 2}
+    settings = {"checkpoint": tmp_path / "huge.pth", "max_skipped_steps": 2}
     message = train(flags(config=config, **settings)).fail()
     assert "The seg_video pass had a non-finite loss or gradient 2 times in a row" in message
     assert "YouTubeVIS/train/JPEGImages/" in message

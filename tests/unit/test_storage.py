@@ -10,13 +10,13 @@ import torchvision
 
 from mattekd import MattekdError, cli
 from mattekd.model import MattingNetwork, load_network
-from mattekd.model.pretrained import IMAGENET
+from mattekd.model.pretrained import IMAGENET, RVM_MOBILENETV3
 from mattekd.storage.checkpoint import Checkpoint, newest_checkpoint, write_checkpoint
 from mattekd.storage.download import Download
 from mattekd.storage.weights import read_weights, write_weights
 from mattekd.training.networks import split_weights
 from tests.support.jobs import changed
-from tests.support.processes import Ranks, train
+from tests.support.processes import Ranks
 
 WEIGHTS = {"a": torch.arange(4.0)}
 
@@ -60,6 +60,45 @@ def test_weights_read_back(tmp_path, name):
         (tmp_path / "cut").write_bytes((tmp_path / name).read_bytes()[:length])
         with pytest.raises(MattekdError, match="damaged"):
             read_weights(tmp_path / "cut")
+
+
+def test_a_flipped_bit_or_a_nan_is_refused(tmp_path):
+    path, values = tmp_path / "w.pth", torch.arange(64.0)
+    write_weights(path, {"a": values})
+    whole = path.read_bytes()
+    for offset in range(0, 256, 17):
+        spoilt = bytearray(whole)
+        spoilt[whole.index(values.numpy().tobytes()) + offset] ^= 1
+        path.write_bytes(spoilt)
+        with pytest.raises(MattekdError, match="is damaged"):
+            read_weights(path)
+    for name, value in (("w.pth", torch.nan), ("w.safetensors", -torch.inf)):
+        write_weights(tmp_path / name, WEIGHTS | {"b": torch.tensor([0, value])})
+        with pytest.raises(MattekdError, match=r"NaN or infinite values, in b\."):
+            read_weights(tmp_path / name)
+
+
+@pytest.mark.parametrize("wrapper", [None, "module", "model", "state_dict", "model_state_dict"])
+def test_weights_load_as_other_trainers_save_them(tmp_path, wrapper):
+    for key in ("module.x.a", "model.x.a", "_orig_mod.module.x.a", "x._orig_mod.a"):
+        content = {key: WEIGHTS["a"]}
+        torch.save({wrapper: content, "epoch": 3} if wrapper else content, tmp_path / "w.pth")
+        assert not changed(read_weights(tmp_path / "w.pth"), {"x.a": WEIGHTS["a"]})
+
+
+def test_convert_refuses_a_codebook_run_and_its_own_input(tmp_path):
+    unused = MattingNetwork("mobilenetv3_small").state_dict()  # As the release stored it.
+    state, moments = (
+        {"settings": {"passes": ["codebook"]}},
+        {"step/codebook.vectors": torch.ones(1)},
+    )
+    for step, weights in enumerate(({}, unused)):
+        write_checkpoint(tmp_path, step, Checkpoint(weights, WEIGHTS, moments, state))
+        with pytest.raises(SystemExit, match="--passes codebook, and holds no network"):
+            cli.main(["convert", str(tmp_path), str(tmp_path / "w.pth")])
+    write_weights(tmp_path / "w.pth", unused)
+    with pytest.raises(SystemExit, match="is an input"):
+        cli.main(["convert", *[str(tmp_path / "w.pth")] * 2])
 
 
 def test_loading_weights_runs_no_code(tmp_path):
@@ -127,22 +166,29 @@ def test_a_download_is_checked_and_cached(mirror):
     assert len(asked) == 4
 
 
+def trusting_the_mirror(folder, arguments):
+    """Run a command with the default teacher's checksum set to that of the mirror's file."""
+    checksum = hashlib.sha256((folder / "rvm_mobilenetv3.pth").read_bytes()).hexdigest()
+    vars(RVM_MOBILENETV3)["sha256_prefix"] = checksum
+    cli.main(arguments)
+
+
 def test_distill_alone_downloads_the_teacher_once_a_node(mirror, flags, teacher):
     folder, asked, environment = mirror
     (folder / "rvm_mobilenetv3.pth").symlink_to(teacher)
     settings = flags(distill=True, max_steps=1, checkpoint=teacher, backbone_weights=None)
-    assert "GPL-3.0" in train(settings, ranks=2, environment=environment).succeed()
+    job = Ranks(trusting_the_mirror, folder, ["train", *settings], ranks=2, environment=environment)
+    assert "GPL-3.0" in job.succeed()
     assert asked == ["/rvm_mobilenetv3.pth"]  # And no backbone, with --checkpoint.
 
 
-def test_fetch_fills_the_cache(mirror, teacher, tmp_path):
+def test_fetch_fills_the_cache_with_the_published_teacher_only(mirror, teacher):
     folder, _, environment = mirror
     (folder / "rvm_mobilenetv3.pth").symlink_to(teacher)
-    Ranks(cli.main, ["fetch", "teacher"], environment=environment).succeed()
-    assert (
-        load_network(tmp_path / "cache/hub/checkpoints/rvm_mobilenetv3.pth").variant
-        == "mobilenetv3"
-    )
+    with pytest.raises(SystemExit, match="does not match its checksum"):
+        cli.main(["fetch", "teacher"])
+    Ranks(trusting_the_mirror, folder, ["fetch", "teacher"], environment=environment).succeed()
+    assert load_network(RVM_MOBILENETV3.path).variant == "mobilenetv3"
 
 
 def test_a_float_backbone_starts_from_the_cached_imagenet_weights(mirror, make_job):

@@ -1,7 +1,6 @@
 """The `.bits` file: folding a trained network into it, and reading it. See docs/bits.md."""
 
 import hashlib
-import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,6 +22,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _FORMAT = "mattekd bits"
+_LARGEST_FILE = 256 << 20
 Layers = dict[str, Layer]
 
 
@@ -73,8 +73,10 @@ def encode(layers: Layers) -> bytes:
 
 def read_bits(path: Path) -> Layers:
     try:
-        content = path.read_bytes()
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
+        if path.stat().st_size > _LARGEST_FILE:
+            raise ValueError
+        with safetensors.safe_open(path, "numpy") as file:
+            header = file.metadata()
         if header["format"] != _FORMAT:
             raise ValueError
         if int(header["version"]) > FORMAT_VERSION:
@@ -82,7 +84,7 @@ def read_bits(path: Path) -> Layers:
                 f"{path} has format {header['version']}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade mattekd."
             )
-        arrays = safetensors.numpy.load(content)
+        arrays = safetensors.numpy.load(path.read_bytes())
         if _digest(arrays) != header["sha256"]:
             raise ValueError
     except OSError as error:

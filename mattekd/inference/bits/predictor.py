@@ -14,7 +14,9 @@ from mattekd.inference.predictors import Predictor, load_for_use
 from mattekd.model.blocks.ops import rescale
 from mattekd.model.blocks.refiners import FastGuidedFilter
 from mattekd.model.network import foreground_and_alpha
+from mattekd.paths import user_path
 from mattekd.storage import atomic
+from mattekd.storage.outputs import check_outputs
 
 
 class BitsPredictor(Predictor):
@@ -55,8 +57,11 @@ class BitsPredictor(Predictor):
 
 def export_bits(checkpoint: str | PathLike[str], output: str | PathLike[str]) -> float:
     """Write a packed `bimobilenet`, once it has matched PyTorch. Return the error found."""
-    network = load_for_use(Path(checkpoint).expanduser())
+    source, target = user_path(checkpoint), user_path(output)
+    is_export = target.suffix.lower() == ".bits"
+    check_outputs({"--output": target}, {"--checkpoint": source}, writes_weights=is_export)
+    network = load_for_use(source)
     content = encode(fold(network))
-    with atomic.staged(Path(output).expanduser()) as partial:
+    with atomic.staged(target) as partial:
         partial.write_bytes(content)
         return check_agreement(network, BitsPredictor(partial))

@@ -13,6 +13,7 @@ from mattekd.errors import MattekdError
 from mattekd.storage.checkpoint import Checkpoint, DamagedCheckpointError, newest_checkpoint
 from mattekd.training.checkpoints.state import RunState
 from mattekd.training.distributed.cluster import Cluster
+from mattekd.training.tasks import task_of, task_that_saved
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +74,12 @@ def find_resumed(settings: Settings, cluster: Cluster) -> Resumed | None:
     if auto and settings.checkpoint and found.state.settings["epoch_start"] != settings.epoch_start:
         log.info("%s is from a run with another --epoch-start: using --checkpoint.", found.folder)
         return None
+    if task_that_saved(found.state.settings) is not task_of(settings):
+        raise MattekdError(
+            f"--resume: {found.folder} is from another kind of run (see --passes), which this one "
+            "cannot carry on. Give this run a --checkpoint-dir of its own, and use --checkpoint "
+            "to start from those weights."
+        )
     return found._replace(on_this_node=offers[cluster.rank] == latest)
 
 

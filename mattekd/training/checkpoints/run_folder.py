@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import itertools
 import logging
 import re
 import shutil
@@ -11,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from mattekd.config.settings import Settings
+from mattekd.config.settings import Settings, flag
 from mattekd.errors import MattekdError
 from mattekd.storage import atomic
 from mattekd.storage.checkpoint import (
@@ -21,11 +20,37 @@ from mattekd.storage.checkpoint import (
     update_state,
     write_checkpoint,
 )
+from mattekd.storage.outputs import check_distinct
 from mattekd.training.checkpoints.resume import Resumed
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.tasks import task_of
+from mattekd.training.validation import WATCHED_SCORES
 
 log = logging.getLogger(__name__)
+
+_READ_AGAIN = ("teacher_checkpoint", "backbone_weights")
+
+
+def protect_teachers(settings: Settings) -> None:
+    """Refuse weights that every start reads again, where the run would replace or remove them."""
+    folder, task = settings.checkpoint_dir, task_of(settings)
+    written = [folder, *(folder / name for name in task.output_files)]
+    for checkpoint in checkpoints_in(folder):
+        written += [checkpoint, *checkpoint.iterdir()]
+    if task.trains_network:
+        epochs = range(settings.epoch_start, settings.epoch_end)
+        written += [file for file in folder.glob("epoch-*.pth") if _epoch_of(file) in epochs]
+        written += [folder / f"best-{score}.pth" for score in WATCHED_SCORES]
+    inputs = {flag(name): getattr(settings, name) for name in _READ_AGAIN}
+    teachers = {name: path for name, path in inputs.items() if isinstance(path, Path)}
+    extras = {"--extra-teachers": list((settings.extra_teachers or {}).values())}
+    for path in written:
+        check_distinct({"--checkpoint-dir": path}, {**teachers, **extras})
+
+
+def _epoch_of(file: Path) -> int:
+    match = re.match(r"epoch-(\d+)\.", file.name)
+    return int(match[1]) if match else -1
 
 
 class RunFolder:
@@ -34,7 +59,7 @@ class RunFolder:
     def __init__(
         self, settings: Settings, cluster: Cluster, resumed: Resumed | None, cleanup: ExitStack
     ) -> None:
-        self.path = Path(settings.checkpoint_dir).expanduser()
+        self.path = settings.checkpoint_dir
         self.stop_file = self.path / "STOP"
         self._cluster, self._keep = cluster, settings.keep_checkpoints
         self._task = task_of(settings)
@@ -123,8 +148,7 @@ class RunFolder:
 
     def _plain_files_from(self, epoch: int) -> list[Path]:
         """Return the plain files that training from this epoch on would replace."""
-        numbered = ((file, re.match(r"epoch-(\d+)\.", file.name)) for file in self.path.iterdir())
-        epochs = [file for file, match in numbered if match and int(match[1]) >= epoch]
+        epochs = [file for file in self.path.iterdir() if _epoch_of(file) >= epoch]
         patterns = ("best-*", *self._task.output_files)
         return epochs + [file for pattern in patterns for file in self.path.glob(pattern)]
 
@@ -132,9 +156,7 @@ class RunFolder:
         # Not before the first save: a job that is restarted until then still needs them in place.
         if not self._strangers:
             return
-        names = (self.path / f"earlier-{number}" for number in itertools.count(1))
-        archive = next(name for name in names if not name.exists())
-        archive.mkdir()
+        archive = atomic.new_archive(self.path)
         for stranger in self._strangers:
             if stranger.is_dir():
                 stranger.rename(archive / stranger.name)

@@ -21,7 +21,7 @@ class RunState:
     loss_scale: dict[str, float] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     layout: dict[str, Any] = field(default_factory=dict)
-    """The ranks and the engine that wrote it, to tell the user when they change."""
+    """The ranks, the engine and what the run started from, to notice when they change."""
     saved_at: float = 0
 
     def to_json(self) -> dict[str, Any]:

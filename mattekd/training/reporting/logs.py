@@ -1,89 +1,127 @@
 """What a run writes under --log-dir: TensorBoard events, metrics.jsonl and its own description."""
 
+import errno
+import io
 import json
 import logging
 import math
-import platform
+import os
+import socket
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-import torch
 import torch.nn.functional as F
 import torchvision
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard import summary
 
-import mattekd
 from mattekd.config.recipes import as_recipe
+from mattekd.errors import MattekdError, first_line
 from mattekd.storage import atomic
-from mattekd.training.engine import DEEPSPEED_VERSION
 from mattekd.training.job import Job
+from mattekd.training.reporting.announcement import versions
 
 log = logging.getLogger(__name__)
 
 _LARGEST_TILE = 512
-
-
-def versions() -> dict[str, str]:
-    return {
-        "mattekd": mattekd.__version__,
-        "python": platform.python_version(),
-        "torch": torch.__version__,
-        "torchvision": torchvision.__version__,
-        "deepspeed": DEEPSPEED_VERSION,
-    }
-
-
-def announce(job: Job) -> None:
-    """Print the versions, the resolved settings, the data and the distillation pairs."""
-    cluster, plan = job.cluster, job.plan
-    log.info("Versions: %s", ", ".join(f"{name} {number}" for name, number in versions().items()))
-    given = {name: value for name, value in job.settings.as_json().items() if value is not None}
-    log.info("Settings:\n%s", "\n".join(f"  {name}: {value}" for name, value in given.items()))
-    if about := job.learner.task.describe():
-        log.info("%s", about)
-    log.info("Samples: %s", ", ".join(f"{name} {len(found)}" for name, found in plan.sets.items()))
-    log.info(
-        "%d rank(s) on %d node(s), %s; %s; %d iterations an epoch; seed %d",
-        *(cluster.world_size, len(cluster.nodes), cluster.device.type, job.config),
-        *(plan.iterations_per_epoch, plan.seed),
-    )
+_METRICS, _SETTINGS, _STARTS = "metrics.jsonl", "settings.yaml", "starts.jsonl"
+_EVENTS = "events.out.tfevents"
 
 
 class Logs:
     """Rank 0 writes; on the other ranks every method does nothing."""
 
     def __init__(self, job: Job, cleanup: ExitStack) -> None:
-        self._board: SummaryWriter | None = None
+        self._writes = job.cluster.rank == 0
         with job.cluster.together("opening --log-dir"):
-            if job.cluster.rank == 0:
-                folder = Path(job.settings.log_dir).expanduser()
+            if self._writes:
+                folder = job.settings.log_dir
+                folder.mkdir(parents=True, exist_ok=True)
+                _set_other_logs_aside(job, folder)
                 _describe(job, folder)
-                self._lines = cleanup.enter_context((folder / "metrics.jsonl").open("ab", 0))
-                self._board = cleanup.enter_context(SummaryWriter(folder, flush_secs=30))
+                self._lines = cleanup.enter_context(_LogFile(folder / _METRICS))
+                # Not SummaryWriter, whose thread dies of a full disk and takes the run with it.
+                name = f"{_EVENTS}.{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
+                self._events = RecordWriter(cleanup.enter_context(_LogFile(folder / name)))
+                self._event(file_version="brain.Event:2")
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        if self._board is not None:
+        if self._writes:
             for tag, value in values.items():
-                self._board.add_scalar(tag, value, step)
+                self._event(step=step, summary=summary.scalar(tag, value))
             strict = {tag: value if math.isfinite(value) else None for tag, value in values.items()}
             self._lines.write(f"{json.dumps({'step': step, **strict})}\n".encode())
 
     def images(self, step: int, clips: Mapping[str, Tensor]) -> None:
         """Write each (B, T, C, H, W) as a grid with a clip to a row, or stills side by side."""
-        if self._board is not None:
+        if self._writes:
             for tag, clip in clips.items():
                 tiles = clip.flatten(0, 1).float().nan_to_num()
                 if (shrink := _LARGEST_TILE / max(tiles.shape[-2:])) < 1:
                     tiles = F.interpolate(tiles, scale_factor=shrink, mode="area")
-                columns = clip.shape[1] if clip.shape[1] > 1 else 8
-                self._board.add_image(tag, torchvision.utils.make_grid(tiles, columns), step)
+                grid = torchvision.utils.make_grid(tiles, clip.shape[1] if clip.shape[1] > 1 else 8)
+                self._event(step=step, summary=summary.image(tag, grid, dataformats="CHW"))
+
+    def _event(self, **content: object) -> None:
+        self._events.write(Event(wall_time=time.time(), **content).SerializeToString())
+
+
+class _LogFile(io.FileIO):
+    """Appends whole entries. One that the disk does not take is dropped, and training goes on."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "a")
+        self._has_warned = False
+
+    def write(self, entry: bytes) -> int:  # type: ignore[override]
+        try:
+            if (written := super().write(entry)) < len(entry):
+                self.truncate(self.tell() - written)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        except OSError as error:
+            if not self._has_warned:
+                log.warning(
+                    "Cannot write %s: %s. Training goes on, and the log will have a gap.",
+                    *(self.name, first_line(error)),
+                )
+            self._has_warned = True
+        return len(entry)
+
+
+def _set_other_logs_aside(job: Job, folder: Path) -> None:
+    if not (folder / _STARTS).exists():
+        if (folder / _SETTINGS).exists():
+            raise MattekdError(
+                f"{folder / _SETTINGS} was not written by a run, and would be overwritten. "
+                "Choose another --log-dir."
+            )
+    elif not _continues_log(job, folder):
+        archive = atomic.new_archive(folder)
+        for pattern in (f"{_EVENTS}.*", _METRICS, _SETTINGS, _STARTS):
+            for file in list(folder.glob(pattern)):
+                file.rename(archive / file.name)
+        log.warning("--log-dir held the logs of another run. They are now in %s.", archive)
+
+
+def _continues_log(job: Job, folder: Path) -> bool:
+    """Return whether the run that last wrote here is this one, or the stage before it."""
+    try:
+        last = json.loads((folder / _STARTS).read_bytes().splitlines()[-1])
+        writer, its_first_step = Path(last["settings"]["checkpoint_dir"]).resolve(), last["step"]
+    except (ValueError, LookupError, TypeError):
+        return False
+    settings, progress = job.settings, job.state.progress
+    same_folder = settings.checkpoint_dir.resolve() == writer
+    if isinstance(settings.resume, Path):
+        return same_folder or settings.resume.resolve().is_relative_to(writer)
+    return same_folder and (progress.iterations > 0 or progress.step > its_first_step)
 
 
 def _describe(job: Job, folder: Path) -> None:
-    atomic.write_file(folder / "settings.yaml", as_recipe(job.settings).encode())
     start = {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "step": job.state.progress.step,
@@ -93,5 +131,6 @@ def _describe(job: Job, folder: Path) -> None:
         "deepspeed": job.config.json,
         "adam": job.config.adam,
     }
-    with (folder / "starts.jsonl").open("a") as file:
+    with (folder / _STARTS).open("a") as file:
         file.write(f"{json.dumps(start)}\n")
+    atomic.write_file(folder / _SETTINGS, as_recipe(job.settings).encode())

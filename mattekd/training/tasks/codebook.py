@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,6 +14,7 @@ from mattekd.distill.pairs import TappedNetwork
 from mattekd.errors import MattekdError, blaming
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import Call, Mode, Tappable
+from mattekd.paths import user_path
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.training.data import SetFinder, Sets
 from mattekd.training.distributed.cluster import Cluster
@@ -65,7 +65,7 @@ class CodebookTask(Task):
     @classmethod
     def is_done(cls, settings: Settings, cluster: Cluster) -> bool:
         """Return whether any node has the file. If so, all are given it."""
-        path = Path(settings.codebook).expanduser()
+        path = user_path(settings.codebook)
         with cluster.together("reading --codebook"):
             own = read_codebook(path) if cluster.leads_node and path.exists() else None
         holders = cluster.gather(own is not None)
@@ -107,7 +107,7 @@ class CodebookTask(Task):
         return Losses(-score, scalars, images)
 
     def finish(self, engine: Engine, cluster: Cluster) -> None:
-        path = Path(self.settings.codebook).expanduser()
+        path = user_path(self.settings.codebook)
         vectors = engine.weights()["codebook.vectors"]
         with cluster.together("writing --codebook"):
             if cluster.leads_node:
