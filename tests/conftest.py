@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import socket
@@ -36,6 +37,11 @@ from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.launch import read_launch
 from mattekd.training.job import build_job
 from tests.support import processes, videos
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Otherwise each full collection visits every object of the imports.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 PATIENCE = 240
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["mattekd.training.stages", "tests.support.processes"])
+_context.set_forkserver_preload(["tests.support.preload"])
 _started = []
 
 
