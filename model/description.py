@@ -43,7 +43,7 @@ class Description(NamedTuple):
             raise MattekdError("The network's description is damaged.") from error
 
 
-def describe(weights: Mapping[str, Tensor]) -> Description | None:
+def description_of(weights: Mapping[str, Tensor]) -> Description | None:
     """Read a state dict's description, or recognise a published variant by its keys."""
     if KEY in weights:
         return Description.decode(weights[KEY])

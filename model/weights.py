@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mattekd.errors import MattekdError, blaming, listing
 from mattekd.model.architectures import ARCHITECTURES
-from mattekd.model.description import describe
+from mattekd.model.description import description_of
 from mattekd.model.network import MattingNetwork
 from mattekd.storage.weights import load_strictly, read_weights
 
@@ -14,7 +14,7 @@ def load_network(path: str | PathLike[str]) -> MattingNetwork:
     """Return the network stored in a weights file or an engine checkpoint, in eval mode."""
     weights = read_weights(Path(path))
     with blaming(f"{path}: "):
-        described = describe(weights)
+        described = description_of(weights)
     if described is None:
         raise MattekdError(
             f"{path} holds none of the networks {', '.join(ARCHITECTURES)}. "

@@ -12,7 +12,7 @@ from mattekd.errors import MattekdError, blaming
 from mattekd.model import MattingNetwork, description
 from mattekd.model.architectures import DEFAULT_VARIANT, architecture_of
 from mattekd.model.architectures.base import DECODER_WIDTHS
-from mattekd.model.description import Description, describe
+from mattekd.model.description import Description, description_of
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import load_strictly, read_adapters, read_weights
@@ -110,7 +110,7 @@ def _backbone_weights(settings: Settings) -> str | Path:
 def _load(
     network: MattingNetwork, weights: Mapping[str, Tensor], source: str, twins_fit: bool
 ) -> None:
-    saved = describe(weights)
+    saved = description_of(weights)
     complaint = f"{source} does not fit --model-variant {network.variant}"
     if saved is not None and saved.variant != network.variant:
         complaint += f": it holds a {saved.variant}"
