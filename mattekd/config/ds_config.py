@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import hjson
 
 from mattekd.config.recipes import locate, read_text
 from mattekd.config.sections.engine import EngineSettings
+from mattekd.config.settings import Settings
 from mattekd.errors import MattekdError, suggestion
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ _KNOWN_KEYS = (
     "zero_force_ds_cpu_optimizer",
 )
 _DATA_PARALLEL = "Only data parallelism is supported."
-_MASTERS = "Master weights and Adam's state are always fp32."
+_MASTERS = "Master weights and the optimizer's state are always fp32."
 _PLAIN_OFFLOAD = "Only plain offload to the CPU is supported."
 _REFUSED = {
     "scheduler": "Use --lr-schedule and --warmup-steps, which count iterations and not passes.",
@@ -73,10 +74,11 @@ _BUCKET_SIZE = 5_000_000
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """What to hand to DeepSpeed, and the keyword arguments of torch's Adam."""
+    """What to hand to DeepSpeed, and the optimizer's name and keyword arguments."""
 
     json: Json
-    adam: Json
+    optimizer: str | None = None
+    optimizer_options: Json = field(default_factory=dict)
 
     @property
     def batch_size(self) -> int:
@@ -141,16 +143,16 @@ def read_json(path: Path) -> Json:
     return config
 
 
-def student_config(settings: EngineSettings, world_size: int, on_gpu: bool) -> EngineConfig:
+def student_config(settings: Settings, world_size: int, on_gpu: bool) -> EngineConfig:
     path = settings.deepspeed_config
     config = read_json(path) if path else {"fp16": {"enabled": "auto"}}
     try:
         batch_sizes = _batch_sizes(config, settings, world_size)
-        adam = _adam_options(config.pop("optimizer", {}))
+        options = _optimizer_options(config.pop("optimizer", {}), settings)
         _normalise(config, settings, on_gpu)
     except MattekdError as error:
         raise MattekdError(f"{path}: {error}") from error
-    return EngineConfig(config | batch_sizes, adam)
+    return EngineConfig(config | batch_sizes, settings.optimizer, options)
 
 
 def teacher_config(settings: EngineSettings, student: EngineConfig, on_gpu: bool) -> EngineConfig:
@@ -168,7 +170,7 @@ def teacher_config(settings: EngineSettings, student: EngineConfig, on_gpu: bool
         _normalise(config, settings, on_gpu)
     except MattekdError as error:
         raise MattekdError(f"{path}: {error}") from error
-    return EngineConfig(config | {key: student.json[key] for key in _BATCH_KEYS}, {})
+    return EngineConfig(config | {key: student.json[key] for key in _BATCH_KEYS})
 
 
 def _normalise(config: Json, settings: EngineSettings, on_gpu: bool) -> None:
@@ -250,26 +252,32 @@ def _batch_sizes(config: Json, settings: EngineSettings, world_size: int) -> dic
     return sizes
 
 
-def _adam_options(section: Json) -> Json:
+def _optimizer_options(section: Json, settings: Settings) -> Json:
+    decay = {} if settings.weight_decay is None else {"weight_decay": settings.weight_decay}
     if not section:
-        return {}
+        return decay
     kind, params = str(section.get("type")).lower(), section.get("params", {})
     if kind not in ("adam", "adamw") or not isinstance(params, dict):
         raise MattekdError(
             'the "optimizer" must be Adam or AdamW, with an object of "params". '
-            "Its rates come from --learning-rate-backbone, -aspp, -decoder and -refiner."
+            "For another, remove it and use --optimizer."
         )
+    if settings.optimizer not in ("adam", "adamw"):
+        raise MattekdError(f'remove the "optimizer" to use --optimizer {settings.optimizer}.')
     params = {key: value for key, value in params.items() if value != "auto"}
     if "lr" in params:
         raise MattekdError(
-            'set the optimizer\'s "lr" to "auto". There are four rates: '
-            "--learning-rate-backbone, -aspp, -decoder and -refiner."
+            'set the optimizer\'s "lr" to "auto". The rates come from --lr, or from '
+            "--learning-rate-backbone and the like."
         )
     params.pop("torch_adam", None)
-    decoupled = params.pop("adam_w_mode", True) or kind == "adamw"  # As DeepSpeed reads it.
+    # As DeepSpeed reads it.
+    decoupled = params.pop("adam_w_mode", True) or "adamw" in (kind, settings.optimizer)
     if unknown := [key for key in params if key not in ("betas", "eps", "weight_decay")]:
         raise MattekdError(f'the optimizer takes betas, eps and weight_decay, not "{unknown[0]}".')
-    return {**params, "decoupled_weight_decay": decoupled}
+    if decay | params != params | decay:
+        raise MattekdError('"weight_decay" contradicts --weight-decay. Set it to "auto".')
+    return params | decay | {"decoupled_weight_decay": decoupled}
 
 
 def _drop_auto(section: Json) -> None:

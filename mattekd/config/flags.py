@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from mattekd.config.recipes import locate, read_mapping, read_recipe
 from mattekd.config.sections import flag
-from mattekd.config.settings import SECTIONS, TYPES, Settings
+from mattekd.config.settings import SECTIONS, TYPES, Settings, spread_lr
 from mattekd.dataset.sources.index import natural_order
 from mattekd.errors import MattekdError, suggestion
 
@@ -39,7 +39,7 @@ def parse_flags(argv: Sequence[str] | None) -> dict[str | None, Settings]:
     recipe: dict[str, Any] = {}
     for path in given.get("config", []):
         recipe |= read_recipe(locate(path))
-    flags = {name: value for name, value in given.items() if name in TYPES}
+    flags = spread_lr({name: value for name, value in given.items() if name in TYPES})
     if "stages" not in given:
         return {None: Settings(**recipe | flags)}
     if (recipe | flags).get("resume") not in (None, "auto"):

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 import mattekd
-from mattekd.config.settings import TYPES, Settings
+from mattekd.config.settings import TYPES, Settings, spread_lr
 from mattekd.config.values import convert
 from mattekd.errors import MattekdError, first_line, suggestion
 from mattekd.paths import user_path
@@ -73,7 +73,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
         if name == "version" and values[name] != _VERSION:
             raise MattekdError(f"{where} is {values[name]}, and this release reads {_VERSION}.")
     values.pop("version", None)
-    return values
+    return spread_lr(values)
 
 
 def as_recipe(settings: Settings) -> str:

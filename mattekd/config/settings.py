@@ -37,6 +37,9 @@ class Settings(
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.lr is not None:
+            for name, value in spread_lr({"lr": self.lr}).items():
+                object.__setattr__(self, name, value)
         self._check_passes()
         self._check_teachers()
         self._check_combinations()
@@ -102,6 +105,15 @@ class Settings(
 
 SECTIONS: list[type[Section]] = list(reversed(Settings.__bases__))
 TYPES = {field.name: field.type for field in fields(Settings)}
+
+
+def spread_lr(given: dict[str, Any]) -> dict[str, Any]:
+    """Write out the `lr` of one recipe or command line, so that it wins over earlier ones only."""
+    if given.get("lr") is None:
+        return given
+    rate = convert(given["lr"], TYPES["lr"], "--lr")
+    rates = {name: rate for name in TYPES if name.startswith("learning_rate_")}
+    return rates | given | {"lr": None}
 
 
 def as_stored_today(name: str, stored: Any) -> Any:

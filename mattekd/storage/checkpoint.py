@@ -21,7 +21,7 @@ from mattekd.storage.outputs import CHECKPOINT_MANIFEST as _MANIFEST
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FORMAT = "mattekd checkpoint"
 _NAME = re.compile(r"step-(\d+)")
 _TENSOR_FILES = ("weights.safetensors", "adapters.safetensors", "optimizer.safetensors")

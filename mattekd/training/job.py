@@ -19,7 +19,7 @@ from mattekd.training.checkpoints.resume import Resumed, report_changes
 from mattekd.training.checkpoints.state import RunState
 from mattekd.training.data import Sets
 from mattekd.training.distributed.cluster import Cluster
-from mattekd.training.engine import OPTIMIZERS, check_config
+from mattekd.training.engine import check_config
 from mattekd.training.learner import Learner
 from mattekd.training.networks import download_start, resolve_network
 from mattekd.training.passes import iteration_of, open_sets
@@ -49,12 +49,12 @@ def build_job(
 ) -> Job:
     """Check the cheap things first, and fail on all ranks if anything fails on one."""
     keep_compiled_kernels()
-    task_type, optimizer = task_of(settings), OPTIMIZERS["adam"]
+    task_type = task_of(settings)
     saved = resumed.checkpoint if resumed else None
     with cluster.together("reading the DeepSpeed JSON"):
         config = student_config(settings, cluster.world_size, cluster.on_gpu)
         for_teacher = teacher_config(settings, config, cluster.on_gpu)
-        check_config(config, settings.deepspeed_config, optimizer)
+        check_config(config, settings.deepspeed_config)
         check_config(for_teacher, settings.teacher_deepspeed_config)
         sources = teacher_sources(settings)
         task_type.check(settings, sources, resuming=resumed is not None)
@@ -100,7 +100,7 @@ def build_job(
     if not cluster.on_gpu:
         reuse_freed_memory()
     running = Teachers(teachers, for_teacher, labeller)
-    learner = Learner(task, running, cluster, config, optimizer, saved.optimizer if saved else {})
+    learner = Learner(task, running, cluster, config, saved)
     cleanup.callback(learner.close)
     workers = min(settings.num_workers, cluster.cores)
     loader = Loader(sets, workers, cluster.on_gpu, settings.max_unreadable_share)
@@ -130,7 +130,7 @@ def _starting_state(plan: Plan, config: EngineConfig, resumed: Resumed | None) -
         layout={
             "the number of ranks": plan.world_size,
             "the engine": str(config),
-            "Adam's options": json.dumps(config.adam),
+            "Adam's options": json.dumps(config.optimizer_options),
             **{f"the size of set {name}": len(samples) for name, samples in plan.sets.items()},
         },
     )

@@ -12,8 +12,9 @@ from mattekd.errors import MattekdError
 from mattekd.model import Prediction
 from mattekd.model.parts import Call
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, RunningStatistics
+from mattekd.storage.checkpoint import Checkpoint
 from mattekd.training.distributed.cluster import Cluster
-from mattekd.training.engine import Engine, OptimizerSpec, ParameterGroup
+from mattekd.training.engine import Engine, ParameterGroup
 from mattekd.training.passes import Pass
 from mattekd.training.tasks.base import StepInfo, Tagged, Task
 from mattekd.training.teachers import Teachers
@@ -40,8 +41,7 @@ class Learner:
         teachers: Teachers,
         cluster: Cluster,
         config: EngineConfig,
-        optimizer: OptimizerSpec,
-        optimizer_state: Mapping[str, Tensor],
+        resumed: Checkpoint | None,
     ) -> None:
         self.task, self.teachers, self._accumulation = task, teachers, config.accumulation
         settings = task.settings
@@ -51,7 +51,8 @@ class Learner:
         for transform in TRANSFORMS.values():
             transform(task, policy)
         groups = _parameter_groups(task, cluster.world_size)
-        self.engine = Engine(task, groups, config, optimizer, optimizer_state)
+        state = _state_that_fits(task, resumed) if resumed else {}
+        self.engine = Engine(task, groups, config, state, settings.ema_decay)
         self.statistics = RunningStatistics(task)
 
     def step(
@@ -93,6 +94,13 @@ class Learner:
         if result.scalars:
             values += torch.stack([result.scalars[tag] for tag in scalars])
         result.scalars = dict(zip(scalars, values, strict=True))
+
+
+def _state_that_fits(task: Task, resumed: Checkpoint) -> dict[str, Tensor]:
+    """Return the optimizer's state, but for adapters that kept their name and changed shape."""
+    own = task.state_dict()
+    changed = {k for k, v in resumed.adapters.items() if k in own and own[k].shape != v.shape}
+    return {k: v for k, v in resumed.optimizer.items() if k.partition("/")[2] not in changed}
 
 
 def _parameter_groups(task: Task, ranks: int) -> list[ParameterGroup]:

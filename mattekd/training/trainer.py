@@ -94,6 +94,7 @@ class Trainer:
                 self._logs.images(progress.step, results[current].images)
                 if info.logged:
                     logged[current] = results[current]
+            job.learner.engine.end_iteration(progress.iterations)
         self._monitor.count(results)
         if logged:
             scalars = self._monitor.losses(logged)
@@ -157,7 +158,8 @@ class Trainer:
         if not state.validation_due or "valid" not in self._plan.sets:
             return
         self._batches = None  # Validation takes the loader over.
-        result = validate(self._job, interrupted=self._should_stop)
+        with self._job.learner.engine.using_output_weights():
+            result = validate(self._job, interrupted=self._should_stop)
         if result is None:
             return
         step, improved = state.progress.step, improvements(result.scores, state.best)
@@ -177,5 +179,5 @@ class Trainer:
         state.loss_scale = engine.loss_scale.state()
         state.saved_at = job.cluster.broadcast(time.time())
         return Checkpoint(
-            *split_weights(engine.weights()), engine.optimizer_state(), state.to_json()
+            *split_weights(engine.output_weights()), engine.optimizer_state(), state.to_json()
         )

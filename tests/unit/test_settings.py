@@ -15,7 +15,7 @@ from mattekd.config.flags import parse_flags
 from mattekd.config.recipes import as_recipe
 from mattekd.config.settings import SECTIONS, Settings, as_stored_today
 from mattekd.training.distributed.launch import read_launch
-from mattekd.training.engine import OPTIMIZERS, check_config
+from mattekd.training.engine import check_config
 from mattekd.training.schedule import rate_factor
 from tests.support.processes import ROOT
 
@@ -69,6 +69,17 @@ def test_paths_and_lists_are_parsed_once():
     # Older checkpoints hold the text as it was typed.
     now = json.loads(json.dumps(settings.as_json()))
     assert all(as_stored_today(name, text) == now[name] for name, text in stored.items())
+
+
+def test_lr_sets_the_rates_that_are_not_given_along_with_it(tmp_path):
+    settings = parse("--config", "recipes/finetune.yaml", "--lr", 0.5, "--learning-rate-aspp", 0)
+    assert (settings.learning_rate_backbone, settings.learning_rate_adapters) == (0.5, 0.5)
+    assert settings.learning_rate_aspp == 0
+    (tmp_path / "lr.yaml").write_text("learning_rate_aspp: 0\nlr: 1e-3")
+    settings = parse("--config", tmp_path / "lr.yaml", "--learning-rate-decoder", 1)
+    rates = [getattr(settings, f"learning_rate_{part}") for part in ("backbone", "aspp", "decoder")]
+    assert rates == [1e-3, 0, 1]
+    assert Settings(lr=0.5).learning_rate_decoder == 0.5
 
 
 def test_terms_can_share_keys_through_an_alias():
@@ -240,7 +251,7 @@ def test_buckets_fit_a_small_network(resolve):
 )
 def test_bad_json(cluster, resolve, content, message):
     with pytest.raises(MattekdError, match=rf"ds\.json.*{message}"):
-        check_config(resolve(content), "ds.json", OPTIMIZERS["adam"])
+        check_config(resolve(content), "ds.json")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from mattekd.config.sections import Section
 from mattekd.config.values import Amount, Count, Positive, Share, Whole
@@ -7,6 +9,17 @@ from mattekd.config.values import Amount, Count, Positive, Share, Whole
 class OptimisationSettings(Section):
     """Optimisation"""
 
+    optimizer: str = "adam"
+    """The optimizer: adam, adamw, sgd (with a momentum of 0.9), muon, or one that a --plugin
+    registers. Muon takes the same learning rates as Adam, and needs ZeRO stage 0."""
+    weight_decay: Amount | None = None
+    """The optimizer's weight decay, on all trained parameters. By default it is 0.01 for adamw,
+    and 0 for the others."""
+    ema_decay: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Validate and save a moving average of the weights, which keeps this share of itself in each
+    iteration. 0.999 is usual, and 0 keeps no average."""
+    lr: Positive | None = None
+    """Set every --learning-rate-* to this value, except those that are given along with it."""
     learning_rate_backbone: Amount = 1e-4
     """The learning rate of the backbone. A rate of 0 freezes a part of the network."""
     learning_rate_aspp: Amount = 2e-4

@@ -80,6 +80,12 @@ def find_resumed(settings: Settings, cluster: Cluster) -> Resumed | None:
             "cannot carry on. Give this run a --checkpoint-dir of its own, and use --checkpoint "
             "to start from those weights."
         )
+    optimizers = found.state.settings.get("optimizer", "adam"), settings.optimizer
+    if len(set(optimizers)) > 1 and set(optimizers) != {"adam", "adamw"}:
+        raise MattekdError(
+            f"--resume: {found.folder} was trained with --optimizer {optimizers[0]}. To go on from "
+            f"its weights with {optimizers[1]}, give it as --checkpoint instead."
+        )
     return found._replace(on_this_node=offers[cluster.rank] == latest)
 
 

@@ -3,10 +3,12 @@
 import copy
 import os
 import warnings
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 if not torch.cuda.is_available():
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
@@ -14,10 +16,11 @@ if not torch.cuda.is_available():
 import deepspeed
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
 
 from mattekd.config.ds_config import EngineConfig
 from mattekd.errors import MattekdError
-from mattekd.training.engine.optimizers import OptimizerSpec
+from mattekd.optimizers import OPTIMIZERS
 
 DEEPSPEED_VERSION: str = deepspeed.__version__
 
@@ -31,24 +34,35 @@ if get_accelerator().device_name() == "cpu":
     get_accelerator().is_fp16_supported = lambda: True
 
 
-def check_config(config: EngineConfig, source: object, spec: OptimizerSpec | None = None) -> None:
+def check_config(config: EngineConfig, source: Path | None) -> None:
     """Have DeepSpeed and the optimiser check their settings, before anything slow is done."""
     deepspeed.init_distributed(get_accelerator().communication_backend_name(), verbose=False)
     try:
         DeepSpeedConfig(copy.deepcopy(config.json))
-        if spec is not None:
-            spec.build([torch.zeros(1, 1)], **config.adam)
     except Exception as error:  # Assertions, pydantic's errors and DeepSpeed's own.
         raise MattekdError(f"{source}: {_explain(error)}") from error
-    if spec is not None and config.zero_stage > 0 and not spec.works_on_shards:
-        raise MattekdError(f"{source}: this optimiser needs whole parameters. Use ZeRO stage 0.")
     if config.precision.endswith("bf16") and not get_accelerator().is_bf16_supported():
         raise MattekdError(f"{source}: this GPU has no bf16. Use fp16.")
+    if config.optimizer is None:
+        return
+    spec, choice = OPTIMIZERS[config.optimizer], f"--optimizer {config.optimizer}"
+    if config.zero_stage > 0 and not spec.works_on_shards:
+        raise MattekdError(
+            f"{choice} needs whole parameters, and ZeRO stage {config.zero_stage} cuts them up. "
+            f"Set the stage to 0 in {source}."
+        )
+    try:
+        spec.try_out(config.optimizer_options)
+    except Exception as error:  # Also a plugin's.
+        where = f"{source}: " if source else ""
+        raise MattekdError(f"{where}{choice}: {_explain(error)}") from error
 
 
 def initialize(
     module: nn.Module, config: EngineConfig, optimizer: torch.optim.Optimizer | None
 ) -> Any:
+    if optimizer is not None and type(optimizer) not in ZERO_SUPPORTED_OPTIMIZERS:
+        ZERO_SUPPORTED_OPTIMIZERS.append(type(optimizer))  # `check_config` has ruled on that.
     engine, *_ = deepspeed.initialize(
         model=module, optimizer=optimizer, config=copy.deepcopy(config.json)
     )
@@ -58,6 +72,15 @@ def initialize(
 def frozen_engine(module: nn.Module, config: EngineConfig) -> Any:
     """Wrap a module that is not trained. The result is called as the module is."""
     return initialize(module.eval(), config, None)
+
+
+@torch.no_grad()
+def overwrite(module: nn.Module, values: Mapping[str, Tensor]) -> None:
+    """Set the tensors that an engine's module computes with, and not its masters. A collective."""
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    with deepspeed.zero.GatheredParameters([tensors[name] for name in values], modifier_rank=0):
+        for name, value in values.items():
+            tensors[name].copy_(value)
 
 
 def _explain(error: Exception) -> str:

@@ -1,7 +1,8 @@
 """The student's engine: DeepSpeed, made to step as plain PyTorch does."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,10 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from mattekd.config.ds_config import EngineConfig
+from mattekd.optimizers import OPTIMIZERS
+from mattekd.training.engine.average import Average
 from mattekd.training.engine.masters import Masters
-from mattekd.training.engine.optimizers import OptimizerSpec
-from mattekd.training.engine.runtime import initialize
+from mattekd.training.engine.optimizer_state import OptimizerState
+from mattekd.training.engine.runtime import initialize, overwrite
 from mattekd.training.engine.scaling import LossScale
+
+_TRAINED = "trained/"
+"""With an average, a checkpoint's weights are the average, and the trained ones have this key."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +46,15 @@ class Engine:
         module: nn.Module,
         groups: Sequence[ParameterGroup],
         config: EngineConfig,
-        spec: OptimizerSpec,
         optimizer_state: Mapping[str, Tensor],
+        ema_decay: float | None = None,
     ) -> None:
         self.module, self._config = module, config
         self.groups = {group.name: group for group in groups}
-        weights = {name: value.clone() for name, value in module.state_dict().items()}
+        start = {name: value.clone() for name, value in module.state_dict().items()}
+        saved = dict(optimizer_state)
+        weights = {name: saved.pop(_TRAINED + name, value) for name, value in start.items()}
+        module.load_state_dict(weights)
         trained = {name for group in groups for name in group.parameters}
         # A frozen parameter has no master copy, and a 16-bit engine is about to round it.
         self._frozen = {}
@@ -55,19 +64,24 @@ class Engine:
                 self._frozen[name] = weights[name]
         self._keys = list(weights)
 
+        assert config.optimizer is not None
+        spec = OPTIMIZERS[config.optimizer]
         self._optimizer = spec.build(
             [{"name": g.name, "lr": g.rate, "params": list(g.parameters.values())} for g in groups],
-            **config.adam,
+            **config.optimizer_options,
         )
         self._engine = initialize(module, config, self._optimizer)
         self._engine.clip_fp32_gradients = lambda: None  # `_bare_step` has the norm, and clips.
         self.loss_scale = LossScale(self._engine, config)
         shapes = {name: value.shape for name, value in weights.items()}
         self._masters = Masters(
-            self._engine, self._optimizer, spec, [g.parameters for g in groups], shapes
+            self._engine, self._optimizer, [g.parameters for g in groups], shapes
         )
         # Also on a fresh start: DeepSpeed makes its masters from the rounded 16-bit weights.
-        self._masters.load(weights, optimizer_state)
+        self._masters.scatter(weights)
+        self._state = OptimizerState(self._optimizer, spec, self._masters)
+        self._state.load(saved)
+        self._average = Average(ema_decay, module, self._masters, start) if ema_decay else None
 
         self._active: Collection[str] = ()
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
@@ -100,12 +114,32 @@ class Engine:
     def weights(self) -> dict[str, Tensor]:
         """Return the module's state dict, on the CPU, with fp32 master weights. A collective."""
         buffers = {name: b.to("cpu", copy=True) for name, b in self.module.named_buffers()}
-        state = self._frozen | buffers | self._masters.weights()
+        state = self._frozen | buffers | self._masters.gather()
         return {key: state[key] for key in self._keys}
 
+    def output_weights(self) -> dict[str, Tensor]:
+        """Return what the user is given: `weights`, or their average. A collective."""
+        return self.weights() | (self._average.weights() if self._average else {})
+
     def optimizer_state(self) -> dict[str, Tensor]:
-        """Return the optimiser's state by parameter name. A collective."""
-        return self._masters.optimizer_state()
+        """Return what a resume needs beside `output_weights`, by parameter name. A collective."""
+        trained = self.weights() if self._average else {}
+        return self._state.read() | {_TRAINED + name: value for name, value in trained.items()}
+
+    def end_iteration(self, iteration: int) -> None:
+        if self._average:
+            self._average.update(iteration)
+
+    @contextmanager
+    def using_output_weights(self) -> Iterator[None]:
+        """Compute with the average, if there is one, inside the block. A collective."""
+        if self._average is None:
+            yield
+            return
+        trained, average = self.weights(), self._average.weights()
+        overwrite(self.module, average)
+        yield  # After an error the job ends, and the other ranks would not join in a collective.
+        overwrite(self.module, {name: trained[name] for name in average})
 
     def close(self) -> None:
         self._engine.destroy()

@@ -129,7 +129,7 @@ def _describe(job: Job, folder: Path) -> None:
         "versions": versions(),
         "settings": job.settings.as_json(),
         "deepspeed": job.config.json,
-        "adam": job.config.adam,
+        "adam": job.config.optimizer_options,
     }
     with (folder / _STARTS).open("a") as file:
         file.write(f"{json.dumps(start)}\n")

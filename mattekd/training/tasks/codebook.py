@@ -107,8 +107,8 @@ class CodebookTask(Task):
         return Losses(-score, scalars, images)
 
     def finish(self, engine: Engine, cluster: Cluster) -> None:
-        path = user_path(self.settings.codebook)
-        vectors = engine.weights()["codebook.vectors"]
+        path = self.settings.codebook
+        vectors = engine.output_weights()["codebook.vectors"]
         with cluster.together("writing --codebook"):
             if cluster.leads_node:
                 write_codebook(path, vectors)
