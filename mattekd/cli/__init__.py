@@ -5,13 +5,24 @@ import sys
 from collections.abc import Sequence
 
 from mattekd import __version__
-from mattekd.cli import check_data, compose, convert, demo, evaluate, export, fetch, infer, taps
+from mattekd.cli import (
+    check_data,
+    compare,
+    compose,
+    convert,
+    demo,
+    evaluate,
+    export,
+    fetch,
+    infer,
+    taps,
+)
 from mattekd.cli.command import Run
 from mattekd.console import show_messages
 from mattekd.exiting import one_line_failures
 from mattekd.registry import load_plugin
 
-_LOAD_WEIGHTS = ("infer", "evaluate", "convert", "export", "taps")
+_LOAD_WEIGHTS = ("infer", "evaluate", "compare", "convert", "export", "taps")
 
 
 @one_line_failures()
@@ -55,6 +66,6 @@ def _parser() -> argparse.ArgumentParser:
     for module in (demo, check_data):
         module.add_command(add)
     add("train", "Train in one process, with the flags of train_ds.py.", None)
-    for module in (infer, evaluate, compose, convert, export, fetch, taps):
+    for module in (infer, evaluate, compare, compose, convert, export, fetch, taps):
         module.add_command(add)
     return parser

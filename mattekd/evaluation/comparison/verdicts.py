@@ -1,0 +1,98 @@
+"""Saying plainly whether a model is worth more than the first one on smaller frames."""
+
+import shlex
+from pathlib import Path
+
+from mattekd.evaluation.comparison.footage import Clip
+from mattekd.evaluation.comparison.lineup import SAME_TIME, Entry
+from mattekd.evaluation.comparison.report import Outcome, Row, Verdict, figure
+
+_LEVEL = 0.05
+"""Errors that differ by less than this share count as the same."""
+
+
+def judge(model: Row, rival: Row, first: Row, constant: Row, command: str) -> Verdict:
+    """`command` is what runs the rival."""
+    assert model.speedup
+    assert model.milliseconds
+    assert rival.milliseconds
+    outcome, time_share = _outcome(model.mad, rival.mad), model.milliseconds / rival.milliseconds
+    other = first.name if rival is first else f"{first.name} on smaller frames"
+    headline = {
+        "better": f"{model.name} beats {other}.",
+        "level": f"{model.name} is level with {other}.",
+        "worse": f"{other} beats {model.name}.",
+    }[outcome]
+    details = [
+        f"{model.name} runs {_times(model.speedup)} times as fast as {first.name}: "
+        f"{figure(model.milliseconds)} ms a frame against {figure(first.milliseconds)} ms."
+    ]
+    if rival is first:
+        details.append(f"It saves next to no time, so its rival is {first.name} itself.")
+    else:
+        details.append(f"Its rival is {rival.name}, which takes {figure(rival.milliseconds)} ms.")
+    if rival is not first and abs(time_share - 1) > 2 * SAME_TIME:
+        details.append(
+            f"No ratio that was tried takes the same time, which favours the "
+            f"{'rival' if time_share < 1 else 'model'}."
+        )
+    details.append(_against("Its error (MAD)", model.mad, rival.mad))
+    if model.dtssd is not None and rival.dtssd is not None:
+        details.append(_against("Its flicker (dtSSD)", model.dtssd, rival.dtssd))
+    if model.mad >= constant.mad:
+        details.append(
+            f"It is no better than {constant.name}, whose MAD is {figure(constant.mad)}."
+        )
+    return Verdict(
+        model=model.name,
+        outcome=outcome,
+        speedup=model.speedup,
+        mad=model.mad,
+        dtssd=model.dtssd,
+        rival=rival.name,
+        rival_mad=rival.mad,
+        rival_dtssd=rival.dtssd,
+        time_over_rivals=time_share,
+        headline=headline,
+        details=details,
+        command=None if outcome == "better" else command,
+    )
+
+
+def infer_command(entry: Entry, clip: Clip) -> str:
+    """Return the command by which the network sees a clip's file as large as it did here."""
+    ratio = min(entry.ratio_at(clip.size) * clip.scale, 1)
+    return (
+        f"mattekd infer --checkpoint {_argument(entry.model.path)} "
+        f"--input-source {_argument(clip.reader.path)} --downsample-ratio {ratio:.3g}"
+    )
+
+
+def _argument(path: Path) -> str:
+    text = f"./{path}" if str(path).startswith("-") else str(path)
+    if text.isprintable():
+        return shlex.quote(text)
+    # A page cannot hold such a name, so the shell is given its bytes.
+    letters = (chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in bytes(path))
+    return f"$'{'./' * (not path.is_absolute())}{''.join(letters)}'"
+
+
+def _outcome(ours: float, theirs: float) -> Outcome:
+    if abs(ours - theirs) <= _LEVEL * theirs:
+        return "level"
+    return "better" if ours < theirs else "worse"
+
+
+def _against(what: str, ours: float, theirs: float) -> str:
+    start = f"{what} is {figure(ours)} against the rival's {figure(theirs)}"
+    if not theirs:
+        return f"{start}."
+    if ours >= 2 * theirs:
+        return f"{start}: {_times(ours / theirs)} times as much."
+    if not (percent := round(100 * abs(ours / theirs - 1))):
+        return f"{start}: the same."
+    return f"{start}: {percent} % {'less' if ours < theirs else 'more'}."
+
+
+def _times(factor: float) -> str:
+    return f"{factor:.{1 if factor >= 1 else 2}f}"
