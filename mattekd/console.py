@@ -10,6 +10,9 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
+# These speak of one node's disk, which rank 0 may not see.
+_LOCAL = ("mattekd.storage", "mattekd.dataset.loader", "mattekd.training.checkpoints.run_folder")
+
 
 def show_messages(rank: int = 0) -> None:
     """Print the package's messages on rank 0, so that a job says each thing once."""
@@ -17,14 +20,31 @@ def show_messages(rank: int = 0) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # A node may have an ASCII locale.
     logger = logging.getLogger("mattekd")
     logger.handlers, logger.propagate = [_Handler()], False
-    logger.setLevel(logging.INFO if rank == 0 else logging.ERROR)
-    # These speak of one node's disk, which rank 0 may not see.
-    for name in (
-        "mattekd.storage",
-        "mattekd.dataset.loader",
-        "mattekd.training.checkpoints.run_folder",
-    ):
-        logging.getLogger(name).setLevel(min(logger.level, logging.WARNING))
+    _set_levels(rank, logging.INFO)
+
+
+@contextmanager
+def showing_messages(rank: int) -> Iterator[None]:
+    """Print them during the block, unless the calling program has set logging up itself."""
+    logger = logging.getLogger("mattekd")
+    if logger.hasHandlers():
+        yield
+        return
+    levels = {name: logging.getLogger(name).level for name in ("mattekd", *_LOCAL)}
+    logger.addHandler(handler := _Handler())
+    _set_levels(rank, logger.level or logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        for name, level in levels.items():
+            logging.getLogger(name).setLevel(level)
+
+
+def _set_levels(rank: int, level: int) -> None:
+    logging.getLogger("mattekd").setLevel(level if rank == 0 else max(level, logging.ERROR))
+    for name in _LOCAL:
+        logging.getLogger(name).setLevel(level if rank == 0 else max(level, logging.WARNING))
 
 
 @contextmanager

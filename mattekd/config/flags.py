@@ -1,7 +1,7 @@
 """The trainer's command line."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -26,16 +26,17 @@ def plugins_in(argv: Sequence[str] | None) -> list[str]:
 
 
 def parse_flags(argv: Sequence[str] | None) -> dict[str | None, Settings]:
-    """Return each stage's settings by name. A plain run is one stage, named None.
-
-    Later wins: defaults, the recipes, flags.
-    """
+    """Return each stage's settings by name. A plain run is one stage, named None."""
     namespace, unknown = _parser().parse_known_args(argv)
     if unknown:
         known = ["--config", "--stages", "--plugin", *map(flag, TYPES)]
         word = unknown[0].partition("=")[0]
         raise MattekdError(f"'{word}' is not a flag.{suggestion(word, known)}")
-    given = vars(namespace)
+    return settings_from(vars(namespace))
+
+
+def settings_from(given: Mapping[str, Any]) -> dict[str | None, Settings]:
+    """Do the same for the values of flags, by name. Later wins: defaults, the recipes, flags."""
     recipe: dict[str, Any] = {}
     for path in given.get("config", []):
         recipe |= read_recipe(locate(path))

@@ -34,11 +34,12 @@ def check_later_stages(stages: Stages, cluster: Cluster) -> None:
                 build_job(settings, cluster, None, cleanup)
 
     log.info("Checking that the later stages can start.")
-    logging.disable(logging.WARNING)  # Each stage gives its notices when it runs.
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.WARNING))  # Each stage gives its notices when it runs.
     try:
         rehearse(stages, cluster, build)
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled)
 
 
 def rehearse(

@@ -18,13 +18,17 @@ from mattekd.training.dry_run import dry_run
 from mattekd.training.job import build_job
 from mattekd.training.rehearsal import check_later_stages, rehearse
 from mattekd.training.reporting.announcement import announce
+from mattekd.training.reporting.summary import summarise, untrained
+from mattekd.training.result import Callback, TrainingResult
 from mattekd.training.tasks import task_of
 from mattekd.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def run_stages(stages: Mapping[str | None, Settings], cluster: Cluster, stopper: Stopper) -> None:
+def run_stages(
+    stages: Mapping[str | None, Settings], cluster: Cluster, stopper: Stopper, report: Callback
+) -> TrainingResult:
     """Run the stages in order, each in a subfolder of its name, until one is stopped."""
     run_name = name_run(next(iter(stages.values())), cluster)
     stages = {stage: _placed(settings, run_name, stage) for stage, settings in stages.items()}
@@ -33,7 +37,7 @@ def run_stages(stages: Mapping[str | None, Settings], cluster: Cluster, stopper:
             protect_teachers(settings)
     if all(settings.dry_run for settings in stages.values()):
         rehearse(stages, cluster, partial(_dry_run_stage, cluster, stopper))
-        return
+        return untrained(list(stages.values())[-1])
     check_later_stages(stages, cluster)
     handed_on, earlier = None, dict[str, Path]()
     for stage, settings in stages.items():
@@ -42,13 +46,16 @@ def run_stages(stages: Mapping[str | None, Settings], cluster: Cluster, stopper:
         if handed_on is not None:
             settings = replace(settings, checkpoint=handed_on, backbone_weights=None)
         task = task_of(settings)
-        if not (task.is_done(settings, cluster) or _run_stage(settings, earlier, cluster, stopper)):
-            return
+        if task.is_done(settings, cluster):
+            result = untrained(settings)
+        elif not (result := _run_stage(settings, earlier, cluster, stopper, report)).finished:
+            break
         if task.trains_network and not settings.dry_run:
             handed_on = settings.checkpoint_dir
         # A stage that trains beside a frozen network hands nothing on.
         if stage is not None and (task.trains_network or not task.has_network):
             earlier[stage] = settings.checkpoint_dir
+    return result
 
 
 def _placed(settings: Settings, *subfolders: str | None) -> Settings:
@@ -62,13 +69,16 @@ def _dry_run_stage(
 ) -> None:
     if stage is not None:
         log.info("Stage %s", stage)
-    _run_stage(settings, {}, cluster, stopper)
+    _run_stage(settings, {}, cluster, stopper, lambda step, values: None)
 
 
 def _run_stage(
-    settings: Settings, earlier: Mapping[str, Path], cluster: Cluster, stopper: Stopper
-) -> bool:
-    """Return whether the stage has reached its end."""
+    settings: Settings,
+    earlier: Mapping[str, Path],
+    cluster: Cluster,
+    stopper: Stopper,
+    report: Callback,
+) -> TrainingResult:
     with ExitStack() as cleanup:
         with notices_last():
             origins = Origins(settings, earlier, cluster)
@@ -79,5 +89,6 @@ def _run_stage(
             announce(job)
         if folder is None:
             dry_run(job)
-            return True
-        return Trainer(job, folder, stopper, cleanup).run()
+            return untrained(settings)
+        trainer = Trainer(job, folder, stopper, cleanup, report)
+        return summarise(job, None if trainer.run() else stopper.reason, trainer.scores)

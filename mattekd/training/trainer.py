@@ -18,6 +18,7 @@ from mattekd.training.networks import split_weights
 from mattekd.training.passes import Pass
 from mattekd.training.reporting.logs import Logs
 from mattekd.training.reporting.monitor import Monitor
+from mattekd.training.result import Callback
 from mattekd.training.schedule import rate_factor
 from mattekd.training.tasks import StepInfo
 from mattekd.training.validation import improvements, validate
@@ -28,7 +29,17 @@ log = logging.getLogger(__name__)
 class Trainer:
     """Runs a job to its end, or until it is asked to stop."""
 
-    def __init__(self, job: Job, folder: RunFolder, stopper: Stopper, cleanup: ExitStack) -> None:
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        stopper: Stopper,
+        cleanup: ExitStack,
+        report: Callback = lambda step, values: None,
+    ) -> None:
+        self._report = report
+        self.scores: dict[str, float] = {}
+        """Those of the last validation."""
         self._job, self._folder, self._stopper = job, folder, stopper
         self._settings, self._plan, self._state = job.settings, job.plan, job.state
         self._logs, self._monitor = Logs(job, cleanup), Monitor(job)
@@ -103,6 +114,7 @@ class Trainer:
                 loss = scalars[self._plan.slots[0][0].tag("total")]
                 self._bar.set_postfix(epoch=progress.epoch, loss=f"{loss:.3f}", refresh=False)
             self._logs.scalars(progress.step, scalars)
+            self._report(progress.step, scalars)
         self._bar.update()
 
     def _step(self, current: Pass, info: StepInfo) -> StepResult:
@@ -168,6 +180,10 @@ class Trainer:
         self._logs.images(step, result.images)
         state.best, state.validation_due = state.best | improved, False
         self._folder.save_scores(self._checkpoint(), improved, step)
+        self.scores = result.scores
+        self._report(step, result.scores)
+        if self._plan.remaining(state.progress):  # The callback may have asked to stop.
+            self._should_stop()
 
     def _save(self, epoch: int) -> None:
         self._folder.save(self._checkpoint(), self._state.progress.step, epoch)

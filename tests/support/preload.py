@@ -5,7 +5,7 @@ from importlib import import_module
 
 import PIL.Image
 
-for name in ("mattekd.cli", "mattekd.training.stages", "torchvision", "av", "pytest"):
+for name in ("mattekd.cli", "mattekd.training.session", "torchvision", "av", "pytest"):
     import_module(name)
 import_module("tests.support.processes").parse_flags([])
 PIL.Image.init()

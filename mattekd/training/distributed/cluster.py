@@ -24,15 +24,18 @@ T = TypeVar("T")
 class Cluster:
     """Joins the job. Methods that talk to other ranks must be called by all of them."""
 
-    def __init__(self, launch: Launch, timeout: float) -> None:
+    def __init__(self, launch: Launch, timeout: float, guest: bool = False) -> None:
+        """A process group that the calling program has made is used, and left as it is."""
         self.rank, self.world_size = launch.rank, launch.world_size
         self.leads_node = launch.local_rank == 0
         self.device = _claim_device(launch)
+        self._earlier_groups = set(_groups())
         store = meet(launch, timeout)
-        self.watchdog = Watchdog(store, self.rank, self.world_size, timeout)
         limit = timedelta(seconds=timeout + 30)  # The watchdog goes first: it can name the cause.
         backend = "nccl" if self.on_gpu else "gloo"
-        dist.init_process_group(backend, None, limit, self.world_size, self.rank, store)
+        if not self._earlier_groups:
+            dist.init_process_group(backend, None, limit, self.world_size, self.rank, store)
+        self.watchdog = Watchdog(store, self.rank, self.world_size, timeout, guest)
         # On the CPU, so that a message never waits for the GPU's queue.
         self._control = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=limit))
         nodes = self.gather(launch.node)
@@ -96,8 +99,19 @@ class Cluster:
 
     def close(self) -> None:
         self.any(False)  # Rank 0 serves the store, so it must not leave first.
+        self.leave()
+
+    def leave(self) -> None:
+        """Drop the groups made since joining, without waiting for the other ranks."""
         self.watchdog.close()
-        dist.destroy_process_group()
+        for group in reversed(_groups()):  # The default group, which takes all with it, is last.
+            if group not in self._earlier_groups:
+                dist.destroy_process_group(group)
+
+
+def _groups() -> list[dist.ProcessGroup]:
+    """Return this process's groups, oldest first. torch has no public list of them."""
+    return list(dist.distributed_c10d._world.pg_map)
 
 
 def _claim_device(launch: Launch) -> torch.device:

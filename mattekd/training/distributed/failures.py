@@ -10,7 +10,7 @@ from mattekd.training.distributed.watchdog import Watchdog
 _LOST_CONTACT = ("gloo/", "Connection closed by peer", "Connection reset by peer")
 
 
-def explain(error: Exception, watchdog: Watchdog) -> str:
+def explain(error: Exception, watchdog: Watchdog, print_faults: bool = True) -> str:
     """Return the message to exit with. The other ranks are told, unless the fault was theirs."""
     text = str(error)
     if isinstance(error, MattekdError):
@@ -34,7 +34,8 @@ def explain(error: Exception, watchdog: Watchdog) -> str:
     elif known := describe(error):
         message = known
     else:
-        traceback.print_exception(error)
+        if print_faults:
+            traceback.print_exception(error)
         message = f"{type(error).__name__} while {watchdog.activity}: {first_line(error)}"
     watchdog.report_failure(message)
     return message

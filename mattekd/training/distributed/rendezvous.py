@@ -1,6 +1,7 @@
 """Waiting for all ranks to turn up, and naming those that do not."""
 
 import ipaddress
+import itertools
 import os
 import socket
 import time
@@ -13,12 +14,20 @@ from mattekd.errors import MattekdError, first_line, listing
 from mattekd.training.distributed.launch import Launch
 
 _POLL_SECONDS = 0.1
+# A process may train many times. Its store is kept, or a quick rank could reach rank 0's old one.
+_stores: dict[tuple[str, int], dist.TCPStore] = {}
+_meetings = itertools.count()
 
 
 def meet(launch: Launch, timeout: float) -> dist.Store:
     """Return the job's key-value store, once every rank has reached it."""
+    if dist.is_initialized():
+        _require_same_ranks(launch)
     if launch.world_size == 1:
         return dist.HashStore()
+    prefix = f"mattekd/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
+    if dist.is_initialized():
+        return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
     deadline = time.monotonic() + timeout
     where = f"{launch.address}:{launch.port}"
     # torchrun's agent serves the store itself, and keeps it when it restarts the ranks.
@@ -29,10 +38,12 @@ def meet(launch: Launch, timeout: float) -> dist.Store:
         )
     try:
         limit = timedelta(seconds=timeout)
-        tcp = dist.TCPStore(
-            launch.address, launch.port, None, serves, limit, wait_for_workers=False
-        )
-        store = dist.PrefixStore(f"mattekd/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", tcp)
+        if (place := (launch.address, launch.port)) not in _stores:
+            # Multi-tenant, so that the program's own init_process_group can share the port.
+            _stores[place] = dist.TCPStore(
+                *place, None, serves, limit, wait_for_workers=False, multi_tenant=True
+            )
+        store = dist.PrefixStore(prefix, _stores[place])
         store.set(f"joined/{launch.rank}", _own_address_towards(launch.address))
         missing = list(range(launch.world_size))
         while missing := [rank for rank in missing if not store.check([f"joined/{rank}"])]:
@@ -47,6 +58,15 @@ def meet(launch: Launch, timeout: float) -> dist.Store:
     keys = [f"joined/{rank}" for rank in range(launch.world_size)]
     _choose_interface([address.decode() for address in store.multi_get(keys)])
     return store
+
+
+def _require_same_ranks(launch: Launch) -> None:
+    if (dist.get_rank(), dist.get_world_size()) != (launch.rank, launch.world_size):
+        raise MattekdError(
+            f"This is rank {dist.get_rank()} of {dist.get_world_size()} in the process group that "
+            f"exists, but {launch.rank} of {launch.world_size} by the environment. "
+            "Set RANK, WORLD_SIZE and LOCAL_RANK, as a launcher does."
+        )
 
 
 def _answers(launch: Launch, deadline: float) -> bool:

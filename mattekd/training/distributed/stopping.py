@@ -1,6 +1,7 @@
-"""Requests to stop: signals, a STOP file, the clock, and the launcher's death."""
+"""Requests to stop: signals, a STOP file, the clock, a callback, and the launcher's death."""
 
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ import psutil
 from mattekd.exiting import stop_signals
 from mattekd.training.distributed.cluster import Cluster
 
+ORPHANED = "the launcher has ended"
+
 
 class Stopper:
     """Collects this rank's reasons to stop, so that all ranks can stop at the same point."""
@@ -19,23 +22,34 @@ class Stopper:
         self, cluster: Cluster, launchers: list[psutil.Process], deadline: float | None
     ) -> None:
         self._cluster, self._launchers, self._deadline = cluster, launchers, deadline
-        self._signal: str | None = None
+        self._request: str | None = None
+        self.received: signal.Signals | None = None
         self.reason: str | None = None
         """Set once the ranks have agreed to stop."""
 
     @contextmanager
-    def catching_signals(self) -> Iterator[None]:
+    def catching_signals(self, guest: bool = False) -> Iterator[None]:
+        """A `guest` gives the handlers back, and on one rank obeys a second Ctrl-C at once."""
+
         def remember(number: int, _frame: object) -> None:
-            self._signal = signal.Signals(number).name
+            if guest and self._cluster.world_size == 1 and number == self.received == signal.SIGINT:
+                raise KeyboardInterrupt
+            self.received = signal.Signals(number)
 
         numbers = [*stop_signals(), signal.SIGUSR1]
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []  # Python gives signals to the main thread only.
         before = {number: signal.signal(number, remember) for number in numbers}
         try:
             yield
         finally:
             for number, handler in before.items():
                 # Launchers repeat their signal, which must not spoil an exit that is under way.
-                signal.signal(number, signal.SIG_IGN if self._signal else handler)
+                signal.signal(number, signal.SIG_IGN if self.received and not guest else handler)
+
+    def request(self, reason: str) -> None:
+        """Have the ranks stop when they next agree."""
+        self._request = reason
 
     def agree(self, stop_file: Path) -> bool:
         """Return whether any rank wants to stop. A collective."""
@@ -46,14 +60,16 @@ class Stopper:
         return self.reason is not None
 
     def _own_reason(self, stop_file: Path) -> str | None:
-        if self._signal:
-            return f"rank {self._cluster.rank} received {self._signal}"
+        if self.received:
+            return f"rank {self._cluster.rank} received {self.received.name}"
+        if self._request:
+            return self._request
         if self._deadline is not None and time.time() >= self._deadline:
             return "--max-minutes have passed"
         if self._cluster.leads_node and stop_file.exists():
             return f"{stop_file} was found"
         if not all(map(_alive, self._launchers)):
-            return "the launcher has ended"
+            return ORPHANED
         return None
 
 

@@ -1,6 +1,7 @@
 """Ending a job that has stopped making progress, and finding the rank that is to blame."""
 
 import json
+import logging
 import socket
 import threading
 import time
@@ -12,6 +13,8 @@ import torch.distributed as dist
 from mattekd.console import abort
 from mattekd.errors import listing
 
+log = logging.getLogger(__name__)
+
 _TICK_SECONDS = 0.5
 _SILENT_SECONDS = 2.5
 
@@ -19,7 +22,11 @@ _SILENT_SECONDS = 2.5
 class Watchdog:
     """Tells the other ranks what this one is doing, and ends it if that stops changing."""
 
-    def __init__(self, store: dist.Store, rank: int, world_size: int, timeout: float) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, world_size: int, timeout: float, guest: bool = False
+    ) -> None:
+        """A `guest` with no other rank to wait for only warns: the process is the caller's."""
+        self._only_warns = guest and world_size == 1
         self._store, self._rank, self._world_size, self._timeout = store, rank, world_size, timeout
         self._notes, self.activity = 0, "starting"
         self._failure: str | None = None
@@ -62,6 +69,10 @@ class Watchdog:
             seen, before = self._notes, now
             if idle >= patience:
                 limit = f"No progress within --distributed-timeout ({self._timeout:g} s)"
+                if self._only_warns:
+                    log.warning("%s, while %s.", limit, self.activity)
+                    idle = 0.0
+                    continue
                 if self._world_size == 1:
                     abort(f"{limit}, while {self.activity}.", None)
                 message = f"{limit}. {self._blame()}"

@@ -1,6 +1,18 @@
 """The one package that imports DeepSpeed. It holds the workarounds of docs/deepspeed.md."""
 
-from mattekd.training.engine.runtime import DEEPSPEED_VERSION, check_config, frozen_engine
+from mattekd.training.engine.runtime import (
+    DEEPSPEED_VERSION,
+    check_config,
+    frozen_engine,
+    own_process_groups,
+)
 from mattekd.training.engine.trainable import Engine, ParameterGroup
 
-__all__ = ["DEEPSPEED_VERSION", "Engine", "ParameterGroup", "check_config", "frozen_engine"]
+__all__ = [
+    "DEEPSPEED_VERSION",
+    "Engine",
+    "ParameterGroup",
+    "check_config",
+    "frozen_engine",
+    "own_process_groups",
+]

@@ -3,7 +3,8 @@
 import copy
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import deepspeed
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
+from deepspeed.utils import groups
 
 from mattekd.config.ds_config import EngineConfig
 from mattekd.errors import MattekdError
@@ -81,6 +83,16 @@ def overwrite(module: nn.Module, values: Mapping[str, Tensor]) -> None:
     with deepspeed.zero.GatheredParameters([tensors[name] for name in values], modifier_rank=0):
         for name, value in values.items():
             tensors[name].copy_(value)
+
+
+@contextmanager
+def own_process_groups() -> Iterator[None]:
+    """Keep DeepSpeed from carrying its copy of the world's group into or out of the block."""
+    before, groups._WORLD_GROUP = groups._WORLD_GROUP, None
+    try:
+        yield
+    finally:
+        groups._WORLD_GROUP = before
 
 
 def _explain(error: Exception) -> str:
