@@ -94,6 +94,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if workers is not None and workers < 0:
         raise MattekdError("--num-workers must be at least 0.")
     models = arguments.checkpoint or []
+    _check_outputs(arguments)
     predictors = {str(path): load_predictor(path, arguments.device) for path in models}
     truth = benchmark.open_truth(arguments.true_dir, metrics, bool(models), arguments.input_type)
     results = {
@@ -110,3 +111,18 @@ def _run(arguments: argparse.Namespace) -> None:
     ):
         if path is not None:
             write(path, results)
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    from mattekd.evaluation.folders import files_in
+    from mattekd.storage.atomic import picture_format
+    from mattekd.storage.outputs import check_outputs
+
+    outputs = {"--json": arguments.json, "--csv": arguments.csv, "--worst": arguments.worst}
+    inputs = {"--checkpoint": arguments.checkpoint}
+    if any(path and path.exists() for path in outputs.values()):
+        inputs["--true-dir"] = files_in(arguments.true_dir)
+        inputs["--pred-dir"] = arguments.pred_dir and files_in(arguments.pred_dir)
+    check_outputs(outputs, inputs)
+    if arguments.worst:
+        picture_format(arguments.worst)

@@ -106,6 +106,16 @@ def find_predictions(root: Path, truth: ScoredFolder, roles: Collection[str]) ->
     return ScoredFolder(root, series, truth.reader.has_ones)
 
 
+def files_in(root: Path) -> Iterator[Path]:
+    """Yield all that belongs to a test set or to predictions, whether it is scored or not."""
+    parts = find_parts(root) if root.is_dir() else []
+    for folder in [folder for part in parts for folder in part.layers.values()] or [root]:
+        if folder.is_dir():
+            yield from (folder / file for (file,) in index.list_clips(folder, stills=True).values())
+    if (record := root / "compose.json").exists():
+        yield record
+
+
 def _scored_parts(root: Path) -> list[Part]:
     if not root.is_dir():
         raise MattekdError(f"{root} is not a folder.")

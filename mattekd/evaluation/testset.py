@@ -22,6 +22,7 @@ from mattekd.errors import MattekdError
 from mattekd.media.frames import Source, open_frames
 from mattekd.media.images import Size
 from mattekd.storage import atomic
+from mattekd.storage.outputs import check_outputs
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ def compose(
         raise MattekdError(
             f"{output} exists. Choose a new folder, so that no old clip is mixed in."
         )
+    check_outputs({"--output": output / "compose.json"}, {})
     if held_out := subfolder(foregrounds, "test") or subfolder(foregrounds, "valid"):
         log.info("The foregrounds come from %s.", held_out)
         foregrounds = held_out

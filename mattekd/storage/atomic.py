@@ -28,10 +28,16 @@ def write_picture(path: Path, picture: Image.Image) -> None:
 
 
 def save_picture(picture: Image.Image, partial: Path, path: Path) -> None:
-    kind = Image.registered_extensions().get(path.suffix.lower())
+    kind = picture_format(path)
+    picture.save(partial, kind, **({"quality": 95} if kind in ("JPEG", "WEBP") else {}))
+
+
+def picture_format(path: Path) -> str:
+    """Return Pillow's name for the format that a suffix asks for."""
+    kind = Image.registered_extensions().get(path.suffix.lower(), "")
     if kind not in ("PNG", "JPEG", "WEBP", "TIFF"):
         raise MattekdError(f"{path} must end in .png, .jpg, .webp or .tif.")
-    picture.save(partial, kind, **({"quality": 95} if kind in ("JPEG", "WEBP") else {}))
+    return kind
 
 
 def write_folder(path: Path, files: Mapping[str, bytes]) -> None:

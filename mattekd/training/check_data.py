@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
@@ -18,9 +18,11 @@ from mattekd.config.settings import Settings
 from mattekd.dataset import checks
 from mattekd.dataset.checks import Checkable, Finding
 from mattekd.dataset.sampling import Crop, Sample, SampleSet, seeded
+from mattekd.dataset.sources.layouts import subfolder
 from mattekd.errors import MattekdError, listing
 from mattekd.media.sheets import contact_sheet
 from mattekd.storage import atomic
+from mattekd.storage.outputs import check_outputs
 from mattekd.training.data import SetFinder, Sets, paths_of
 from mattekd.training.passes import open_sets
 from mattekd.training.tasks import task_of
@@ -30,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _DRAWN_SAMPLES, _DRAWN_CROP = 6, Crop(176, 176)
 _SHOWN_PROBLEMS = 20
+_LIST_HEADING = b"Problems found by mattekd check-data:\n"
 _QUEUED = 1024
 _CHOOSING_DATA = (
     *("prefix", "dataset", "unlabeled", "passes", "train_hr", "disable_validation"),
@@ -50,6 +53,7 @@ def check_data(
 
     A `survey` also reads the sets of foregrounds that are there, but that the run does not use.
     """
+    _check_sheet(sheet, stages.values())
     runs = {stage or "": settings for stage, settings in stages.items()}
     if survey:
         runs |= _other_runs(runs[""])
@@ -61,19 +65,35 @@ def check_data(
         atomic.write_picture(sheet, contact_sheet(rows))
         log.info("Augmented samples, each beside its label, are in %s.", sheet)
     problems = list(dict.fromkeys(problems))
-    for problem in problems[:_SHOWN_PROBLEMS]:
-        log.info("Problem: %s", problem)
-    if len(problems) > _SHOWN_PROBLEMS:
-        atomic.write_file(problems_file(sheet), os.fsencode("\n".join(problems) + "\n"))
-        log.info("All are listed in %s.", problems_file(sheet))
+    _list_problems(problems, sheet.with_suffix(".txt"))
     if problems:
         raise MattekdError(f"{len(problems)} problem(s) would stop or spoil training.")
     log.info("Nothing was found in the data that would stop or spoil training.")
 
 
-def problems_file(sheet: Path) -> Path:
-    """Return where the problems go if they are too many to print."""
-    return sheet.with_suffix(".txt")
+def _check_sheet(sheet: Path, stages: Iterable[Settings]) -> None:
+    """Refuse to draw over a picture of any set, whether or not that set can be opened."""
+    real = sheet.resolve()
+    folders = (
+        folder.resolve()
+        for settings in stages
+        for folder in (*paths_of(settings).values(), settings.unlabeled)
+        if folder is not None
+    )
+    beside_layers = any(subfolder(real.parent, role) for role in ("pha", "seg", "train"))
+    is_data = sheet.exists() and not beside_layers and any(map(real.is_relative_to, folders))
+    check_outputs({"--sheet": sheet}, {"the data": sheet if is_data else None})
+    atomic.picture_format(sheet)
+
+
+def _list_problems(problems: list[str], path: Path) -> None:
+    """Print the first few and write all to a file, unless a file of the user's has that name."""
+    is_free = not path.exists() or (path.is_file() and path.read_bytes().startswith(_LIST_HEADING))
+    for problem in problems[: _SHOWN_PROBLEMS if is_free else None]:
+        log.info("Problem: %s", problem)
+    if is_free and len(problems) > _SHOWN_PROBLEMS:
+        atomic.write_file(path, _LIST_HEADING + os.fsencode("\n".join(problems) + "\n"))
+        log.info("All are listed in %s.", path)
 
 
 def _has_labeller(settings: Settings) -> bool:

@@ -112,3 +112,17 @@ def test_a_pass_that_cannot_run_gets_a_notice(footage, tmp_path, capsys):
     output = capsys.readouterr().out
     assert "--train-hr is not used" in output
     assert "--auxiliary-weights is not used" in output
+
+
+def test_check_data_replaces_no_file_of_the_users(own_data, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="is an input"):
+        check_data(
+            tmp_path, "--prefix", own_data, "--sheet", own_data / "Backgrounds/train/0000.jpg"
+        )
+    for number in range(25):
+        (own_data / f"Backgrounds/train/bad{number}.jpg").write_text("damaged")
+    (tmp_path / "sheet.txt").write_text("notes")
+    with pytest.raises(SystemExit, match="25 problem"):
+        check_data(tmp_path, "--prefix", own_data, "--passes=matting", "--disable-validation")
+    assert (tmp_path / "sheet.txt").read_text() == "notes"
+    assert capsys.readouterr().out.count("Problem: ") == 25

@@ -188,3 +188,16 @@ def test_slips_get_one_line(tmp_path, rows, teacher):
     tmp_path.joinpath(*"d" * (index.MOST_DEPTH + 1)).mkdir(parents=True)
     with pytest.raises(MattekdError, match="more than 32 folders deep"):
         index.stills_in(tmp_path)
+
+
+def test_no_report_replaces_an_input_or_another_report(tmp_path, rows):
+    root = clips(tmp_path / "set", "a")
+    folders = "--pred-dir", root, "--true-dir", root
+    with pytest.raises(SystemExit, match="is an input"):
+        rows(*folders, "--worst", root / "a/com/0.png")
+    with pytest.raises(SystemExit, match="is another output"):
+        rows(*folders, "--json", tmp_path / "rows.csv")
+    with pytest.raises(SystemExit, match=r"must end in \.png"):
+        rows(*folders, "--worst", tmp_path / "worst.pdf")
+    assert [path.name for path in tmp_path.iterdir()] == ["set"]
+    assert rows(*folders, "--worst", root / "w.png") == rows(*folders, "--worst", root / "w.png")
