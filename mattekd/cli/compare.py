@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 
 from mattekd.cli.command import AddCommand
+from mattekd.paths import user_path
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ def add_command(add: AddCommand) -> None:
     )
     flag(
         "--footage",
-        type=Path,
+        type=user_path,
         nargs="+",
         action="extend",
         default=[],
@@ -31,14 +32,14 @@ def add_command(add: AddCommand) -> None:
     )
     flag(
         "--true-dir",
-        type=Path,
+        type=user_path,
         metavar="FOLDER",
         help="Score against these true mattes, which are named like the footage, or against a "
         "test set that `evaluate` takes. By default the first model's mattes count as true.",
     )
     flag(
         "--output",
-        type=Path,
+        type=user_path,
         default=Path("report"),
         metavar="FOLDER",
         help="Write report.html and report.json into this folder. The default is report.",

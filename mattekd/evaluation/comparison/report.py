@@ -50,7 +50,7 @@ class Verdict(BaseModel):
 
     model: str
     outcome: Outcome
-    """By MAD."""
+    """By MAD, against the rival, or a ratio that is no slower if that does better."""
     speedup: float
     mad: float
     dtssd: float | None
@@ -61,7 +61,7 @@ class Verdict(BaseModel):
     headline: str
     details: list[str]
     command: str | None
-    """What runs the rival, unless the model is better."""
+    """What runs the first model in that way, unless the model is better."""
 
 
 class Report(BaseModel):

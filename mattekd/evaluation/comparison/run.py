@@ -71,7 +71,7 @@ def compare(
 def _report(lineup: Lineup, scores: Scores, footage: Footage) -> Report:
     rows = {entry: _row(entry, lineup, scores) for entry in lineup.entries}
     constant = min((_row(name, lineup, scores) for name in CONSTANTS), key=lambda row: row.mad)
-    first, notes = rows[lineup.entries[0]], list(footage.notes)
+    all_rows, notes = [*rows.values(), constant], list(footage.notes)
     example = max(scores.clips, key=lambda clip: clip.size == lineup.timed_size)
     if len({clip.size for clip in scores.clips}) > 1:
         notes.append(
@@ -83,14 +83,15 @@ def _report(lineup: Lineup, scores: Scores, footage: Footage) -> Report:
             f"The reference is close to {constant.name} throughout, so these scores say little. "
             "Use footage that shows people against a background."
         )
+    commands = {row.name: infer_command(entry, example) for entry, row in rows.items()}
     return Report(
         verdicts=[
-            judge(rows[model], rows[rival], first, constant, infer_command(rival, example))
+            judge(rows[model], rows[rival], all_rows, commands)
             for model, rival in lineup.rivals.items()
         ],
         has_true_mattes=footage.has_true_mattes,
         timed_size=lineup.timed_size,
-        rows=[*rows.values(), constant],
+        rows=all_rows,
         clips=[
             ScoredClip(name=printable(clip.name), size=clip.size, frames=clip.length)
             for clip in scores.clips

@@ -13,7 +13,7 @@ def summary(report: Report) -> str:
     for verdict in report.verdicts:
         lines = [verdict.headline, *(f"  {sentence}" for sentence in verdict.details)]
         if verdict.command:
-            lines += ["  This runs the rival:", f"    {verdict.command}"]
+            lines += ["  To run the first model that way:", f"    {verdict.command}"]
         blocks.append("\n".join(lines))
     blocks.append(_table(report.rows))
     notes = (textwrap.fill(note, _WIDTH, break_on_hyphens=False) for note in report.notes)

@@ -1,6 +1,7 @@
 """Saying plainly whether a model is worth more than the first one on smaller frames."""
 
 import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mattekd.evaluation.comparison.footage import Clip
@@ -11,13 +12,18 @@ _LEVEL = 0.05
 """Errors that differ by less than this share count as the same."""
 
 
-def judge(model: Row, rival: Row, first: Row, constant: Row, command: str) -> Verdict:
-    """`command` is what runs the rival."""
+def judge(model: Row, rival: Row, rows: Sequence[Row], commands: Mapping[str, str]) -> Verdict:
+    """`rows` are the report's, and `commands` run those of the first model, by name."""
+    first, constant, milliseconds = rows[0], rows[-1], model.milliseconds
+    assert milliseconds
     assert model.speedup
-    assert model.milliseconds
     assert rival.milliseconds
-    outcome, time_share = _outcome(model.mad, rival.mad), model.milliseconds / rival.milliseconds
-    other = first.name if rival is first else f"{first.name} on smaller frames"
+    # Smaller frames are sometimes better, and to beat the rival is then not enough.
+    own = (row for row in rows if row.role in ("first", "smaller", "rival"))
+    as_fast = [row for row in own if row.milliseconds and row.milliseconds <= milliseconds]
+    best = min([rival, *as_fast], key=lambda row: row.mad)
+    outcome, time_share = _outcome(model.mad, best.mad), milliseconds / rival.milliseconds
+    other = first.name if best is first else f"{first.name} on smaller frames"
     headline = {
         "better": f"{model.name} beats {other}.",
         "level": f"{model.name} is level with {other}.",
@@ -39,6 +45,15 @@ def judge(model: Row, rival: Row, first: Row, constant: Row, command: str) -> Ve
     details.append(_against("Its error (MAD)", model.mad, rival.mad))
     if model.dtssd is not None and rival.dtssd is not None:
         details.append(_against("Its flicker (dtSSD)", model.dtssd, rival.dtssd))
+    if len(model.mad_by_clip) > 1:
+        wins = sum(a < b for a, b in zip(model.mad_by_clip, rival.mad_by_clip, strict=True))
+        kind = "photographs" if model.dtssd is None else "clips"
+        details.append(f"Its error is the lower on {wins} of {len(model.mad_by_clip)} {kind}.")
+    if best is not rival:
+        details.append(
+            f"{best.name} is no slower, and does better than the rival: its MAD is "
+            f"{figure(best.mad)}."
+        )
     if model.mad >= constant.mad:
         details.append(
             f"It is no better than {constant.name}, whose MAD is {figure(constant.mad)}."
@@ -55,7 +70,7 @@ def judge(model: Row, rival: Row, first: Row, constant: Row, command: str) -> Ve
         time_over_rivals=time_share,
         headline=headline,
         details=details,
-        command=None if outcome == "better" else command,
+        command=None if outcome == "better" else commands[best.name],
     )
 
 

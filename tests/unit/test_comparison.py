@@ -1,0 +1,210 @@
+"""The parts of `mattekd compare` that need no network."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from mattekd import MattekdError
+from mattekd.evaluation.comparison import Limits, Report, Row, error_against_time, lineup
+from mattekd.evaluation.comparison.footage import Footage
+from mattekd.evaluation.comparison.models import Model
+from mattekd.evaluation.comparison.verdicts import infer_command, judge
+from mattekd.inference.predictors import Predictor
+from tests.support import videos
+
+
+def save(path, level, size=(64, 48)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("L", size, level).save(path)
+
+
+def footage(*paths, true_dir=None, **limits):
+    return Footage(paths, true_dir, Limits(**limits), "auto")
+
+
+def shapes(found):
+    return {clip.name: (clip.length, clip.size) for clip in found.clips}
+
+
+def test_videos_frames_and_photographs_are_told_apart_and_the_rest_is_named(tmp_path):
+    videos.write_video(tmp_path / "talk.mp4", videos.counting_frames(7))
+    for number in range(3):
+        save(tmp_path / f"walk/{number}.png", 100 + number)
+    save(tmp_path / "album/ann.jpg", 0, (1024, 600))
+    save(tmp_path / "album/bob.jpg", 255)
+    save(tmp_path / "icon.png", 0, (8, 8))
+    (tmp_path / "broken.mp4").write_bytes(b"no video")
+    found = footage(tmp_path, frames=5)
+    assert shapes(found) == {
+        "talk.mp4": (5, (64, 48)),
+        "walk": (3, (64, 48)),
+        "album/ann.jpg": (1, (512, 300)),
+        "album/bob.jpg": (1, (64, 48)),
+    }
+    assert [note.split(".")[0] for note in found.notes[:2]] == ["broken", "icon"]
+    assert "left out 2 frames" in found.notes[2]
+    files = footage(tmp_path / "talk.mp4", tmp_path / "album/bob.jpg", tmp_path / "walk", frames=0)
+    assert {c.name: c.length for c in files.clips} == {"talk.mp4": 7, "album/bob.jpg": 1, "walk": 3}
+    fewer = footage(tmp_path / "album", photographs=1)
+    assert len(fewer.clips) == 1
+    assert "left out 1 of 2 photographs" in fewer.notes[0]
+    with pytest.raises(MattekdError, match=r"None of the footage.*broken\.mp4"):
+        footage(tmp_path / "broken.mp4")
+
+
+@pytest.mark.parametrize(("pictures", "mattes"), [("in", "true"), (".", "true"), ("img", "pha")])
+def test_true_mattes_are_paired_by_name(tmp_path, pictures, mattes):
+    videos.write_video(tmp_path / pictures / "talk.mp4", videos.numbered_frames(3))
+    for number in range(3):
+        save(tmp_path / mattes / f"talk_alpha/{number}.png", 100 + number)
+    for name, level in (("ann", 30), ("bob", 200)):
+        save(tmp_path / pictures / f"{name}.jpg", level)
+        save(tmp_path / mattes / f"{name}_alpha.png", level)
+    found = footage(tmp_path / pictures, true_dir=tmp_path / mattes)
+    levels = {c.name: [f.true_matte.max() for f in found.frames(c)] for c in found.clips}
+    assert levels == {"talk.mp4": [100, 101, 102], "ann.jpg": [30], "bob.jpg": [200]}
+    assert [videos.number_shown(f.picture) for f in found.frames(found.clips[0])] == [0, 1, 2]
+
+
+def test_of_a_test_set_only_the_inputs_are_footage(tmp_path):
+    for clip in ("a", "b"):
+        for layer, level in (("com", 10), ("fgr", 20), ("pha", 255)):
+            for number in range(2):
+                save(tmp_path / f"still/{clip}/{layer}/{number}.png", level)
+    for found in (footage(tmp_path), footage(true_dir=tmp_path)):
+        assert list(shapes(found)) == ["still/a", "still/b"]
+        assert [frame.picture.max() for frame in found.frames(found.clips[0])] == [10, 10]
+    assert list(shapes(footage(tmp_path / "still/b", true_dir=tmp_path))) == ["still/b"]
+
+
+def test_foregrounds_alone_are_put_on_grey(tmp_path):
+    save(tmp_path / "fgr/a/0.png", 228)
+    save(tmp_path / "pha/a/0.png", 51)
+    found = footage(true_dir=tmp_path)
+    assert next(found.frames(found.clips[0])).picture.max() == 148
+    assert "plain grey" in found.notes[0]
+
+
+def test_a_size_is_covered_and_cropped_without_stretching(tmp_path):
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        (width, height), size = rng.integers(60, 200, 2), tuple(rng.integers(60, 200, 2).tolist())
+        pixels = np.zeros((height, width), np.uint8)
+        pixels[height // 2 - 8 : height // 2 + 8, width // 2 - 8 : width // 2 + 8] = 255
+        Image.fromarray(pixels).save(tmp_path / "square.png")
+        found = footage(tmp_path, size=size)
+        ((picture, _),) = found.frames(found.clips[0])
+        assert picture.shape == (size[1], size[0], 3)
+        scale = max(size[0] / width, size[1] / height)
+        for places, side in zip(np.nonzero(picture[..., 0] > 127), size[::-1], strict=True):
+            assert np.ptp(places) + 1 == pytest.approx(16 * scale, abs=2)
+            assert places.mean() + 0.5 == pytest.approx(side / 2, abs=scale + 1)
+
+
+class Costing(Predictor):
+    def __init__(self, cost, long_side=512):
+        self.cost, self.long_side = cost, long_side
+
+    def default_ratio(self, size):
+        return min(self.long_side / max(size), 1)
+
+    def reset(self):
+        pass
+
+    def __call__(self, src, ratio):
+        raise NotImplementedError
+
+
+def lined_up(monkeypatch, teacher, student):
+    def times(cases, size, rounds):
+        return [each.cost(ratio or each.default_ratio(size)) for each, ratio in cases]
+
+    monkeypatch.setattr(lineup, "frame_times", times)
+    models = [Model(n, Path(n), each, None) for n, each in (("t", teacher), ("s", student))]
+    result = lineup.line_up(models, (512, 288))
+    return result, *next(iter(result.rivals.items()))
+
+
+@pytest.mark.parametrize("power", [1, 2, 3])
+@pytest.mark.parametrize("milliseconds", [9, 16, 33, 80])
+def test_a_rival_takes_its_models_time_whatever_the_curve(monkeypatch, power, milliseconds):
+    teacher = Costing(lambda ratio: 5 + 90 * ratio**power)
+    result, _, rival = lined_up(monkeypatch, teacher, Costing(lambda _: milliseconds + 9))
+    assert result.milliseconds[rival] == pytest.approx(milliseconds + 9, rel=0.05)
+
+
+def test_a_rival_keeps_pace_with_its_model_and_stays_within_reach(monkeypatch):
+    teacher = Costing(lambda ratio: 5 + 90 * ratio**2)
+    _, _, rival = lined_up(monkeypatch, teacher, Costing(lambda _: 13.1, long_side=256))
+    assert [rival.ratio_at(size) for size in ((512, 288), (192, 256))] == [0.3, 0.6]
+    result, _, rival = lined_up(monkeypatch, teacher, Costing(lambda _: 200))
+    assert rival is result.entries[0]
+    _, _, rival = lined_up(monkeypatch, teacher, Costing(lambda _: 1))
+    assert int(288 * rival.ratio_at((512, 288))) == 16
+
+
+def row(name, role, milliseconds, mad, **more):
+    times = {"milliseconds": milliseconds, "speedup": milliseconds and 96 / milliseconds}
+    scores = {"mad": mad, "dtssd": mad / 4, "mad_by_clip": [mad], "mad_by_frame": [mad, mad]}
+    return Row(name=name, role=role, ratio=0.5, **times, **scores, **more)
+
+
+def judged(mad, smaller_mad=40, name="student"):
+    model, rival = row(name, "model", 16, mad), row("at 0.3", "rival", 16, 20, rival_of=name)
+    smaller, constant = (
+        row("at 0.25", "smaller", 11, smaller_mad),
+        row("flat", "constant", None, 300),
+    )
+    rows = [row("teacher", "first", 96, 0), model, rival, smaller, constant]
+    return judge(model, rival, rows, {each.name: f"run {each.name}" for each in rows}), rows
+
+
+@pytest.mark.parametrize(
+    ("mad", "smaller_mad", "outcome", "command", "words"),
+    [
+        (10, 40, "better", None, "10.0 against the rival's 20.0: 50 % less"),
+        (19.6, 40, "level", "run at 0.3", "2 % less"),
+        (30, 40, "worse", "run at 0.3", "50 % more"),
+        (400, 40, "worse", "run at 0.3", "no better than flat"),
+        (10, 5, "worse", "run at 0.25", "at 0.25 is no slower"),
+    ],
+)
+def test_the_verdict_is_plain(mad, smaller_mad, outcome, command, words):
+    verdict, _ = judged(mad, smaller_mad)
+    assert (verdict.outcome, verdict.command, verdict.speedup) == (outcome, command, 6)
+    assert verdict.headline.startswith("teacher" if outcome == "worse" else "student")
+    assert words in " ".join(verdict.details)
+
+
+@pytest.mark.parametrize("name", ["it's $(here) `now`.mp4", "-a b", "new\nline'\\\udcff.mp4"])
+def test_a_shell_reads_the_names_in_the_command_as_they_are(name):
+    entry = lineup.Entry(Model("t", Path(name), Costing(None), 0.4), "first")
+    clip = SimpleNamespace(size=(512, 288), scale=0.25, reader=SimpleNamespace(path=Path(name)))
+    script = f"mattekd() {{ printf '%s\\0' \"$@\"; }}; {infer_command(entry, clip)}"
+    words = os.fsdecode(subprocess.check_output(["bash", "-c", script])).split("\0")
+    assert Path(words[2]) == Path(words[4]) == Path(name)
+    assert not words[2].startswith("-")
+    assert words[5:7] == ["--downsample-ratio", "0.1"]
+
+
+def test_the_plot_stands_alone_and_puts_a_better_model_below_its_rival():
+    name = '<b>&"student"'
+    verdict, rows = judged(10, name=name)
+    about = {"has_true_mattes": False, "timed_size": (512, 288), "clips": [], "notes": []}
+    content = json.loads(Report(verdicts=[verdict], rows=rows, **about).model_dump_json())
+    svg = ElementTree.fromstring(error_against_time(content))
+    dots = {
+        dot[0].text.split(":")[0]: (float(dot.get("cx")), float(dot.get("cy")))
+        for dot in svg.findall("{*}circle")
+        if len(dot)
+    }
+    (x, y), rival, teacher = dots[name], dots["at 0.3"], dots["teacher"]
+    assert dots["at 0.25"][0] < x == rival[0] < teacher[0]
+    assert y == pytest.approx((rival[1] + teacher[1]) / 2, abs=0.1)
