@@ -1,7 +1,7 @@
 """Muon (Jordan et al., 2024) for convolutional networks.
 
 `torch.optim.Muon` takes only two-dimensional parameters, and always multiplies in bf16, which most
-CPUs emulate. DeepSpeed's works only inside ZeRO.
+CPUs emulate.
 """
 
 from collections import defaultdict

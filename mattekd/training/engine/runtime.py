@@ -17,7 +17,6 @@ if not torch.cuda.is_available():
 import deepspeed
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig
-from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
 from deepspeed.utils import groups
 
 from mattekd.config.ds_config import EngineConfig
@@ -28,6 +27,9 @@ DEEPSPEED_VERSION: str = deepspeed.__version__
 
 # DeepSpeed's own calls, which a user can do nothing about.
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+
+# `check_config` rules on that. DeepSpeed would also take seconds to load torch's compiler for it.
+deepspeed.runtime.engine.is_zero_supported_optimizer = lambda _optimizer: True
 
 if get_accelerator().device_name() == "cpu":
     # It would spend a minute compiling this op, which training never uses.
@@ -63,8 +65,6 @@ def check_config(config: EngineConfig, source: Path | None) -> None:
 def initialize(
     module: nn.Module, config: EngineConfig, optimizer: torch.optim.Optimizer | None
 ) -> Any:
-    if optimizer is not None and type(optimizer) not in ZERO_SUPPORTED_OPTIMIZERS:
-        ZERO_SUPPORTED_OPTIMIZERS.append(type(optimizer))  # `check_config` has ruled on that.
     engine, *_ = deepspeed.initialize(
         model=module, optimizer=optimizer, config=copy.deepcopy(config.json)
     )
