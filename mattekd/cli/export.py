@@ -47,6 +47,13 @@ def add_command(add: AddCommand) -> None:
         default="fp32",
         help="An ONNX file computes in this precision. The default is fp32.",
     )
+    flag(
+        "--outputs",
+        choices=("all", "alpha"),
+        default="all",
+        help="With alpha, an ONNX file leaves out the foreground, which saves time if you only "
+        "blend the frame itself with a background. The default is all.",
+    )
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -56,11 +63,14 @@ def _run(arguments: argparse.Namespace) -> None:
     from mattekd.inference import export_bits, export_onnx
 
     if output.suffix.lower() == ".onnx":
-        options = {name: getattr(arguments, name) for name in ("downsample_ratio", "precision")}
+        names = ("downsample_ratio", "precision", "outputs")
+        options = {name: getattr(arguments, name) for name in names}
         size = arguments.size and tuple(arguments.size)
         error = export_onnx(arguments.checkpoint, output, size=size, **options)
     elif arguments.size or arguments.downsample_ratio or arguments.precision != "fp32":
         raise MattekdError("--size, --downsample-ratio and --precision are for ONNX only.")
+    elif arguments.outputs != "all":
+        raise MattekdError("--outputs is for ONNX only.")
     else:
         error = export_bits(arguments.checkpoint, output)
     log.info("Wrote %s. On test frames it differs from PyTorch by %.2g.", output, error)

@@ -1,7 +1,27 @@
 """Putting a trained network to use: matting files, scoring it, and exporting it."""
 
-from mattekd.inference.bits.predictor import export_bits
-from mattekd.inference.export.onnx import export_onnx
-from mattekd.inference.video import matte_video
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = ["export_bits", "export_onnx", "matte_video"]
+if TYPE_CHECKING:
+    from mattekd.inference.bits.predictor import export_bits
+    from mattekd.inference.export.onnx import export_onnx
+    from mattekd.inference.stream import MattingStream
+    from mattekd.inference.video import matte_video
+
+__all__ = ["MattingStream", "export_bits", "export_onnx", "matte_video"]
+
+_MODULES = {
+    "MattingStream": "stream",
+    "export_bits": "bits.predictor",
+    "export_onnx": "export.onnx",
+    "matte_video": "video",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # On first use, so that a program that runs an exported network imports no torch.
+        if name in _MODULES:
+            return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")

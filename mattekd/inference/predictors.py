@@ -11,23 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mattekd.errors import MattekdError, first_line, require
+from mattekd.errors import MattekdError
+from mattekd.inference.onnx_session import OnnxSession
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork, load_network
-from mattekd.model.blocks.ops import rescale, safe_ratio
+from mattekd.model.blocks.ops import rescale
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.network import decode, matte
+from mattekd.ratios import default_ratio
 
 log = logging.getLogger(__name__)
 
-_LONG_SIDE = 512
-STATES = ("r1", "r2", "r3", "r4")
 DeferredMatte = Callable[[], tuple[Tensor, Tensor]]
 """Returns a foreground and an alpha, on any thread."""
-
-
-def default_ratio(size: Size) -> float:
-    return min(_LONG_SIDE / max(size), 1)
 
 
 def to_floats(frames: Sequence[np.ndarray] | np.ndarray, device: torch.device) -> Tensor:
@@ -55,6 +51,8 @@ class Predictor(ABC):
     device = torch.device("cpu")
     fixed_size: Size | None = None
     """The only size that it takes, if that is built in. Then so is its ratio."""
+    has_foreground = True
+    """If not, the frame itself stands in for it."""
 
     def default_ratio(self, size: Size) -> float:
         """Return what a ratio of None stands for."""
@@ -96,58 +94,29 @@ class TorchPredictor(Predictor):
 class OnnxPredictor(Predictor):
     def __init__(self, path: Path, device: torch.device, content: bytes | None = None) -> None:
         """With `content`, the path is only the name that messages use."""
-        runtime = require("onnxruntime", "onnx")
-        provider = "CUDAExecutionProvider" if device.type == "cuda" else "CPUExecutionProvider"
-        if provider not in runtime.get_available_providers():
-            raise MattekdError(f"--device {device} needs onnxruntime-gpu for an ONNX file.")
-        options = runtime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        chosen = (provider, {"device_id": device.index or 0} if device.type == "cuda" else {})
-        try:
-            self._session = runtime.InferenceSession(
-                content or path.read_bytes(), options, [chosen]
-            )
-        except Exception as error:  # ONNX Runtime's errors share no base.
-            raise MattekdError(f"Cannot read {path} as ONNX: {first_line(error)}") from error
-        self._path, self._inputs = path, {each.name: each for each in self._session.get_inputs()}
-        if not {"src", *(f"{state}i" for state in STATES)} <= self._inputs.keys():
-            raise MattekdError(
-                f"{path} is not a matting network: it takes {', '.join(self._inputs)}."
-            )
-        self._dtype = np.float16 if "16" in self._inputs["src"].type else np.float32
-        height, width = self._inputs["src"].shape[2:]
-        self.fixed_size = (width, height) if isinstance(height, int) else None
+        self._session = OnnxSession(path, str(device), torch.get_num_threads(), content)
+        self.fixed_size = self._session.fixed_size
+        self.has_foreground = self._session.has_foreground
         self.reset()
 
+    def default_ratio(self, size: Size) -> float:
+        return self._session.default_ratio(size)
+
     def reset(self) -> None:
-        shapes = (self._inputs[f"{state}i"].shape for state in STATES)
-        self._states = [
-            np.zeros(shape if all(isinstance(n, int) for n in shape) else (1,) * 4, self._dtype)
-            for shape in shapes
-        ]
+        self._states = self._session.first_states()
 
     def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
         if self.fixed_size and self.fixed_size != (src.shape[3], src.shape[2]):
             width, height = self.fixed_size
             raise MattekdError(
-                f"{self._path} takes frames of {width}×{height}. "
+                f"{self._session.path} takes frames of {width}×{height}. "
                 f"Add --input-resize {width} {height}."
             )
-        feed: dict[str, np.ndarray] = {}
-        if "downsample_ratio" in self._inputs:
-            ratio = ratio or self.default_ratio((src.shape[3], src.shape[2]))
-            feed["downsample_ratio"] = np.array([safe_ratio(src.shape[2:], ratio)], np.float32)
-        elif ratio is not None:
-            raise MattekdError(
-                f"{self._path} has its ratio built in. Leave --downsample-ratio out."
-            )
         images = []
-        for frame in src.numpy().astype(self._dtype, copy=False):
-            feed |= {f"{name}i": state for name, state in zip(STATES, self._states, strict=True)}
-            names = ["fgr", "pha", *(f"{state}o" for state in STATES)]
-            fgr, pha, *self._states = self._session.run(names, feed | {"src": frame[None]})
-            images.append((fgr, pha))
+        for frame in src.numpy():
+            feed = self._session.feed(frame[None], self._states, ratio)
+            *pair, self._states = self._session.run(feed)
+            images.append(pair)
         fgr, pha = (torch.from_numpy(np.concatenate(x)).float() for x in zip(*images, strict=True))
         return fgr, pha
 

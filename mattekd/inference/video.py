@@ -115,6 +115,8 @@ def matte_video(
     )
     with blaming("--checkpoint: "):
         predictor = load_predictor(weights, device, variant)
+    if "foreground" in outputs and not predictor.has_foreground:
+        raise MattekdError(f"--output-foreground: {weights} was exported with --outputs alpha.")
     corrector = _corrector(
         predictor, clips[0].source, corrections, keyframe_reach, downsample_ratio, fusion
     )

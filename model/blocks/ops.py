@@ -7,12 +7,12 @@ Splitting and joining go through that order, or torch would transpose them and t
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-RATIO_NUDGE = 1 + 2**-22
+from mattekd.ratios import safe_ratio
+
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
@@ -84,17 +84,6 @@ def join_frames(frames: Sequence[Tensor]) -> Tensor:
 def resize(x: Tensor, size: Sequence[int]) -> Tensor:
     """Resize (N, C, H, W) bilinearly, without antialiasing."""
     return F.interpolate(x, size=tuple(size), mode="bilinear", align_corners=False)
-
-
-def safe_ratio(size: Sequence[int], ratio: float) -> float:
-    """Raise a ratio by a rounding's worth, if a rounding would otherwise cost a side a pixel.
-
-    854 × (512 / 854) is 511.99997 in ONNX's 32 bits, and 720 × 0.35 is below 252 in torch's 64.
-    """
-    sides, single = np.array([int(side) for side in size], np.float32), np.float32(ratio)
-    raised = single * np.float32(RATIO_NUDGE)
-    least = np.minimum(sides * single, sides.astype(float) * ratio)
-    return float(raised) if (np.floor(least) < np.floor(sides * raised)).any() else ratio
 
 
 def rescale(x: Tensor, factor: float) -> Tensor:

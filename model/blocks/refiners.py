@@ -29,14 +29,18 @@ class _GuidedFilter(nn.Module, ABC):
 
     def forward(self, full: Tensor, base: Tensor, y: Tensor, hidden: Tensor) -> Tensor:
         """Lift y (N, 4, h, w) from the size of the image `base` to that of `full`."""
+        slope, offset = self.coefficients(base, y, hidden)
+        return resize(slope, full.shape[-2:]) * _guide(full) + resize(offset, full.shape[-2:])
+
+    def coefficients(self, base: Tensor, y: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Return A and b. Their fourth channel, the alpha's, goes with the image's grey."""
         x, y = _guide(base), at_least_fp32(y)
         with torch.autocast(x.device.type, enabled=False):
             mean_x, mean_y = self._mean(x), self._mean(y)
             covariance = self._mean(x * y) - mean_x * mean_y
             variance = self._mean(x * x) - mean_x * mean_x
         slope = self._slope(covariance, variance, hidden).to(x.dtype)
-        offset = mean_y - slope * mean_x
-        return resize(slope, full.shape[-2:]) * _guide(full) + resize(offset, full.shape[-2:])
+        return slope, mean_y - slope * mean_x
 
 
 class FastGuidedFilter(_GuidedFilter):

@@ -10,7 +10,7 @@ from PIL import Image
 
 from mattekd import MattekdError, cli
 from mattekd.dataset.sources.synthetic import example_clip
-from mattekd.inference import export_onnx, matte_video
+from mattekd.inference import MattingStream, export_onnx, matte_video
 from mattekd.inference.export import onnx as export
 from mattekd.inference.loading import load_predictor
 from mattekd.inference.predictors import to_floats
@@ -139,3 +139,17 @@ def test_an_export_that_differs_is_not_written(tmp_path, monkeypatch):
     with pytest.raises(MattekdError, match=r"differs from PyTorch by 0\.01"):
         export_onnx(weights, tmp_path / "model.onnx", size=(64, 64))
     assert list(tmp_path.iterdir()) == [weights]
+
+
+@pytest.mark.parametrize(("ratio", "precision"), [(1, "fp32"), (0.5, "fp16")])
+def test_a_fixed_export_can_leave_out_the_foreground(tmp_path, ratio, precision):
+    weights, output = calibrated("mobilenetv3", tmp_path), tmp_path / "alpha.onnx"
+    fixed = ["--size", "96", "64", f"--downsample-ratio={ratio}", f"--precision={precision}"]
+    cli.main(["export", f"--checkpoint={weights}", f"--output={output}", "--outputs=alpha", *fixed])
+    assert " ".join(each.name for each in onnx.load(output).graph.output) == "pha r1o r2o r3o r4o"
+    stream, clip = MattingStream(output, threads=1), example_clip((96, 64), 2)
+    alphas = np.stack([stream.matte(frame)[1] for frame in clip]) / 255
+    expected = in_pytorch(weights, to_floats(clip, CPU), ratio)[:, 3].numpy()
+    assert abs(alphas - expected).mean() < 0.01 < expected.std()
+    with pytest.raises(MattekdError, match="takes frames of 96×64, not 32×64"):
+        stream.matte(clip[0][:, :32])

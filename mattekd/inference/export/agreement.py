@@ -25,15 +25,16 @@ def check_agreement(
     errors = []
     for size, ratio in [fixed] if fixed else _CASES:
         src = to_floats(synthetic.example_clip(size, _FRAMES), _CPU)
-        expected = _run(TorchPredictor(network, _CPU), src, ratio)
-        difference = (_run(exported, src, None if fixed else ratio) - expected).abs()
+        kept = slice(0 if exported.has_foreground else 3, None)
+        expected = _run(TorchPredictor(network, _CPU), src, ratio)[:, kept]
+        difference = (_run(exported, src, None if fixed else ratio)[:, kept] - expected).abs()
         error, allowed = (difference.mean(), 0.01) if half else (difference.max(), 1e-3)
         if any(isinstance(module, Sign) and module.binary for module in network.modules()):
             # A rounding can flip a sign, so the yardstick is what one does to PyTorch itself.
             noise = torch.randn(src.shape, generator=torch.Generator().manual_seed(0))
             nudged = _run(
                 TorchPredictor(network, _CPU), src + noise * (1e-3 if half else 1e-5), ratio
-            )
+            )[:, kept]
             error, allowed = difference.mean(), 2 * (nudged - expected).abs().mean().item() + 0.005
         if not error <= allowed:
             raise MattekdError(

@@ -12,18 +12,15 @@ from torch import Tensor, nn
 from mattekd import __version__
 from mattekd.errors import MattekdError, require
 from mattekd.inference.export.agreement import check_agreement
-from mattekd.inference.predictors import (
-    STATES,
-    OnnxPredictor,
-    default_ratio,
-    load_for_use,
-)
+from mattekd.inference.onnx_session import STATES
+from mattekd.inference.predictors import OnnxPredictor, load_for_use
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 from mattekd.model.blocks.layers import bake_binary_weights
-from mattekd.model.blocks.ops import RATIO_NUDGE, rescale, resize
+from mattekd.model.blocks.ops import at_least_fp32, rescale, resize
 from mattekd.model.network import decode, matte
 from mattekd.paths import user_path
+from mattekd.ratios import RATIO_NUDGE, default_ratio
 from mattekd.storage import atomic
 from mattekd.storage.outputs import check_outputs
 
@@ -78,6 +75,26 @@ class _OneFrame(nn.Module):
         return [*images, *new_states]
 
 
+class _OneAlpha(_OneFrame):
+    """Lifts one channel to full size, where the whole network lifts four."""
+
+    def forward(self, src: Tensor, *more: Tensor) -> list[Tensor]:
+        network, ratio, size = self.network, self._fixed_ratio, src.shape[-2:]
+        if ratio is None:
+            base = _Rescale.apply(src, more[4])
+        else:
+            base = src if ratio == 1 else rescale(src, ratio)
+        hidden, _, states = decode(network, base, more[:4], 1)
+        output = network.project_mat(hidden)
+        alpha = output[:, 3:]
+        if ratio != 1:
+            slope, offset = (x[:, 3:] for x in network.refiner.coefficients(base, output, hidden))
+            if ratio is None:
+                slope, offset = slope * (more[4] != 1), torch.where(more[4] == 1, alpha, offset)
+            alpha = resize(slope, size) * at_least_fp32(src).mean(1, True) + resize(offset, size)
+        return [alpha.to(src.dtype).clamp(0, 1), *states]
+
+
 def export_onnx(
     checkpoint: str | PathLike[str],
     output: str | PathLike[str],
@@ -85,6 +102,7 @@ def export_onnx(
     size: tuple[int, int] | None = None,
     downsample_ratio: float | None = None,
     precision: str = "fp32",
+    outputs: str = "all",
 ) -> float:
     """Write an ONNX file, once it has matched PyTorch. Return the error that was found.
 
@@ -94,6 +112,8 @@ def export_onnx(
     require("onnxruntime", "onnx")
     if precision not in ("fp32", "fp16"):
         raise MattekdError(f"--precision is fp32 or fp16, not {precision}.")
+    if outputs not in ("all", "alpha"):
+        raise MattekdError(f"--outputs is all or alpha, not {outputs}.")
     if size is not None and not all(0 < side <= _LONGEST_SIDE for side in size):
         raise MattekdError(f"--size takes sides of 1 to {_LONGEST_SIDE} pixels.")
     if size is None and downsample_ratio is not None:
@@ -107,7 +127,7 @@ def export_onnx(
     is_export = target.suffix.lower() == ".onnx"
     check_outputs({"--output": target}, {"--checkpoint": source}, writes_weights=is_export)
     network = load_for_use(source)
-    content = serialize_onnx(network, size, ratio, precision == "fp16")
+    content = serialize_onnx(network, size, ratio, precision == "fp16", outputs == "alpha")
     with atomic.staged(target) as partial:
         partial.write_bytes(content)
         fixed = (size, ratio) if size and ratio else None
@@ -120,10 +140,11 @@ def serialize_onnx(
     size: Size | None = None,
     ratio: float | None = None,
     half: bool = False,
+    alpha_only: bool = False,
 ) -> bytes:
     """Return the content of an ONNX file, unchecked."""
     onnx = require("onnx", "onnx")
-    model = onnx.load_from_string(_trace(network, size, ratio, half))
+    model = onnx.load_from_string(_trace(network, size, ratio, half, alpha_only))
     if size is not None:
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     about = {"mattekd_format": FORMAT_VERSION, "mattekd": __version__, "variant": network.variant}
@@ -132,26 +153,29 @@ def serialize_onnx(
 
 
 @torch.no_grad()
-def _trace(network: MattingNetwork, size: Size | None, ratio: float | None, half: bool) -> bytes:
+def _trace(
+    network: MattingNetwork, size: Size | None, ratio: float | None, half: bool, alpha_only: bool
+) -> bytes:
     width, height = size or (134, 70)
     src = torch.rand(1, 3, height, width)
     states = network(src, downsample_ratio=ratio or 0.5)[2:]
     baked = bake_binary_weights(copy.deepcopy(network)).to(torch.half if half else torch.float)
     inputs = [x.half() if half else x for x in (src, *states)]
-    names = ["src", *(f"{state}i" for state in STATES)], ["fgr", "pha", *(f"{s}o" for s in STATES)]
+    wrapper, images = (_OneAlpha, ["pha"]) if alpha_only else (_OneFrame, ["fgr", "pha"])
+    names = ["src", *(f"{state}i" for state in STATES)], [*images, *(f"{s}o" for s in STATES)]
     axes = None
     if size is None:
         axes = {
             name: {n: f"{name}_{'nchw'[n]}" for n in range(4)} for side in names for name in side
         }
-        axes |= {name: {0: "batch", 2: "height", 3: "width"} for name in ("src", "fgr", "pha")}
+        axes |= {name: {0: "batch", 2: "height", 3: "width"} for name in ("src", *images)}
         inputs.append(torch.tensor([0.5]))
         names[0].append("downsample_ratio")
     file = io.BytesIO()
     # The tracing exporter: the newer one cannot keep a resize's factor as an input.
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            *(_OneFrame(baked, ratio).eval(), tuple(inputs), file),  # type: ignore[arg-type]
+            *(wrapper(baked, ratio).eval(), tuple(inputs), file),  # type: ignore[arg-type]
             input_names=names[0],
             output_names=names[1],
             dynamic_axes=axes,

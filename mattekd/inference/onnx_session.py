@@ -1,0 +1,78 @@
+"""An ONNX matting network in ONNX Runtime, with no need of torch."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from mattekd.errors import MattekdError, first_line, require
+from mattekd.ratios import default_ratio, safe_ratio
+
+STATES = ("r1", "r2", "r3", "r4")
+Feed = dict[str, np.ndarray]
+
+
+class OnnxSession:
+    """The caller keeps the states, so that many streams can share one session."""
+
+    def __init__(
+        self, path: Path, device: str = "cpu", threads: int = 0, content: bytes | None = None
+    ) -> None:
+        """With `content`, the path is only the name that messages use. 0 threads means all."""
+        runtime = require("onnxruntime", "onnx")
+        provider, settings = _provider(device)
+        if provider not in runtime.get_available_providers():
+            raise MattekdError(f"--device {device} needs onnxruntime-gpu for an ONNX file.")
+        options = runtime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, threads
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            self._session = runtime.InferenceSession(
+                content or path.read_bytes(), options, [(provider, settings)]
+            )
+        except Exception as error:  # ONNX Runtime's errors share no base.
+            raise MattekdError(f"Cannot read {path} as ONNX: {first_line(error)}") from error
+        self.path, self._inputs = path, {each.name: each for each in self._session.get_inputs()}
+        if not {"src", *(f"{state}i" for state in STATES)} <= self._inputs.keys():
+            raise MattekdError(
+                f"{path} is not a matting network: it takes {', '.join(self._inputs)}."
+            )
+        self.has_foreground = any(each.name == "fgr" for each in self._session.get_outputs())
+        self._dtype = np.float16 if "16" in self._inputs["src"].type else np.float32
+        height, width = self._inputs["src"].shape[2:]
+        self.fixed_size = (width, height) if isinstance(height, int) else None
+
+    def default_ratio(self, size: tuple[int, int]) -> float:
+        return default_ratio(size)
+
+    def first_states(self) -> list[np.ndarray]:
+        shapes = (self._inputs[f"{state}i"].shape for state in STATES)
+        return [
+            np.zeros(shape if all(isinstance(n, int) for n in shape) else (1,) * 4, self._dtype)
+            for shape in shapes
+        ]
+
+    def feed(self, src: np.ndarray, states: list[np.ndarray], ratio: float | None) -> Feed:
+        """Return the graph's inputs for a frame (1, 3, H, W)."""
+        feed = {f"{name}i": state for name, state in zip(STATES, states, strict=True)}
+        if "downsample_ratio" in self._inputs:
+            ratio = ratio or self.default_ratio((src.shape[3], src.shape[2]))
+            feed["downsample_ratio"] = np.array([safe_ratio(src.shape[2:], ratio)], np.float32)
+        elif ratio is not None:
+            raise MattekdError(f"{self.path} has its ratio built in. Leave --downsample-ratio out.")
+        return feed | {"src": src.astype(self._dtype, copy=False)}
+
+    def run(self, feed: Feed) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+        """Return the foreground, or the frame if the file has none; the alpha; and the states."""
+        names = ["fgr"] * self.has_foreground + ["pha", *(f"{state}o" for state in STATES)]
+        outputs = self._session.run(names, feed)
+        fgr, pha, *states = outputs if self.has_foreground else [feed["src"], *outputs]
+        return fgr, pha, states
+
+
+def _provider(device: str) -> tuple[str, dict[str, int]]:
+    if not (parts := re.fullmatch(r"(cpu|cuda)(?::(\d+))?", device)):
+        raise MattekdError(f"An ONNX file runs on --device cpu or cuda, not on {device}.")
+    if parts[1] == "cpu":
+        return "CPUExecutionProvider", {}
+    return "CUDAExecutionProvider", {"device_id": int(parts[2] or 0)}
