@@ -3,6 +3,7 @@
 from mattekd.distill.pairs import matches
 from mattekd.distill.taps import survey
 from mattekd.distill.teachers.foundation import Foundation, fetch_foundation, is_foundation
+from mattekd.distill.teachers.kinds import TEACHER_KINDS, kind_of_teacher
 from mattekd.errors import MattekdError, suggestion
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.architectures import ARCHITECTURES
@@ -33,6 +34,8 @@ def _network(source: str) -> Tappable:
         return MattingNetwork(source)
     if is_foundation(path) or (not path.exists() and "dinov2" in source.lower()):
         return Foundation(fetch_foundation(source))
+    if not TEACHER_KINDS[kind_of_teacher(path)].has_features:
+        raise MattekdError(f"{source} has no features. As a teacher, it gives only its mattes.")
     if not path.exists():
         raise MattekdError(
             f"{source} is not a file or a variant.{suggestion(source, ARCHITECTURES)}"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import nn
 
 from mattekd.distill.taps import Tap, survey
+from mattekd.distill.teachers.opaque import OpaqueTeacher
 from mattekd.errors import MattekdError, suggestion
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import Tappable
@@ -23,8 +24,17 @@ class TappedNetwork:
     def taps(self) -> dict[str, Tap]:
         return survey(self.network)
 
+    def require_features(self, wanted: str) -> None:
+        if isinstance(self.network, OpaqueTeacher):
+            terms = "terms alpha and foreground" if "rgba" in self.taps else "term alpha"
+            raise MattekdError(
+                f"{self.network.name} has no features, and so no '{wanted}'. It gives only labels "
+                f"for --unlabeled, and mattes for the {terms}."
+            )
+
     def tap(self, name: str, owner: str) -> Tap:
         if name not in self.taps:
+            self.require_features(name)
             raise MattekdError(
                 f"the {owner} has no tap '{name}'.{suggestion(name, self.taps)} "
                 "`mattekd taps` lists them."
@@ -89,6 +99,7 @@ def _resolve(
     if isinstance(entry, tuple):
         return [entry]
     if entry == "convolutions":
+        teacher.require_features(entry)
         ours, theirs = student.network, teacher.network
         if not (isinstance(ours, MattingNetwork) and isinstance(theirs, MattingNetwork)):
             raise MattekdError("a foundation teacher has no convolutions. Its taps are f1 to f4.")

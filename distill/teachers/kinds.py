@@ -4,7 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
+from mattekd.config.sections.distillation import DistillationSettings
 from mattekd.distill.teachers.foundation import Foundation, fetch_foundation, is_foundation
+from mattekd.distill.teachers.onnx import load_onnx
+from mattekd.distill.teachers.plugged import TEACHERS, PluggedTeacher
+from mattekd.errors import MattekdError, suggestion
 from mattekd.model import load_network
 from mattekd.model.parts import Tappable
 from mattekd.paths import user_path
@@ -14,21 +20,47 @@ from mattekd.registry import Registry
 @dataclass(frozen=True)
 class TeacherKind:
     recognise: Callable[[Path], bool]
-    load: Callable[[Path], Tappable]
+    load: Callable[[Path, DistillationSettings, torch.device], Tappable]
     default_terms: str
     """The shipped recipe whose terms a bare --distill takes."""
-    can_label: bool
+    has_features: bool = True
+    can_label: bool = True
     """Whether it gives mattes, which can be the labels of unlabelled footage."""
     fetch: Callable[[str], Path] = user_path
     """Returns where it lies on this node, after downloading it if need be."""
 
 
+def _load_weights(path: Path, *_: object) -> Tappable:
+    if not (path.suffix or path.parent.name or path.exists()):
+        raise MattekdError(
+            f"{path} is not a file, nor a teacher that a --plugin registers."
+            + suggestion(str(path), TEACHERS)
+        )
+    return load_network(path)
+
+
 TEACHER_KINDS = Registry[TeacherKind]("kind of teacher")
 TEACHER_KINDS["matting"] = TeacherKind(
-    lambda path: True, load_network, "recipes/distill/matting.yaml", can_label=True
+    recognise=lambda path: True, load=_load_weights, default_terms="recipes/distill/matting.yaml"
 )
 TEACHER_KINDS["foundation"] = TeacherKind(
-    is_foundation, Foundation, "recipes/distill/foundation.yaml", False, fetch_foundation
+    recognise=is_foundation,
+    load=lambda path, *_: Foundation(path),
+    default_terms="recipes/distill/foundation.yaml",
+    can_label=False,
+    fetch=fetch_foundation,
+)
+TEACHER_KINDS["onnx"] = TeacherKind(
+    recognise=lambda path: path.suffix.lower() == ".onnx",
+    load=load_onnx,
+    default_terms="recipes/distill/outputs.yaml",
+    has_features=False,
+)
+TEACHER_KINDS["plugin"] = TeacherKind(
+    recognise=lambda path: str(path) in TEACHERS,
+    load=lambda path, _, device: PluggedTeacher(str(path), device).try_out(),
+    default_terms="recipes/distill/outputs.yaml",
+    has_features=False,
 )
 
 

@@ -8,7 +8,7 @@ from pydantic_core import to_jsonable_python
 from mattekd.config.sections import Section, flag
 from mattekd.config.sections.codebook import CodebookSettings
 from mattekd.config.sections.data import DataSettings
-from mattekd.config.sections.distillation import DistillationSettings
+from mattekd.config.sections.distillation import PICTURE_TEACHER_SETTINGS, DistillationSettings
 from mattekd.config.sections.engine import EngineSettings
 from mattekd.config.sections.network import NetworkSettings
 from mattekd.config.sections.optimisation import OptimisationSettings
@@ -65,11 +65,14 @@ class Settings(
 
     def _check_teachers(self) -> None:
         teachers = ("teacher_checkpoint", "foundation_teacher", "extra_teachers")
-        for name in (*teachers, "teacher_deepspeed_config"):
+        for name in (*teachers, "teacher_deepspeed_config", *PICTURE_TEACHER_SETTINGS):
             if getattr(self, name) and not self.needs_teacher:
                 raise MattekdError(
                     f"{flag(name)} is given, but distillation is off. Add --distill."
                 )
+        for name in ("teacher_mean", "teacher_std"):
+            if len(getattr(self, name) or ()) not in (0, 1, 3):
+                raise MattekdError(f"{flag(name)} takes one number or three.")
         if self.distill_terms is not None and not self.distill:
             raise MattekdError("distill_terms are given, but distillation is off. Add --distill.")
         extras = self.extra_teachers or {}

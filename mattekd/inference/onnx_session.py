@@ -1,7 +1,9 @@
 """An ONNX matting network in ONNX Runtime, with no need of torch."""
 
+import os
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,19 +21,7 @@ class OnnxSession:
         self, path: Path, device: str = "cpu", threads: int = 0, content: bytes | None = None
     ) -> None:
         """With `content`, the path is only the name that messages use. 0 threads means all."""
-        runtime = require("onnxruntime", "onnx")
-        provider, settings = _provider(device)
-        if provider not in runtime.get_available_providers():
-            raise MattekdError(f"--device {device} needs onnxruntime-gpu for an ONNX file.")
-        options = runtime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, threads
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        try:
-            self._session = runtime.InferenceSession(
-                content or path.read_bytes(), options, [(provider, settings)]
-            )
-        except Exception as error:  # ONNX Runtime's errors share no base.
-            raise MattekdError(f"Cannot read {path} as ONNX: {first_line(error)}") from error
+        self._session = open_session(path, device, threads, content)
         self.path, self._inputs = path, {each.name: each for each in self._session.get_inputs()}
         if not {"src", *(f"{state}i" for state in STATES)} <= self._inputs.keys():
             raise MattekdError(
@@ -68,6 +58,25 @@ class OnnxSession:
         outputs = self._session.run(names, feed)
         fgr, pha, *states = outputs if self.has_foreground else [feed["src"], *outputs]
         return fgr, pha, states
+
+
+def open_session(path: Path, device: str, threads: int, content: bytes | None = None) -> Any:
+    """Load any ONNX file."""
+    runtime = require("onnxruntime", "onnx")
+    provider, settings = _provider(device)
+    if provider not in runtime.get_available_providers():
+        raise MattekdError(f"Running {path} on {device} needs the package onnxruntime-gpu.")
+    options = runtime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    beside = os.fsencode(path.absolute().parent)  # The weights may be in a second file.
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", beside)
+    try:
+        return runtime.InferenceSession(
+            content or path.read_bytes(), options, [(provider, settings)]
+        )
+    except Exception as error:  # ONNX Runtime's errors share no base.
+        raise MattekdError(f"Cannot read {path} as ONNX: {first_line(error)}") from error
 
 
 def _provider(device: str) -> tuple[str, dict[str, int]]:

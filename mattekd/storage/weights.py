@@ -139,6 +139,8 @@ def _read_file(path: Path) -> object:
             raise ValueError
         with path.open("rb") as file:
             return torch.load(file, map_location="cpu", weights_only=True)
+    except MattekdError:
+        raise
     except pickle.UnpicklingError as error:
         raise MattekdError(
             f"{path} is not a plain weights file: it is damaged, or it holds Python objects, "
@@ -155,3 +157,8 @@ def _check_archive(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         if any(entry.CRC for entry in archive.infolist()) and archive.testzip() is not None:
             raise ValueError
+        if any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist()):
+            raise MattekdError(
+                f"{path} is a TorchScript file, which holds code and is not loaded. Give the "
+                "network's state dict. To use it as a teacher, load it in a --plugin."
+            )

@@ -25,7 +25,7 @@ from mattekd.training.networks import download_start, resolve_network
 from mattekd.training.passes import iteration_of, open_sets
 from mattekd.training.plan import Plan
 from mattekd.training.tasks import task_of
-from mattekd.training.teachers import Teachers, labeller_of, teacher_sources
+from mattekd.training.teachers import Teachers, labeller_of, load_teachers, teacher_sources
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ def build_job(
             for source in sources.values():
                 source.fetch()
     with cluster.together("loading weights"):
-        teachers = {name: source.load() for name, source in sources.items()}
+        teachers = load_teachers(sources, settings, cluster.device)
         torch.manual_seed(seed % 2**63)
         task = task_type(settings, passes, teachers, saved)
     for module in (task, *teachers.values()):

@@ -4,17 +4,22 @@ import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from mattekd.config.ds_config import EngineConfig
 from mattekd.config.recipes import read_recipe, shipped
+from mattekd.config.sections import flag
+from mattekd.config.sections.distillation import PICTURE_TEACHER_SETTINGS, DistillationSettings
 from mattekd.config.settings import Settings
 from mattekd.config.terms import TermSpec, parse_terms
 from mattekd.distill.taps import Features
 from mattekd.distill.teachers.frozen import Teacher
 from mattekd.distill.teachers.kinds import TEACHER_KINDS, TeacherKind, kind_of_teacher
+from mattekd.distill.teachers.onnx import PictureTeacher
+from mattekd.distill.teachers.opaque import OpaqueTeacher
 from mattekd.errors import blaming
 from mattekd.model.parts import Call, Mode, Tappable
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
@@ -42,12 +47,12 @@ class TeacherSource(NamedTuple):
         with blaming(f"{self.setting}: ", f" {OFFLINE_ADVICE} a folder."):
             return self.kind.fetch(str(self.location))
 
-    def load(self) -> Tappable:
+    def load(self, settings: DistillationSettings, device: torch.device) -> Tappable:
         if self.location is None:
             log.info("The teacher is the published RVM MobileNetV3 (%s).", RVM_MOBILENETV3.licence)
         path = self.fetch()
         with blaming(f"{self.setting}: "):
-            return self.kind.load(path)
+            return self.kind.load(path, settings, device)
 
 
 def teacher_sources(settings: Settings) -> dict[str, TeacherSource]:
@@ -63,9 +68,26 @@ def teacher_sources(settings: Settings) -> dict[str, TeacherSource]:
         sources[name] = TeacherSource(f"extra_teachers: {name}", path, kind_of_teacher(path))
     named = any(term.teacher == "matting" for term in parse_terms(settings.distill_terms or {}))
     if settings.teacher_checkpoint or named or not sources:
-        matting = TeacherSource("--teacher-checkpoint", settings.teacher_checkpoint)
-        sources = {"matting": matting, **sources}
+        given = settings.teacher_checkpoint
+        kind = kind_of_teacher(given) if given else "matting"
+        kind = kind if TEACHER_KINDS[kind].can_label else "matting"
+        sources = {"matting": TeacherSource("--teacher-checkpoint", given, kind), **sources}
     return sources
+
+
+def load_teachers(
+    sources: Mapping[str, TeacherSource], settings: Settings, device: torch.device
+) -> dict[str, Tappable]:
+    networks = {name: source.load(settings, device) for name, source in sources.items()}
+    unused: list[str] = []
+    if not any(isinstance(each, PictureTeacher) for each in networks.values()):
+        unused += PICTURE_TEACHER_SETTINGS
+    if all(isinstance(each, OpaqueTeacher) for each in networks.values()):
+        unused.append("teacher_deepspeed_config")
+    for name in unused:
+        if getattr(settings, name):
+            log.warning("%s is not used: it is for another kind of teacher.", flag(name))
+    return networks
 
 
 def labeller_of(sources: Mapping[str, TeacherSource]) -> str | None:
@@ -80,20 +102,24 @@ def terms_of(settings: Settings) -> list[TermSpec]:
     terms = []
     for teacher, source in teacher_sources(settings).items():
         recipe = read_recipe(shipped(source.kind.default_terms))
-        suffix = "" if teacher == source.kind_name else f"_{teacher}"
+        suffix = "" if teacher in ("matting", "foundation") else f"_{teacher}"
         for term in parse_terms(recipe["distill_terms"]):
             terms.append(replace(term, name=term.name + suffix, teacher=teacher))
     return terms
 
 
 class Teachers:
-    """Each teacher in a DeepSpeed engine of its own."""
+    """Each teacher in a DeepSpeed engine of its own, but for those that are opaque."""
 
     def __init__(
         self, networks: Mapping[str, Tappable], config: EngineConfig, labeller: str | None
     ) -> None:
-        self.engines, self.labeller = {}, labeller
+        self.engines: dict[str, Any] = {}
+        self.labeller = labeller
         for name, network in networks.items():
+            if isinstance(network, OpaqueTeacher):
+                self.engines[name] = Teacher(network)
+                continue
             convert_batchnorm(network, BatchNormPolicy())
             self.engines[name] = frozen_engine(Teacher(network), config)
 
@@ -110,4 +136,5 @@ class Teachers:
 
     def close(self) -> None:
         for engine in self.engines.values():
-            engine.destroy()
+            if not isinstance(engine, Teacher):
+                engine.destroy()

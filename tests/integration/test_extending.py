@@ -1,11 +1,13 @@
 """The examples of docs/extending.md, as they are written there."""
 
+import os
 import re
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.models.segmentation import lraspp_mobilenet_v3_large
 
 from mattekd import MattekdError, cli
 from mattekd.model import MattingNetwork, load_network
@@ -64,6 +66,28 @@ def test_the_student_and_the_term(flags, distilling, example, footage, tmp_path)
     with pytest.raises(MattekdError, match=r"'slim' is none of .* needs its --plugin"):
         load_network(run / "ckpt/epoch-0.pth")
     Ranks(use, run, footage, plugins[0]).succeed()
+
+
+def test_the_teacher_and_the_optimizer(flags, example, footage, tmp_path):
+    torch.save(
+        lraspp_mobilenet_v3_large(num_classes=1, weights_backbone=None).state_dict(),
+        tmp_path / "portraits.pth",
+    )
+    settings = {"teacher_checkpoint": "portraits", "unlabeled": footage, "passes": "unlabeled"}
+    settings |= {"optimizer": "lion", "lr": 1e-4, "config": zero(2, "fp16"), "resume": "auto"}
+    plugins, weights = [example("portraits"), example("lion")], []
+    for steps in (1, 2):
+        words = flags(distill=True, log_train_images_interval=1, max_steps=steps, **settings)
+        Ranks(train_in, tmp_path, [*words, *plugins]).succeed()
+        weights.append(latest(tmp_path / "run").weights["aspp.aspp1.0.weight"])
+    assert [row["distill_unlabeled/alpha/pha"] > 0 for row in metrics(tmp_path / "run")] == [1, 1]
+    assert (weights[1] - weights[0]).abs().median().item() == pytest.approx(1e-4, rel=1e-2)
+    assert latest(tmp_path / "run").optimizer["momentum/network.aspp.aspp1.0.weight"].any()
+
+
+def train_in(folder, words):
+    os.chdir(folder)
+    cli.main(["train", *words])
 
 
 def test_a_run_takes_its_network_from_the_checkpoint(make_job, tmp_path):

@@ -3,7 +3,10 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from mattekd.config.sections import Section
-from mattekd.config.values import Amount, Name, UserPath
+from mattekd.config.values import Amount, Name, Positive, Several, UserPath
+
+PICTURE_TEACHER_SETTINGS = ("teacher_size", "teacher_mean", "teacher_std", "teacher_logits")
+_Side = Annotated[int, Field(ge=32, le=8192)]
 
 
 class DistillationSettings(Section):
@@ -12,12 +15,24 @@ class DistillationSettings(Section):
     distill: bool = False
     """Learn from a teacher network as well as from the labels."""
     teacher_checkpoint: UserPath | None = None
-    """The weights of the matting teacher. By default RobustVideoMatting's MobileNetV3 (GPL-3.0)
-    is downloaded."""
+    """The matting teacher: a weights file, an ONNX file, or a name that a --plugin registers. By
+    default RobustVideoMatting's MobileNetV3 (GPL-3.0) is downloaded."""
+    teacher_size: Annotated[Several[_Side], Field(max_length=2)] | None = None
+    """The size at which an ONNX teacher of single pictures sees the frames: the longer side, or
+    WIDTH,HEIGHT. By default it is the size that the file fixes, or else the student's."""
+    teacher_mean: Several[Amount] | None = None
+    """What an ONNX teacher of single pictures needs subtracted from RGB in [0, 1]. Give one
+    number, or one for each channel."""
+    teacher_std: Several[Positive] | None = None
+    """What an ONNX teacher of single pictures needs RGB divided by, after --teacher-mean. Give one
+    number, or one for each channel."""
+    teacher_logits: bool = False
+    """Apply a sigmoid to the output of an ONNX teacher of single pictures, as BiRefNet needs."""
     foundation_teacher: str | None = None
     """A DINOv2 that teaches the backbone. Give a folder, or a name like facebook/dinov2-small."""
     extra_teachers: dict[Name, UserPath] | None = None
-    """Add teachers, as {name: path}. A path is a matting network's weights or a DINOv2's folder."""
+    """Add teachers, as {name: path}. A path is a DINOv2's folder, or anything that
+    --teacher-checkpoint takes."""
     distill_terms: Annotated[dict[str, Any], Field(min_length=1)] | None = None
     """The losses that compare the student with its teachers, as {name: {key: value}}. By default
     each kind of teacher has the terms of its recipe in recipes/distill."""

@@ -1,0 +1,119 @@
+"""ONNX files as teachers: recurrent ones, and those that take one picture to one matte."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mattekd.config.sections.distillation import DistillationSettings
+from mattekd.distill.teachers.opaque import Mattes, OpaqueTeacher, resize_clips
+from mattekd.errors import MattekdError, first_line, is_out_of_memory
+from mattekd.inference.onnx_session import open_session
+from mattekd.inference.predictors import OnnxPredictor
+from mattekd.model.blocks.ops import normalize
+
+_MULTIPLE = 32
+"""The deepest stride of most networks, some of which fail on other sides."""
+
+
+def load_onnx(path: Path, settings: DistillationSettings, device: torch.device) -> OpaqueTeacher:
+    session = open_session(path, str(device), torch.get_num_threads())
+    inputs = session.get_inputs()
+    if any(each.name == "r1i" for each in inputs):
+        return RecurrentTeacher(path, device).try_out()
+    if len(inputs) != 1 or len(inputs[0].shape) != 4 or _fixed(inputs[0].shape[1]) not in (3, None):
+        takes = ", ".join(f"{each.name} {each.shape}" for each in inputs)
+        raise MattekdError(
+            f"{path} takes {takes}. An ONNX teacher takes one picture (N, 3, H, W), or the inputs "
+            "of RobustVideoMatting's files. A --plugin can wrap any other."
+        )
+    return PictureTeacher(path, session, settings, device).try_out()
+
+
+class RecurrentTeacher(OpaqueTeacher):
+    """A file of `mattekd export`, or of RobustVideoMatting."""
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        super().__init__(str(path), torch.device("cpu"))  # ONNX Runtime is fed from the host.
+        self._predictor = OnnxPredictor(path, device)
+        if size := self._predictor.fixed_size:
+            raise MattekdError(
+                f"{path} takes only frames of {size[0]}×{size[1]}, and training crops to many "
+                "sizes. Give its weights, or export them without --size."
+            )
+
+    def matte(self, src: Tensor, ratio: float) -> Mattes:
+        results = []
+        for clip in src:
+            self._predictor.reset()
+            results.append(self._predictor(clip.contiguous(), ratio))
+        fgr, pha = map(torch.stack, zip(*results, strict=True))
+        return fgr if self._predictor.has_foreground else None, pha
+
+
+class PictureTeacher(OpaqueTeacher):
+    """A file such as MODNet's or BiRefNet's, which does not say how its input is normalised."""
+
+    advice_on_range = " If these are logits, add --teacher-logits."
+
+    def __init__(
+        self, path: Path, session: Any, settings: DistillationSettings, device: torch.device
+    ) -> None:
+        super().__init__(str(path), device)
+        if settings.teacher_mean is None or settings.teacher_std is None:
+            raise MattekdError(
+                f"{path} mattes single pictures, and needs --teacher-mean and --teacher-std. "
+                "MODNet has 0.5 and 0.5, BiRefNet has 0.485,0.456,0.406 and 0.229,0.224,0.225, "
+                "and a file that takes RGB in [0, 1] has 0 and 1."
+            )
+        self._statistics = [(x * 3)[:3] for x in (settings.teacher_mean, settings.teacher_std)]
+        self._session, (self._input,) = session, session.get_inputs()
+        self._size, self._logits = settings.teacher_size, settings.teacher_logits
+        height, width = map(_fixed, self._input.shape[2:])
+        if height and width:
+            if self._size not in (None, (width, height), (max(width, height),)):
+                raise MattekdError(f"{path} takes only {width}×{height}. Leave --teacher-size out.")
+            self._size = width, height
+        self._is_first_call = True
+
+    def matte(self, src: Tensor, ratio: float) -> Mattes:
+        size = self._size_for(src.shape[-2], src.shape[-1], ratio)
+        frames = src.flatten(0, 1)[:, None, None]  # One by one, as many files insist.
+        pha = torch.stack([self._matte_picture(resize_clips(x, *size)[0]) for x in frames])
+        # Of noise, which `try_out` gives first, no network's logits all lie in so narrow a range.
+        if self._logits and self._is_first_call and 0 <= pha.min() <= pha.max() <= 1:
+            raise MattekdError(f"{self.name} gives values from 0 to 1. Leave --teacher-logits out.")
+        self._is_first_call = False
+        return None, (pha.sigmoid() if self._logits else pha).unflatten(0, src.shape[:2])
+
+    def _size_for(self, height: int, width: int, ratio: float) -> list[int]:
+        if self._size and len(self._size) == 2:
+            return list(self._size[::-1])
+        scale = self._size[0] / max(height, width) if self._size else ratio
+        return [max(round(side * scale / _MULTIPLE), 1) * _MULTIPLE for side in (height, width)]
+
+    def _matte_picture(self, picture: Tensor) -> Tensor:
+        dtype = np.float16 if "float16" in self._input.type else np.float32
+        pixels = np.ascontiguousarray(normalize(picture, *self._statistics).cpu().numpy(), dtype)
+        output = self._session.get_outputs()[0].name
+        try:
+            (matte,) = self._session.run([output], {self._input.name: pixels})
+        except Exception as error:  # ONNX Runtime's errors share no base.
+            if is_out_of_memory(error):
+                raise
+            raise MattekdError(
+                f"{self.name} fails on a picture of {pixels.shape[3]}×{pixels.shape[2]}, and may "
+                f"need another --teacher-size: {first_line(error)}"
+            ) from error
+        if np.squeeze(matte).ndim != 2:
+            raise MattekdError(
+                f"The first output of {self.name} is {np.shape(matte)}, which is not one matte."
+            )
+        return torch.from_numpy(np.squeeze(matte)).float()[None]
+
+
+def _fixed(side: object) -> int | None:
+    """ONNX Runtime gives a side that may vary as a name, or as None."""
+    return side if isinstance(side, int) and side > 0 else None

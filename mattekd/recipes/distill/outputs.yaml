@@ -1,0 +1,6 @@
+# What bare --distill does with an ONNX teacher or a plugin's, which have no features.
+version: 1
+distill: true
+distill_terms:
+  alpha:
+    edge_weight: 2
