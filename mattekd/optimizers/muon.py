@@ -40,7 +40,8 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            by_shape, others = defaultdict[torch.Size, list[Any]](list), []
+            by_shape = defaultdict[torch.Size, list[Any]](list)
+            others: list[Any] = []
             for p in group["params"]:
                 if p.grad is not None:
                     is_matrix = p.ndim > 1 and p.shape[0] > _MOST_OUTPUTS and p.shape[1] > 1

@@ -34,7 +34,7 @@ class OptimizerState:
                 optimizer.state[master] = state
 
     def read(self) -> dict[str, Tensor]:
-        entries = {}
+        entries: dict[str, Tensor] = {}
         for key in self._cut_keys:
             whole = self._masters.gather(self._all(key))
             entries |= {f"{key}/{name}": value for name, value in whole.items()}
