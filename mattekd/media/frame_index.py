@@ -158,7 +158,8 @@ def _decoded_order(track: VideoTrack) -> np.ndarray:
             yield packet
 
     for frame in track.decode(numbered()):
-        shown.append(frame.pts if frame.key_frame and frame.pts is not None else -1)
+        may_be_key = frame.key_frame or not frame.pict_type  # libvpx tells neither.
+        shown.append(frame.pts if may_be_key and frame.pts is not None else -1)
         if frame.is_corrupt:
             damaged.add(frame.pts)
     if last_row in damaged:

@@ -1,5 +1,6 @@
 """Frame n is the n-th frame that a player shows, for every reader."""
 
+import struct
 from fractions import Fraction
 
 import av
@@ -101,6 +102,23 @@ def test_an_edit_list_hides_frames(tmp_path, hidden, open_gop):
     assert_every_reader_shows(path, list(range(hidden, 50)))
 
 
+@pytest.mark.parametrize("edits", [[(3, 12), (30, 45)], [(30, 45), (2, 20)], [(0, 20), (10, 33)]])
+def test_an_edit_list_cuts_moves_and_repeats(tmp_path, edits):
+    path = write_video(tmp_path / "a.mp4", numbered_frames(50), muxer={"movie_timescale": "1000"})
+    with av.open(str(path)) as container:
+        ticks = int(1 / container.streams.video[0].time_base / 10)
+    content = bytearray(path.read_bytes())
+    count = content.rindex(b"elst") + 8
+    delay = int.from_bytes(content[count + 8 : count + 12])
+    entries = (struct.pack(">III", 100 * (b - a), delay + a * ticks, 1 << 16) for a, b in edits)
+    content[count : count + 16] = struct.pack(">I", 2) + b"".join(entries)
+    for box in (b"moov", b"trak", b"edts", b"elst"):  # Each is one entry longer.
+        size = slice(content.rindex(box) - 4, content.rindex(box))
+        content[size] = struct.pack(">I", int.from_bytes(content[size]) + 12)
+    path.write_bytes(content)
+    assert_every_reader_shows(path, [n for edit in edits for n in range(*edit)])
+
+
 @pytest.mark.parametrize(("codec", "suffix"), [("libx264", "ts"), ("mpeg2video", "mpg")])
 def test_joined_streams_play_one_after_the_other(tmp_path, codec, suffix):
     path, frames = tmp_path / f"a.{suffix}", numbered_frames(75)
@@ -193,9 +211,19 @@ def test_there_is_no_frame_past_the_end(tmp_path):
         open_frames([VideoFrame(path, 5)], "RGB")
 
 
-@pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi", "ts"])
-def test_a_read_decodes_only_from_the_keyframe_before_it(tmp_path, decoded, suffix):
-    path = write_video(tmp_path / f"a.{suffix}", numbered_frames(200))
+@pytest.mark.parametrize(
+    ("suffix", "codec", "pixels"),
+    [
+        *((suffix, "libx264", "yuv420p") for suffix in ("mp4", "mkv", "avi", "ts")),
+        ("avi", "mpeg4", "yuv420p"),
+        ("avi", "ffv1", "bgra"),
+        ("mov", "qtrle", "argb"),
+        ("mov", "png", "rgba"),
+        ("webm", "libvpx", "yuva420p"),
+    ],
+)
+def test_a_read_decodes_only_from_the_keyframe_before_it(tmp_path, decoded, suffix, codec, pixels):
+    path = write_video(tmp_path / f"a.{suffix}", numbered_frames(200), codec, pixels)
     count_frames(path)
     for number in (60, 130, 199):
         decoded.clear()
