@@ -29,7 +29,12 @@ _IMAGE_SUFFIXES = (
     ".avif",
     ".gif",
 )
-_UNREADABLE_SUFFIXES = (".heic", ".heif", ".exr", ".dpx", ".psd", ".dng", ".cr2", ".nef", ".jxl")
+HEIF_SUFFIXES = (".heic", ".heif", ".hif")
+_UNREADABLE_SUFFIXES = (
+    *HEIF_SUFFIXES,
+    *(".exr", ".dpx", ".psd", ".jxl", ".jp2", ".tga", ".ppm", ".pgm"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
+)
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 MOST_DEPTH = 32
 

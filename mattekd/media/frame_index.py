@@ -60,6 +60,8 @@ def _build(path: Path, _version: object) -> FrameIndex:
         track.rewind()
         packets = _PacketTable(track)
         require_whole(track, packets.end, packets.last_is_partial)
+        if track.container.format.name == "mpegts":
+            packets.require_one_picture()
         shown = packets.display_order() if packets.are_frames() else _decoded_order(track)
         points = packets.seek_points(shown)
         return FrameIndex(
@@ -72,13 +74,13 @@ class _PacketTable:
 
     def __init__(self, track: VideoTrack) -> None:
         self._track, self.end, self.last_is_partial = track, 0.0, False
-        self._part_starts = [0]
+        self._part_starts, self._spans = [0], dict[int, list[int]]()
         clock, joinable, values = StreamClock(), track.may_be_joined, array("d")
         for row, packet in enumerate(self._demux()):
             if joinable and clock.advance(packet):
                 self._part_starts.append(row)
             fields = packet.pts, packet.dts, packet.duration, packet.pos, packet.size
-            flags = packet.is_keyframe, packet.is_discard
+            flags = track.is_keyframe(packet), packet.is_discard
             values.extend(math.nan if value is None else value for value in (*fields, *flags))
         columns = np.array(values).reshape(-1, 7).T
         self._pts, self._dts, self._duration, self._position, self._size = columns[:5]
@@ -102,6 +104,27 @@ class _PacketTable:
             and pts.min() >= self._pts[0]
             and len(np.unique(pts)) == len(pts)
         )
+
+    def require_one_picture(self) -> None:
+        """Refuse a joined part whose picture is another stream, which FFmpeg would pass over.
+
+        Such a part lies where this picture's packets leave the longest gap.
+        """
+        path, placed = self._track.path, np.isfinite(self._position)
+        starts = (self._position + self._size)[placed]
+        ends = np.append(self._position[placed][1:], path.stat().st_size)
+        start, end = (int(each[np.argmax(ends - starts)]) for each in (starts, ends))
+        try:
+            with open_track(path, start) as rest:
+                found = [stream.id for stream in rest.container.streams.video if stream.width]
+        except MattekdError:
+            return  # There is no picture after it.
+        spans = (self._spans.get(stream, [start, end]) for stream in found)
+        if any(start <= first and last <= end for first, last in spans):
+            raise MattekdError(
+                f"{path} joins recordings that number their streams differently, so only one of "
+                "them would be read. Use the parts as separate files."
+            )
 
     def display_order(self) -> np.ndarray:
         rows = np.flatnonzero(~self._is_cut_out)
@@ -138,9 +161,11 @@ class _PacketTable:
         return parts
 
     def _demux(self) -> Iterator[Any]:
-        for packet in self._track.container.demux():
+        for packet in self._track.demux():
             if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
                 self.end = max(self.end, (stamp + (packet.duration or 0)) * float(packet.time_base))
+            if packet.pos is not None:
+                self._spans.setdefault(packet.stream.id, [packet.pos] * 2)[1] = packet.pos
             if packet.size and packet.stream is self._track.stream:
                 self.last_is_partial = packet.is_corrupt
                 yield packet

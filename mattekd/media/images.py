@@ -1,5 +1,6 @@
 """Decoding image files to 8-bit arrays (H, W, C)."""
 
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ alpha channel; or a mask's numbers as they are."""
 
 MOST_PIXELS = 120_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
+_GIF_PADDING = 512
 
 
 def image_size(path: Path) -> Size:
@@ -147,13 +149,22 @@ def open_image(path: Path) -> Iterator[Image.Image]:
             with path.open("rb") as file, Image.open(file, formats=known) as image:
                 if image.width * image.height > MOST_PIXELS:
                     raise ValueError(too_large)
+                if image.format == "GIF" and not _has_gif_trailer(path):
+                    raise ValueError("it is cut off")
                 yield image
     except Image.DecompressionBombError as error:
         raise MattekdError(f"Cannot read {path}: {too_large}.") from error
-    except Image.UnidentifiedImageError as error:
+    except (Image.UnidentifiedImageError, IndexError, struct.error, RuntimeError) as error:
         raise MattekdError(f"Cannot read {path}: it is damaged, or is not an image.") from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise MattekdError(f"Cannot read {path}: {first_line(error)}.") from error
+
+
+def _has_gif_trailer(path: Path) -> bool:
+    """A GIF states no length, and Pillow takes one that ends between two frames for whole."""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _GIF_PADDING, 0))
+        return b"\0;" in file.read()
 
 
 def upright_size(image: Image.Image) -> Size:

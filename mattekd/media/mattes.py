@@ -62,7 +62,7 @@ class MatteReader:
             values = np.ascontiguousarray(pixels[..., 3])
         elif pixels.shape[2] == 1:
             values = pixels[..., 0]
-        elif _is_grey(pixels):
+        elif is_grey(pixels):
             values = cv2.cvtColor(np.ascontiguousarray(pixels[..., :3]), cv2.COLOR_RGB2GRAY)
         else:
             raise MattekdError(f"Cannot read {name}: a matte must be grey, and this is in colour.")
@@ -125,16 +125,16 @@ def _alpha_vote(pixels: np.ndarray) -> bool | None:
     painted = (
         min(black, white) > 0.001 * len(opaque)
         and black + white > 0.8 * len(opaque)
-        and _is_grey(opaque)
+        and is_grey(opaque)
     )
     transparent = bool(few[..., 3].mean() <= _NEARLY_OPAQUE)
     return None if painted == transparent else transparent
 
 
-def _is_grey(pixels: np.ndarray) -> bool:
+def is_grey(pixels: np.ndarray) -> bool:
     red, green, blue = (pixels[..., channel] for channel in range(3))
     spread = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
-    return bool(spread.max() <= GREY_TOLERANCE)
+    return np.count_nonzero(spread > GREY_TOLERANCE) <= min(_STRAY_PIXELS, spread.size // 100)
 
 
 def _depth(values: np.ndarray) -> str:

@@ -2,10 +2,11 @@
 
 import io
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from fractions import Fraction
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,21 +41,54 @@ _ENCODINGS = {
 class _SoundTrack:
     def __init__(self, stream: Any, encodes: bool, timeline: Timeline) -> None:
         self._stream, self._encodes, self.timeline = stream, encodes, timeline
-        self._written_until: float | None = None
+        self._read_until = -math.inf
+        self._next_sample: int | None = None
+        self._av, self._warn = require("av", "video"), cache(log.warning)  # Each notice once.
+        self._resampler: Any = None
+        self._form: tuple[str, str, int] | None = None
 
     def convert(self, packet: Any) -> list[Any]:
         if packet.dts is not None:
             # Where joined parts overlap, a container would refuse the sound that comes twice.
-            if self._written_until is not None and packet.dts <= self._written_until:
+            if packet.dts <= self._read_until:
                 return []
-            self._written_until = packet.dts
+            self._read_until = packet.dts
         if self._encodes:
-            return [out for samples in packet.decode() for out in self._stream.encode(samples)]
+            return [out for samples in self._decoded(packet) for out in self._encoded(samples)]
         packet.stream = self._stream
         return [packet] if packet.size else []
 
     def flush(self) -> list[Any]:
-        return self._stream.encode() if self._encodes else []
+        return self._encoded(None) + self._stream.encode() if self._encodes else []
+
+    def _decoded(self, packet: Any) -> list[Any]:
+        try:
+            return packet.decode()
+        except self._av.FFmpegError:  # A recording often begins or ends within a packet.
+            self._warn("Some of the sound is damaged, and is left out.")
+            return []
+
+    def _encoded(self, samples: Any) -> list[Any]:
+        """Take the next samples, or None for those that the resampler holds back."""
+        packets, stream = [], self._stream
+        form = samples and (samples.format.name, samples.layout.name, samples.rate)
+        if form and form != self._form:  # A broadcast may go from stereo to surround and back.
+            if samples.layout.nb_channels > stream.layout.nb_channels:
+                self._warn(
+                    f"Sound in {form[1]} is mixed down to {stream.layout.name}, as it began."
+                )
+            packets, self._form = self._encoded(None), form
+            self._resampler = self._av.AudioResampler(stream.format, stream.layout, stream.rate)
+        for frame in self._resampler.resample(samples) if self._resampler else ():
+            first = (
+                (self._next_sample or 0) if frame.pts is None else round(frame.time * frame.rate)
+            )
+            free = first if self._next_sample is None else self._next_sample
+            if first + frame.samples > free:  # Overlaps must not add up to a delay.
+                frame.pts, frame.time_base = max(first, free), Fraction(1, frame.rate)
+                self._next_sample = frame.pts + frame.samples
+                packets += stream.encode(frame)
+        return packets
 
 
 class Sound:
@@ -62,13 +96,13 @@ class Sound:
 
     def __init__(self, path: Path, start: Fraction, cleanup: ExitStack) -> None:
         self._path, self._start = path, start
-        self._input = cleanup.enter_context(open_track(path)).container
+        self._input = cleanup.enter_context(open_track(path))
         self._tracks: dict[int, _SoundTrack] = {}
         self._packets: Iterator[Any] = iter(())
 
     def add_streams(self, output: Any) -> None:
         self._output = output
-        for track in self._input.streams.audio:
+        for track in self._input.container.streams.audio:
             if track.codec_context is None or not track.layout.nb_channels:
                 log.warning("Sound track %d is of an unknown kind, and is left out.", track.index)
                 continue
@@ -79,7 +113,7 @@ class Sound:
             timeline = Timeline(frame_index(self._path).parts)
             self._tracks[track.index] = _SoundTrack(stream, encoding is not None, timeline)
         if self._tracks:
-            self._packets = self._input.demux([self._input.streams[n] for n in self._tracks])
+            self._packets = self._input.demux(*self._tracks)
 
     def copy_until(self, time: Fraction | None) -> None:
         """Keep pace with the picture, so that nothing piles up. With None, go to the end."""

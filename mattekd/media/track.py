@@ -1,7 +1,7 @@
 """Opening a video file through PyAV, and decoding its picture."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +9,15 @@ from mattekd.errors import MattekdError, first_line, require
 from mattekd.media.images import MOST_PIXELS
 
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+# Bits of a frame's first byte that are 0 in a keyframe (RFC 6386, 9.1; VP9 specification, 6.2).
+_NOT_KEY_BITS = {"libvpx": 0b0001, "libvpx-vp9": 0b1100}
 
 
 class VideoTrack:
     """The main picture stream of a file."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._av = path, require("av", "video")
+    def __init__(self, path: Path, first_byte: int = 0) -> None:
+        self.path, self._first_byte, self._av = path, first_byte, require("av", "video")
         self._open()
 
     def rewind(self) -> None:
@@ -28,7 +30,13 @@ class VideoTrack:
 
     def packets(self) -> Iterator[Any]:
         # An empty packet stands for a dropped frame, and would tell the decoder to finish.
-        return (packet for packet in self.container.demux(self.stream) if packet.size)
+        return (packet for packet in self.demux(self.stream) if packet.size)
+
+    def demux(self, *streams: Any) -> Iterator[Any]:
+        """Yield the packets of these streams, or of all."""
+        # After the last packet, PyAV may trip over a stream that began late in the file.
+        with suppress(IndexError):
+            yield from self.container.demux(*streams)
 
     def decode(self, packets: Iterable[Any]) -> Iterator[Any]:
         """Yield the frames in the order in which a player shows them."""
@@ -44,6 +52,13 @@ class VideoTrack:
             yield from frames
         yield from self.decoder.decode(None)
 
+    def is_keyframe(self, packet: Any) -> bool:
+        """Whether decoding can start here. A WebM's alpha has keyframes of its own."""
+        if not packet.is_keyframe or self.decoder.name not in _NOT_KEY_BITS:
+            return packet.is_keyframe
+        alpha = bytes(packet.get_sidedata("matroska_block_additional"))[8:9]  # After its id.
+        return not int.from_bytes(alpha) & _NOT_KEY_BITS[self.decoder.name]
+
     @property
     def may_be_joined(self) -> bool:
         """Whether the container's clock may jump, as in transport streams joined end to end."""
@@ -51,8 +66,9 @@ class VideoTrack:
 
     def _open(self) -> None:
         # As a local file only: FFmpeg reads a name with a colon as a protocol, and follows lists.
+        options = {"protocol_whitelist": "file", "skip_initial_bytes": str(self._first_byte)}
         self.container = self._av.open(
-            f"file:{self.path}", options={"protocol_whitelist": "file"}, metadata_errors="ignore"
+            f"file:{self.path}", options=options, metadata_errors="ignore"
         )
         streams = self.container.streams.video
         moving = [s for s in streams if not s.disposition & s.disposition.attached_pic]
@@ -71,10 +87,10 @@ class VideoTrack:
 
 
 @contextmanager
-def open_track(path: Path) -> Iterator[VideoTrack]:
+def open_track(path: Path, first_byte: int = 0) -> Iterator[VideoTrack]:
     av = require("av", "video")
     try:
-        with closing(VideoTrack(path)) as track:
+        with closing(VideoTrack(path, first_byte)) as track:
             yield track
     except av.FFmpegError as error:
         raise MattekdError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from error

@@ -14,11 +14,13 @@ from mattekd.errors import MattekdError, require
 from mattekd.media.colour import matrix_of
 from mattekd.media.frame_index import frame_index
 from mattekd.media.images import Channels, Size
+from mattekd.media.mattes import is_grey
 from mattekd.media.track import VideoTrack, open_track
 
 _SUFFIXES = (
     *(".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".mpg", ".mpeg"),
     *(".mts", ".m2ts", ".ts", ".wmv", ".flv", ".ogv", ".mxf", ".3gp"),
+    *(".m2t", ".m2v", ".vob", ".dv", ".asf", ".f4v", ".qt", ".3g2", ".y4m", ".h264", ".hevc"),
 )
 _FRAMES_WORTH_A_SEEK = 8
 
@@ -80,7 +82,7 @@ class Video:
         pixels = _merged_planes(converted) if planar else converted.to_ndarray()
         if channels == "alpha":
             pixels = pixels[..., 3:]
-        elif channels != "RGB" and not has_alpha:
+        elif channels != "RGB" and not has_alpha and is_grey(pixels[::8, ::8]):
             pixels = pixels[..., 1:2]
         transpose, mirror, flip = self.index.orientation
         pixels = pixels.swapaxes(0, 1) if transpose else pixels

@@ -131,3 +131,33 @@ def test_an_animation_keeps_its_timing(constant, tmp_path):
     matte_video(constant[1], tmp_path / "a.webp", output_composition=tmp_path / "out.mp4")
     times = [frame.time for frame in frames_of(tmp_path / "out.mp4")]
     assert times == [0, Fraction(40, 1000), Fraction(290, 1000)]
+
+
+@pytest.mark.parametrize(
+    ("sound", "suffix", "middle"),
+    [("aac", "mp4", {"layout": "5.1"}), ("ac3", "webm", {"sample_rate": 44100})],
+)
+def test_sound_may_change_its_channels_or_rate(constant, tmp_path, sound, suffix, middle):
+    source = tmp_path / "a.ts"
+    parts = [
+        write_video(source, counting_frames(4), rate=4, sound=sound, **form).read_bytes()
+        for form in ({}, middle, {})
+    ]
+    source.write_bytes(b"".join(parts))
+    (output,) = matte_video(constant[1], source, output_composition=tmp_path / f"out.{suffix}")
+    with av.open(str(output)) as container:
+        samples = np.hstack([frame.to_ndarray() for frame in container.decode(audio=0)])
+    assert samples.shape[1] / 48000 == pytest.approx(3, abs=0.08)
+    assert min(abs(piece).max() for piece in np.array_split(samples[0], 12)) > 0.05
+
+
+def test_a_damaged_packet_of_sound_costs_only_itself(constant, tmp_path):
+    source = write_video(tmp_path / "a.mkv", counting_frames(2), rate=2, sound="aac")
+    with av.open(str(source)) as container:
+        packet = bytes(list(container.demux(audio=0))[20])
+    source.write_bytes(source.read_bytes().replace(packet, b"\xff" * len(packet)))
+    with pytest.raises(av.FFmpegError):
+        sound_in(source)
+    (output,) = matte_video(constant[1], source, output_composition=tmp_path / "out.webm")
+    _, pitches, start, end = sound_in(output)
+    assert (pitches, end - start) == ([300], pytest.approx(1, abs=0.06))

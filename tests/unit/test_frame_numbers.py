@@ -93,6 +93,26 @@ def test_every_reader_returns_frame_n_for_n(tmp_path, codec, suffix, seed):
         assert shown == pytest.approx([float(time / rate) for time in times], abs=2e-3)
 
 
+@pytest.mark.parametrize(
+    ("codec", "suffix"),
+    [
+        *(("libx264", suffix) for suffix in ("h264", "f4v", "3g2", "m2t")),
+        *(("mpeg2video", suffix) for suffix in ("m2v", "vob")),
+        ("libx265", "hevc"),
+        ("wmv2", "asf"),
+        ("rawvideo", "y4m"),
+    ],
+)
+def test_rarer_containers_and_bare_streams_are_numbered_too(tmp_path, codec, suffix):
+    options = {"x265-params": "log-level=none:pools=1"}
+    path = write_video(
+        tmp_path / f"a.{suffix}", numbered_frames(30), codec, rate=25, options=options
+    )
+    assert_every_reader_shows(path, list(range(30)))
+    frames = frames_of(path)
+    assert frames[-1].time - frames[0].time == pytest.approx(29 / 25, abs=2e-3)
+
+
 @pytest.mark.parametrize("hidden", [3, 7, 16])
 @pytest.mark.parametrize("open_gop", [0, 1])
 def test_an_edit_list_hides_frames(tmp_path, hidden, open_gop):
@@ -220,15 +240,33 @@ def test_there_is_no_frame_past_the_end(tmp_path):
         ("mov", "qtrle", "argb"),
         ("mov", "png", "rgba"),
         ("webm", "libvpx", "yuva420p"),
+        ("webm", "libvpx-vp9", "yuva420p"),
     ],
 )
 def test_a_read_decodes_only_from_the_keyframe_before_it(tmp_path, decoded, suffix, codec, pixels):
-    path = write_video(tmp_path / f"a.{suffix}", numbered_frames(200), codec, pixels)
+    path, regular = tmp_path / f"a.{suffix}", {"keyint_min": "7"}
+    write_video(path, numbered_frames(200), codec, pixels, options=regular)
     count_frames(path)
     for number in (60, 130, 199):
         decoded.clear()
         assert by_number([VideoFrame(path, number)]) == [number]
         assert len(decoded) <= 7
+
+
+@pytest.mark.parametrize("codec", ["libvpx", "libvpx-vp9"])
+def test_the_alpha_of_a_webm_may_have_other_keyframes_than_its_colour(tmp_path, codec):
+    frames = numbered_frames(60)
+    path = write_video(
+        tmp_path / "a.webm", np.concatenate([frames, frames[..., :1] // 8], 3), codec, "yuva420p"
+    )
+
+    def alphas(numbers):
+        source = open_frames([VideoFrame(path, number) for number in numbers], "alpha")
+        return np.stack([source.decode(frame, 1) for frame in source.frames])
+
+    in_one_pass = alphas(range(60))
+    for number in range(30):
+        assert (alphas([number, number + 30]) == in_one_pass[number::30]).all()
 
 
 def test_checking_a_video_with_one_keyframe_decodes_each_frame_once(tmp_path, decoded):
@@ -244,3 +282,38 @@ def test_a_streamed_run_can_be_read_again(tmp_path):
     source = open_frames([VideoFrame(path, n) for n in range(100)], "RGB")
     order = [5, 5, 90, 3, 99]
     assert [number_shown(source.decode(source.frames[n], 1)) for n in order] == order
+
+
+def test_no_cut_of_a_gif_passes_for_whole(tmp_path):
+    first, *others = map(Image.fromarray, numbered_frames(3, 16, 16))
+    first.save(path := tmp_path / "a.gif", save_all=True, append_images=others)
+    content = path.read_bytes()
+    for end in range(len(content)):
+        path.write_bytes(content[:end])
+        with pytest.raises(MattekdError, match=r"cut off|damaged"):
+            frames_of(path)
+    path.write_bytes(content + bytes(100))
+    assert [number_shown(frame.pixels) for frame in frames_of(path)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("order", ["ab", "aba", "aaaaaaaab"])
+def test_a_joined_part_is_never_passed_over(tmp_path, order):
+    path = tmp_path / "a.ts"
+    other = {"mpegts_start_pid": "300", "mpegts_pmt_start_pid": "200", "mpegts_service_id": "7"}
+    parts = {
+        name: write_video(path, numbered_frames(30), muxer=muxer).read_bytes()
+        for name, muxer in (("a", None), ("b", other))
+    }
+    path.write_bytes(b"".join(parts[name] for name in order))
+    with pytest.raises(MattekdError, match="number their streams differently"):
+        count_frames(path)
+
+
+def test_of_two_pictures_side_by_side_the_first_is_read(tmp_path):
+    with av.open(str(tmp_path / "a.ts"), "w") as container:
+        streams = [container.add_stream("libx264", 25, width=64, height=48) for _ in range(2)]
+        for pixels in numbered_frames(20):
+            for stream, own in zip(streams, (pixels, 255 - pixels), strict=True):
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(own, "rgb24")))
+        container.mux(streams[0].encode() + streams[1].encode())
+    assert_every_reader_shows(tmp_path / "a.ts", list(range(20)))

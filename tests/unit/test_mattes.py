@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from mattekd import MattekdError
 from mattekd.dataset.sampling import seeded
+from mattekd.dataset.sources.foregrounds import find_foregrounds
 from mattekd.media.images import read_image
 from mattekd.media.mattes import MatteReader
+from tests.support.videos import write_video
 
 MATTE = np.zeros((32, 48, 1), np.uint8)
 MATTE[8:, 10:30] = 255
@@ -74,3 +77,17 @@ def test_numbered_objects_survive_a_bright_pixel():
     objects = MATTE // 17
     objects[8, 10] = 255
     assert (MatteReader([objects], numbered=True)(objects, "a") == MATTE).all()
+
+
+def test_a_coloured_pixel_leaves_a_matte_grey():
+    pixels = np.dstack([MATTE] * 3)
+    pixels[0, 0] = 255, 0, 0
+    assert (MatteReader([pixels])(pixels, "a") != MATTE).sum() == 1
+
+
+def test_a_video_in_colour_is_no_matte(tmp_path):
+    write_video(tmp_path / "fgr/a.mp4", [np.dstack([MATTE] * 3)])
+    write_video(tmp_path / "pha/a.mp4", [PHOTO])
+    _, matte = find_foregrounds(tmp_path, stills=False).open(0, np.arange(1))
+    with pytest.raises(MattekdError, match="a matte must be grey"):
+        matte.decode(matte.frames[0], 1)
