@@ -34,7 +34,7 @@ def check_outputs(outputs: Files, inputs: Files, *, writes_weights: bool = False
             )
         if path.parent not in folders:
             folders.add(path.parent)
-            _check_folder(name, path)
+            check_folder(name, path.parent)
 
 
 def check_distinct(outputs: Files, inputs: Files) -> None:
@@ -50,14 +50,15 @@ def check_distinct(outputs: Files, inputs: Files) -> None:
         taken[identity] = f"another output ({name})"
 
 
-def _check_folder(name: str, path: Path) -> None:
-    folder = nearest_existing(path.parent)
+def check_folder(name: str, path: Path) -> None:
+    """Refuse a folder, which need not exist yet, that no output can go into."""
+    folder = nearest_existing(path)
     if not folder.is_dir():
-        raise MattekdError(f"{name}: Cannot write {path}: {folder} is not a folder.")
+        raise MattekdError(f"{name}: Cannot write into {path}: {folder} is not a folder.")
     if not os.access(folder, os.W_OK | os.X_OK):
-        raise MattekdError(f"{name}: Cannot write {path}: the folder {folder} is read-only.")
+        raise MattekdError(f"{name}: Cannot write into {path}: {folder} is read-only.")
     if (folder / CHECKPOINT_MANIFEST).exists() and (folder / "weights.safetensors").exists():
-        raise MattekdError(f"{name}: {path} is inside an engine checkpoint. Choose another folder.")
+        raise MattekdError(f"{name}: Nothing may be written inside an engine checkpoint: {folder}.")
 
 
 def _as_list(paths: Path | Iterable[Path] | None) -> list[Path]:

@@ -11,7 +11,7 @@ from mattekd.config.settings import Settings
 from mattekd.console import notices_last
 from mattekd.training.checkpoints.origins import Origins
 from mattekd.training.checkpoints.resume import find_resumed, in_subfolder, name_run
-from mattekd.training.checkpoints.run_folder import RunFolder, protect_teachers
+from mattekd.training.checkpoints.run_folder import RunFolder, check_folders
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.dry_run import dry_run
@@ -34,7 +34,7 @@ def run_stages(
     stages = {stage: _placed(settings, run_name, stage) for stage, settings in stages.items()}
     with cluster.together("checking --checkpoint-dir"):
         for settings in stages.values() if cluster.leads_node else ():
-            protect_teachers(settings)
+            check_folders(settings, writes_logs=cluster.rank == 0)
     if all(settings.dry_run for settings in stages.values()):
         rehearse(stages, cluster, partial(_dry_run_stage, cluster, stopper))
         return untrained(list(stages.values())[-1])

@@ -31,7 +31,7 @@ def run(flags, cluster, capsys):
         show_messages()
         own = {"passes": "matting", "max_steps": 1, "model_variant": "mobilenetv3_small"}
         stages = parse_flags([*flags(**own | settings), *words])
-        run_stages(stages, cluster, Stopper(cluster, [], None))
+        run_stages(stages, cluster, Stopper(cluster, [], None), lambda step, values: None)
         return capsys.readouterr().out
 
     return run

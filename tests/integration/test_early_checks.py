@@ -32,7 +32,7 @@ def run(flags, cluster, tmp_path):
             (tmp_path / f"stages/{number}.yaml").write_text(yaml.dump(stage))
         show_messages()
         parsed = parse_flags([*flags(**settings), f"--stages={tmp_path}/stages"])
-        run_stages(parsed, cluster, Stopper(cluster, [], None))
+        run_stages(parsed, cluster, Stopper(cluster, [], None), lambda step, values: None)
 
     return run
 
@@ -70,6 +70,13 @@ def test_a_stage_that_cannot_start_stops_the_first(run, tmp_path, later, message
     with pytest.raises(MattekdError, match=f"Stage 2: .*{message}"):
         run({}, later)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("folder", ["log_dir", "checkpoint_dir"])
+def test_a_dry_run_finds_a_folder_that_cannot_be_written(run, tmp_path, folder):
+    (tmp_path / "notes").touch()
+    with pytest.raises(MattekdError, match=f"--{folder[:-4]}-dir: Cannot write .*not a folder"):
+        run({}, dry_run=True, **{folder: tmp_path / "notes"})
 
 
 def test_a_dry_run_takes_stages_that_need_an_earlier_ones_result(run, tmp_path, capsys):

@@ -20,7 +20,7 @@ from mattekd.storage.checkpoint import (
     update_state,
     write_checkpoint,
 )
-from mattekd.storage.outputs import check_distinct
+from mattekd.storage.outputs import check_distinct, check_folder
 from mattekd.training.checkpoints.resume import Resumed
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.tasks import task_of
@@ -31,7 +31,15 @@ log = logging.getLogger(__name__)
 _READ_AGAIN = ("teacher_checkpoint", "backbone_weights")
 
 
-def protect_teachers(settings: Settings) -> None:
+def check_folders(settings: Settings, writes_logs: bool) -> None:
+    """Find, for a dry run and a later stage too, what would stop a run from writing."""
+    check_folder("--checkpoint-dir", settings.checkpoint_dir)
+    if writes_logs:
+        check_folder("--log-dir", settings.log_dir)
+    _protect_teachers(settings)
+
+
+def _protect_teachers(settings: Settings) -> None:
     """Refuse weights that every start reads again, where the run would replace or remove them."""
     folder, task = settings.checkpoint_dir, task_of(settings)
     written = [folder, *(folder / name for name in task.output_files)]
