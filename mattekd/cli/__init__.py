@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 
 from mattekd import __version__
 from mattekd.cli import (
@@ -19,6 +20,7 @@ from mattekd.cli import (
 )
 from mattekd.cli.command import Run
 from mattekd.console import show_messages
+from mattekd.errors import MattekdError
 from mattekd.exiting import one_line_failures
 from mattekd.registry import load_plugin
 
@@ -33,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         train(argv[1:])
         return
+    _refuse_empty_words(argv)
     if argv[:1] == ["check-data"]:
         arguments, unknown = _parser().parse_known_args(argv)
         arguments.trainer_flags = unknown
@@ -42,6 +45,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     for plugin in vars(arguments).pop("plugin", None) or ():
         load_plugin(plugin)
     arguments.run(arguments)
+
+
+def _refuse_empty_words(argv: Sequence[str]) -> None:
+    """A shell variable that is not set gives an empty path, which would mean the current folder."""
+    for before, word in pairwise(argv):
+        if not word:
+            raise MattekdError(f"The argument after {before} is empty.")
+        if word.startswith("--") and word.partition("=")[1:] == ("=", ""):
+            raise MattekdError(f"{word[:-1]} is empty.")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,12 +1,13 @@
 """Where each result of `infer` goes, and in what form."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from mattekd.errors import MattekdError
+from mattekd.errors import MattekdError, listing
 from mattekd.media.readers import Reader
 from mattekd.media.writers import (
     CONTAINERS,
@@ -15,8 +16,11 @@ from mattekd.media.writers import (
     PictureWriter,
     VideoWriter,
     Writer,
+    is_result,
     require_fit,
 )
+
+log = logging.getLogger(__name__)
 
 
 class Destination(NamedTuple):
@@ -37,6 +41,24 @@ class Destination(NamedTuple):
         if self.form == "folder":
             return [self.path / f"{name}.png" for name in source.names()]
         return [self.path]
+
+    def check_namesakes(self, source: Reader, is_named: bool) -> None:
+        """Spare the user's own files where infer chooses the names, and point out stale frames.
+
+        A folder that the user named is theirs to fill, unless the input lies in it.
+        """
+        files = self.files(source)
+        beside_input = self.form == "folder" and self.path.resolve() == source.path.resolve().parent
+        for file in files if beside_input or not is_named else ():
+            if file.exists() and not is_result(file):
+                raise MattekdError(
+                    f"--output-{self.layer}: {file} is not an earlier result, and would be "
+                    "overwritten. Choose another folder."
+                )
+        if self.form == "folder" and source.related and not beside_input:
+            frames = {file.name for file in self.path.glob("[0-9]*.png") if file.stem.isdigit()}
+            if stale := sorted(frames - {file.name for file in files}):
+                log.warning("%s keeps other frames too: %s.", self.path, listing(stale, limit=3))
 
     def open(self, source: Reader, mbps: float | None, cleanup: ExitStack) -> Writer:
         if self.form == "video":

@@ -37,6 +37,8 @@ def to_floats(frames: Sequence[np.ndarray] | np.ndarray, device: torch.device) -
 
 def to_bytes(frames: Tensor) -> list[np.ndarray]:
     """Turn (T, C, H, W) in [0, 1] into T of (H, W, C) uint8."""
+    if frames.sum().isnan():
+        raise MattekdError("The network's result is NaN: its weights are damaged, or overflow.")
     if not frames.is_cpu:
         return list(
             frames.mul(255).round_().to(torch.uint8).movedim(1, -1).contiguous().cpu().numpy()

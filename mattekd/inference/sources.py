@@ -14,6 +14,7 @@ from mattekd.media.animation import is_animation
 from mattekd.media.frames import is_moving
 from mattekd.media.images import Size, image_size, read_image
 from mattekd.media.readers import AnimationReader, PictureReader, Reader, VideoReader, resized
+from mattekd.media.writers import is_result
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +24,23 @@ def open_source(path: Path, size: Size | None, rate: Fraction, kind: str = "auto
     if not path.exists():
         raise MattekdError(f"{path} does not exist.")
     if not path.is_dir():
+        if not path.is_file():
+            raise MattekdError(f"{path} is a pipe or a device, but must be read twice. Save it.")
+        if path.suffix.lower() in index.HEIF_SUFFIXES:  # FFmpeg would give one of its tiles.
+            raise MattekdError(f"{path} cannot be read: convert it to PNG or JPEG.")
         if is_animation(path):
             return AnimationReader(path, size)
         if index.is_image(path.name):
             return PictureReader(path, [path], size, rate, related=False)
         return VideoReader(path, size)
-    own = [file for file in _files_under(path) if file.parent == path]
+    found = _files_under(path)
+    own = [file for file in found if file.parent == path]
+    below = dict.fromkeys(f"{f.relative_to(path).parts[0]}/" for f in found if f.parent != path)
     videos = dict.fromkeys(filter(is_moving, own))
     if not (files := [file for file in own if file not in videos]):
-        raise MattekdError(f"{path} holds no pictures{' or videos' if kind == 'auto' else ''}.")
+        hint = f" of its own. Name one of its folders: {listing(below, 3)}" if below else ""
+        wanted = "pictures or videos" if kind == "auto" else "pictures"
+        raise MattekdError(f"{path} holds no {wanted}{hint}.")
     related = kind == "frames"
     if kind == "auto":
         related = look_like_frames(files)
@@ -40,6 +49,8 @@ def open_source(path: Path, size: Size | None, rate: Fraction, kind: str = "auto
     if videos:
         names = listing([video.name for video in videos], limit=3)
         log.warning("Leaving out %s. --input-type videos mattes the videos instead.", names)
+    if below:
+        log.warning("Leaving out the subfolders of %s: %s.", path, listing(below, limit=3))
     return PictureReader(path, files, size, rate, related)
 
 
@@ -50,15 +61,16 @@ def find_videos(path: Path, kind: str, outputs: Collection[Path]) -> list[Path]:
     files = _files_under(path)
     if kind == "auto" and any(file.parent == path and not is_moving(file) for file in files):
         return []
-    # An output folder inside the input holds the results of an earlier run.
+    # An output folder inside the input may hold the results of an earlier run.
     inner = [output.resolve() for output in outputs if path.resolve() in output.resolve().parents]
-    videos = [
-        file
-        for file in files
-        if is_moving(file) and not any(map(file.resolve().is_relative_to, inner))
-    ]
+    videos, pictures = list[Path](), list[Path]()
+    for file in files:
+        if not (any(map(file.resolve().is_relative_to, inner)) and is_result(file)):
+            (videos if is_moving(file) else pictures).append(file)
     if kind == "videos" and not videos:
         raise MattekdError(f"{path} holds no videos.")
+    if videos and pictures:
+        log.warning("Only videos are matted, and not %s.", listing(pictures, limit=3))
     return videos
 
 

@@ -113,6 +113,9 @@ def matte_video(
             "--fusion-checkpoint": fusion,
         },
     )
+    for clip in clips:
+        for each in clip.destinations:
+            each.check_namesakes(clip.source, is_named=clip.source.path == root)
     with blaming("--checkpoint: "):
         predictor = load_predictor(weights, device, variant)
     if "foreground" in outputs and not predictor.has_foreground:

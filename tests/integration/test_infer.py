@@ -1,3 +1,4 @@
+import os
 import threading
 import time
 from fractions import Fraction
@@ -16,6 +17,7 @@ from mattekd.inference import matte_video
 from mattekd.inference.pipeline import behind, in_background
 from mattekd.inference.predictors import load_for_use, to_floats
 from mattekd.inference.sources import open_source
+from mattekd.storage.weights import read_weights, write_weights
 from tests.support.videos import (
     counting_frames,
     frames_of,
@@ -251,3 +253,58 @@ def test_the_stages_together_give_the_networks_matte(teacher, tmp_path):
     written = np.array([Image.open(tmp_path / f"out/{n:04d}.png") for n in range(5)])
     assert written.std() > 0
     assert abs(written - 255 * expected.numpy()).max() < 0.6
+
+
+def test_a_name_that_infer_chooses_spares_the_users_file_but_not_a_result(constant, tmp_path):
+    Image.new("RGB", (32, 32), "orange").save(photo := tmp_path / "me.jpg")
+    write_video(tmp_path / "clips/a.mov", counting_frames(2))
+    for source, folder, name in (
+        (photo, tmp_path, "me.png"),
+        (tmp_path / "clips", tmp_path / "edits", "a.mp4"),
+    ):
+        for alpha in (0, 1):
+            matte_video(constant[alpha], source, output_alpha=folder)
+            assert frames_of(folder / name)[0].pixels.mean() == pytest.approx(255 * alpha, abs=1)
+        (folder / name).write_bytes(photo.read_bytes())
+        with pytest.raises(MattekdError, match=f"{name} is not an earlier result"):
+            matte_video(constant[1], source, output_alpha=folder)
+        assert (folder / name).read_bytes() == photo.read_bytes()
+
+
+def test_what_is_left_out_or_left_over_is_named(constant, tmp_path, caplog):
+    for frames in (3, 2):
+        video = write_video(tmp_path / "in/day 2/a.mp4", counting_frames(frames))
+        matte_video(constant[1], video, output_alpha=tmp_path / "frames")
+    assert "keeps other frames too: 0002.png." in caplog.text
+    Image.new("RGB", (32, 32)).save(tmp_path / "in/me.png")
+    matte_video(constant[1], tmp_path / "in", output_alpha=tmp_path / "photos")
+    assert "in: day 2/." in caplog.text
+    matte_video(constant[1], tmp_path / "in", output_alpha=tmp_path / "clips", input_type="videos")
+    assert f"Only videos are matted, and not {tmp_path}/in/me.png." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--input-source", ""], "after --input-source is empty"),
+        (["--input-source=in.mp4", "--output-alpha="], "--output-alpha is empty"),
+        (["--input-source=pipe.mp4"], "is a pipe or a device"),
+        (["--input-source=a.HEIC"], "convert it to PNG or JPEG"),
+    ],
+)
+def test_a_slip_gives_one_line(constant, tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    os.mkfifo("pipe.mp4")
+    Path("a.HEIC").touch()
+    with pytest.raises(SystemExit, match=message):
+        cli.main(["infer", f"--checkpoint={constant[1]}", *words])
+
+
+def test_finite_weights_that_overflow_give_no_matte(constant, tmp_path):
+    weights = read_weights(constant[1])
+    huge = {key: torch.full_like(w, 1e30) for key, w in weights.items() if w.ndim == 4}
+    write_weights(tmp_path / "w.pth", weights | huge)
+    Image.new("RGB", (32, 32), "orange").save(tmp_path / "me.png")
+    with pytest.raises(MattekdError, match="result is NaN"):
+        matte_video(tmp_path / "w.pth", tmp_path / "me.png", output_alpha=tmp_path / "out.png")
+    assert not (tmp_path / "out.png").exists()
