@@ -1,6 +1,7 @@
 """`mattekd demo`: the whole job in miniature, on generated data and with no download."""
 
 import logging
+import os
 import shlex
 import subprocess
 import sys
@@ -56,7 +57,7 @@ def _protect_other_files(output: Path) -> None:
     if (output / "teacher/checkpoint/.lock").exists():  # An earlier demo's.
         return
     for name in ("teacher.pth", "student.pth", "result.png", "clip", "matted", "matted.mp4"):
-        if (output / name).exists():
+        if os.path.lexists(output / name):
             raise MattekdError(
                 f"The demo would overwrite {output / name}. Choose another --output."
             )

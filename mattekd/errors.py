@@ -76,6 +76,8 @@ def describe(error: BaseException) -> str | None:
         return "Out of memory. Ask for smaller frames, or for fewer of them at once."
     if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
         return _install(error.name, _EXTRAS[error.name])
+    if isinstance(error, RuntimeError) and str(error).startswith("Symlink loop"):  # Path.resolve
+        return f"{error}."
     if isinstance(error, OSError):
         return f"{error.filename}: {first_line(error)}." if error.filename else first_line(error)
     return None

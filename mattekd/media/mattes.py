@@ -134,7 +134,8 @@ def _alpha_vote(pixels: np.ndarray) -> bool | None:
 def is_grey(pixels: np.ndarray) -> bool:
     red, green, blue = (pixels[..., channel] for channel in range(3))
     spread = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
-    return np.count_nonzero(spread > GREY_TOLERANCE) <= min(_STRAY_PIXELS, spread.size // 100)
+    coloured = int(np.count_nonzero(spread > GREY_TOLERANCE))
+    return coloured <= min(_STRAY_PIXELS, spread.size // 100)
 
 
 def _depth(values: np.ndarray) -> str:

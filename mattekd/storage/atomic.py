@@ -75,7 +75,7 @@ def staged(path: Path) -> Iterator[Path]:
     try:
         yield partial
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.replace(path)
+        _replace(path, partial)
         _sync_folder(path.parent)
     except OSError as error:
         raise MattekdError(
@@ -96,7 +96,7 @@ def staged_folder(path: Path) -> Iterator[Path]:
         yield partial
         path.mkdir(parents=True, exist_ok=True)
         for entry in list(partial.iterdir()):
-            entry.replace(path / entry.name)
+            _replace(path / entry.name, entry)
     except OSError as error:
         raise MattekdError(f"Cannot write {path}: {first_line(error)}.") from error
     finally:
@@ -104,8 +104,14 @@ def staged_folder(path: Path) -> Iterator[Path]:
 
 
 def nearest_existing(path: Path) -> Path:
-    """Return `path`, or the nearest of its parents that exists."""
-    return next(place for place in (path, *path.parents) if place.exists())
+    """Return `path`, or the nearest of its parents that exists, if only as a link."""
+    return next(place for place in (path, *path.parents) if os.path.lexists(place))
+
+
+def _replace(path: Path, partial: Path) -> None:
+    with suppress(OSError):  # There may be no such file, or no modes on this disk.
+        shutil.copymode(path, partial)  # A private file stays private.
+    partial.replace(path)
 
 
 def _partial_in(folder: Path) -> Path:
@@ -130,7 +136,7 @@ def _sync_folder(path: Path) -> None:
 
 
 def _discard(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
         with suppress(OSError):

@@ -1,6 +1,7 @@
 """The check that every command makes before it writes: no output may cost the user a file."""
 
 import os
+import stat
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -11,6 +12,7 @@ Files = Mapping[str, Path | Iterable[Path] | None]
 """Paths under the name that the user knows them by, such as a flag. None is a flag not given."""
 
 CHECKPOINT_MANIFEST = "checkpoint.json"
+_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 _WEIGHTS_SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors", ".onnx", ".bits")
 
 
@@ -25,9 +27,7 @@ def check_outputs(outputs: Files, inputs: Files, *, writes_weights: bool = False
     check_distinct(outputs, inputs)
     folders: set[Path] = set()
     for name, path in _each(outputs):
-        if path.exists() and not path.is_file():
-            kind = "a folder" if path.is_dir() else "a device or a pipe"
-            raise MattekdError(f"{name}: {path} is {kind}. Name a file.")
+        check_replaceable(name, path)
         if path.exists() and path.suffix.lower() in _WEIGHTS_SUFFIXES and not writes_weights:
             raise MattekdError(
                 f"{name}: {path} holds weights, and would be overwritten. Choose another name."
@@ -35,6 +35,22 @@ def check_outputs(outputs: Files, inputs: Files, *, writes_weights: bool = False
         if path.parent not in folders:
             folders.add(path.parent)
             check_folder(name, path.parent)
+
+
+def check_replaceable(name: str, path: Path) -> None:
+    """Refuse what a whole new file must not take the place of.
+
+    A link is not written through either: it may lead to an original, or to an open stream.
+    """
+    if path.is_symlink():
+        raise MattekdError(f"{name}: {path} is a link. Remove it, or name a plain file.")
+    if not path.exists():
+        return
+    if not path.is_file():
+        kind = "a folder" if path.is_dir() else "a device or a pipe"
+        raise MattekdError(f"{name}: {path} is {kind}. Name a file.")
+    if not path.stat().st_mode & _WRITABLE:  # A rename would not ask.
+        raise MattekdError(f"{name}: {path} is write-protected. Choose another name.")
 
 
 def check_distinct(outputs: Files, inputs: Files) -> None:
@@ -54,7 +70,8 @@ def check_folder(name: str, path: Path) -> None:
     """Refuse a folder, which need not exist yet, that no output can go into."""
     folder = nearest_existing(path)
     if not folder.is_dir():
-        raise MattekdError(f"{name}: Cannot write into {path}: {folder} is not a folder.")
+        fault = "is not a folder" if folder.exists() else "is a link that leads nowhere"
+        raise MattekdError(f"{name}: Cannot write into {path}: {folder} {fault}.")
     if not os.access(folder, os.W_OK | os.X_OK):
         raise MattekdError(f"{name}: Cannot write into {path}: {folder} is read-only.")
     if (folder / CHECKPOINT_MANIFEST).exists() and (folder / "weights.safetensors").exists():

@@ -88,7 +88,8 @@ def _check_sheet(sheet: Path, stages: Iterable[Settings]) -> None:
 
 def _list_problems(problems: list[str], path: Path) -> None:
     """Print the first few and write all to a file, unless a file of the user's has that name."""
-    is_free = not path.exists() or (path.is_file() and path.read_bytes().startswith(_LIST_HEADING))
+    is_ours = path.is_file() and path.read_bytes().startswith(_LIST_HEADING)
+    is_free = not path.is_symlink() and (is_ours or not path.exists())
     for problem in problems[: _SHOWN_PROBLEMS if is_free else None]:
         log.info("Problem: %s", problem)
     if is_free and len(problems) > _SHOWN_PROBLEMS:

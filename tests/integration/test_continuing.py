@@ -82,6 +82,15 @@ def test_a_run_spares_the_files_of_another(run, tmp_path):
     assert board.Tags()["images"]
 
 
+@pytest.mark.parametrize("name", ["ckpt/epoch-0.pth", "ckpt/best-loss.pth", "log/settings.yaml"])
+def test_a_run_replaces_no_link(run, tmp_path, name):
+    (link := tmp_path / "run" / name).parent.mkdir(parents=True)
+    link.symlink_to("elsewhere")
+    with pytest.raises(MattekdError, match=f"{name} is a link"):
+        run(resume="auto")
+    assert link.is_symlink()
+
+
 def test_a_run_prints_what_differs_and_then_its_notices(run):
     output = run(lr_schedule="cosine", schedule_steps=1, max_steps=2, unlabeled="unused")
     assert output.startswith("Settings that differ from the defaults:")

@@ -20,7 +20,7 @@ from mattekd.storage.checkpoint import (
     update_state,
     write_checkpoint,
 )
-from mattekd.storage.outputs import check_distinct, check_folder
+from mattekd.storage.outputs import check_distinct, check_folder, check_replaceable
 from mattekd.training.checkpoints.resume import Resumed
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.tasks import task_of
@@ -78,10 +78,13 @@ class RunFolder:
             if self._writes:
                 self._lock(cleanup)
                 atomic.sweep(self.path)
+                epoch = resumed.state.progress.epoch if resumed else settings.epoch_start
+                for file in self._plain_files_from(epoch) if epoch < settings.epoch_end else ():
+                    check_replaceable("--checkpoint-dir", file)
                 if resumed is not None and resumed.folder.resolve().parent == self.path.resolve():
                     self._take_up(resumed)
                 else:
-                    self._take_over(settings, resumed)
+                    self._take_over(settings, epoch)
 
     def save(self, checkpoint: Checkpoint, step: int, epoch: int) -> None:
         """Write `epoch-N.pth` and an engine checkpoint, then drop the oldest ones."""
@@ -144,9 +147,8 @@ class RunFolder:
             self._set_strangers_aside()
             self._latest = write_checkpoint(self.path, progress.step, resumed.checkpoint)
 
-    def _take_over(self, settings: Settings, resumed: Resumed | None) -> None:
+    def _take_over(self, settings: Settings, epoch: int) -> None:
         """Begin in a folder whose files, if it has any, are another run's."""
-        epoch = resumed.state.progress.epoch if resumed else settings.epoch_start
         self._strangers = [*checkpoints_in(self.path), *self._plain_files_from(epoch)]
         if self._strangers and settings.resume is None and settings.checkpoint is None:
             raise MattekdError(
@@ -157,7 +159,7 @@ class RunFolder:
     def _plain_files_from(self, epoch: int) -> list[Path]:
         """Return the plain files that training from this epoch on would replace."""
         epochs = [file for file in self.path.iterdir() if _epoch_of(file) >= epoch]
-        patterns = ("best-*", *self._task.output_files)
+        patterns = (*(f"best-{score}*" for score in WATCHED_SCORES), *self._task.output_files)
         return epochs + [file for pattern in patterns for file in self.path.glob(pattern)]
 
     def _set_strangers_aside(self) -> None:

@@ -22,6 +22,7 @@ from torch.utils.tensorboard import summary
 from mattekd.config.recipes import as_recipe
 from mattekd.errors import MattekdError, first_line
 from mattekd.storage import atomic
+from mattekd.storage.outputs import check_replaceable
 from mattekd.training.job import Job
 from mattekd.training.reporting.announcement import versions
 
@@ -42,6 +43,7 @@ class Logs:
                 folder = job.settings.log_dir
                 folder.mkdir(parents=True, exist_ok=True)
                 _set_other_logs_aside(job, folder)
+                check_replaceable("--log-dir", folder / _SETTINGS)
                 _describe(job, folder)
                 self._lines = cleanup.enter_context(_LogFile(folder / _METRICS))
                 # Not SummaryWriter, whose thread dies of a full disk and takes the run with it.
