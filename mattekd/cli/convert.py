@@ -18,10 +18,17 @@ def add_command(add: AddCommand) -> None:
         "checkpoint",
         type=user_path,
         help="Give a run's --checkpoint-dir, or one step-N folder inside it. Of a run "
-        "with --stages, the stage that was trained last is taken.",
+        "with --stages, the stage that was trained last is taken. For a checkpoint of "
+        "DeepSpeed's own, give its folder, a tag's folder or a *_model_states.pt.",
     )
     flag(
         "output", type=user_path, help="The weights are written to this .pth or .safetensors file."
+    )
+    flag(
+        "--key-prefix",
+        metavar="NAME",
+        help="If several networks were saved in one module, take the one whose keys begin with "
+        "this name, such as student.",
     )
 
 
@@ -31,10 +38,12 @@ def _run(arguments: argparse.Namespace) -> None:
     source, output = arguments.checkpoint, arguments.output
     if output.suffix.lower() not in (".pth", ".pt", ".safetensors"):
         raise MattekdError(f"{output} must end in .pth or .safetensors.")
-    check_outputs({"The output": output}, {"the checkpoint": source}, writes_weights=True)
     from mattekd.model import load_network
+    from mattekd.storage.deepspeed_checkpoint import files_of
     from mattekd.storage.weights import write_weights
 
-    network = load_network(source)
+    inputs = {"the checkpoint": [source, *files_of(source)]}
+    check_outputs({"The output": output}, inputs, writes_weights=True)
+    network = load_network(source, key_prefix=arguments.key_prefix)
     write_weights(output, network.state_dict())
     log.info("Wrote %s: %s in fp32.", output, network.variant)

@@ -1,9 +1,7 @@
 """Plain state dicts, and the adapters beside them. Reading one never runs code."""
 
 import io
-import pickle
 import re
-import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,9 +11,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from mattekd.errors import MattekdError, first_line, is_out_of_memory, listing
+from mattekd.errors import MattekdError, listing
 from mattekd.storage import atomic
 from mattekd.storage.checkpoint import require_checkpoint
+from mattekd.storage.deepspeed_checkpoint import is_deepspeed_checkpoint, read_deepspeed_checkpoint
+from mattekd.storage.tensor_files import read_tensor_file
 
 _ADAPTERS_VERSION = 1
 _WRAPPING_KEYS = ("module", "model", "state_dict", "model_state_dict")
@@ -24,8 +24,10 @@ _WRAPPERS = re.compile(r"^((module|model|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
-    """Read a `.pth` or `.safetensors` file, an engine checkpoint, or a run's newest one."""
-    if path.is_dir():
+    """Read a `.pth` or `.safetensors` file, or a checkpoint of ours or of DeepSpeed's."""
+    if is_deepspeed_checkpoint(path):
+        weights = _unwrap(read_deepspeed_checkpoint(path), path)
+    elif path.is_dir():
         checkpoint = require_checkpoint(path)
         if not checkpoint.has_network:
             passes = checkpoint.state.get("settings", {}).get("passes")
@@ -33,7 +35,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
             raise MattekdError(f"{path} is from a run of --passes {names}, and holds no network.")
         weights = checkpoint.weights
     else:
-        weights = _unwrap(_read_file(path), path)
+        weights = _unwrap(read_tensor_file(path), path)
     if spoilt := [key for key, value in weights.items() if not value.isfinite().all()]:
         raise MattekdError(f"{path} holds NaN or infinite values, in {listing(spoilt, limit=4)}.")
     return weights
@@ -94,10 +96,16 @@ def read_part(path: Path, part: str) -> dict[str, Tensor]:
 
 def read_adapters(weights_path: Path) -> dict[str, Tensor]:
     """Return the adapters saved with a weights file or an engine checkpoint, if any."""
+    if is_deepspeed_checkpoint(weights_path):
+        return {}
     if weights_path.is_dir():
         return require_checkpoint(weights_path).adapters
     path = adapters_path(weights_path)
     return _read_beside(path) if path.exists() else {}
+
+
+def without_wrappers(key: str) -> str:
+    return _WRAPPERS.sub("", key)
 
 
 def _read_beside(path: Path) -> dict[str, Tensor]:
@@ -120,45 +128,4 @@ def _unwrap(content: object, path: Path) -> dict[str, Tensor]:
         and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in content.items())
     ):
         raise MattekdError(f"{path} does not hold a state dict: a mapping of names to tensors.")
-    return {_WRAPPERS.sub("", key): value for key, value in content.items()}
-
-
-def _read_file(path: Path) -> object:
-    try:
-        with path.open("rb") as file:
-            start = file.read(9)
-    except OSError as error:
-        raise MattekdError(f"Cannot read {path}: {first_line(error)}.") from error
-    try:
-        # A safetensors file starts with the length of a JSON header, whatever it is named.
-        if start[8:] == b"{":
-            return safetensors.torch.load(path.read_bytes())
-        if start.startswith(b"PK"):
-            _check_archive(path)
-        elif not start.startswith(b"\x80"):  # Before torch 1.6, the file was a bare pickle.
-            raise ValueError
-        with path.open("rb") as file:
-            return torch.load(file, map_location="cpu", weights_only=True)
-    except MattekdError:
-        raise
-    except pickle.UnpicklingError as error:
-        raise MattekdError(
-            f"{path} is not a plain weights file: it is damaged, or it holds Python objects, "
-            "which could run code and are not loaded. Save the state dict alone."
-        ) from error
-    except Exception as error:  # The unpickler raises nearly anything on a damaged file.
-        if is_out_of_memory(error):
-            raise MattekdError(f"{path} does not fit in memory.") from error
-        raise MattekdError(f"{path} is damaged, or is not a weights file.") from error
-
-
-def _check_archive(path: Path) -> None:
-    """Check the checksums that torch.save writes, unless told not to, and torch.load ignores."""
-    with zipfile.ZipFile(path) as archive:
-        if any(entry.CRC for entry in archive.infolist()) and archive.testzip() is not None:
-            raise ValueError
-        if any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist()):
-            raise MattekdError(
-                f"{path} is a TorchScript file, which holds code and is not loaded. Give the "
-                "network's state dict. To use it as a teacher, load it in a --plugin."
-            )
+    return {without_wrappers(key): value for key, value in content.items()}

@@ -14,8 +14,9 @@ from mattekd.model.architectures import DEFAULT_VARIANT, architecture_of
 from mattekd.model.architectures.base import DECODER_WIDTHS
 from mattekd.model.description import Description, description_of
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
+from mattekd.model.weights import read_network
 from mattekd.storage.checkpoint import Checkpoint
-from mattekd.storage.weights import load_strictly, read_adapters, read_weights
+from mattekd.storage.weights import load_strictly, read_adapters
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def resolve_network(settings: Settings, resumed: Checkpoint | None) -> Settings:
     weights = resumed.weights if resumed else {}
     if resumed is None and isinstance(settings.checkpoint, Path):
         with blaming("--checkpoint: "):
-            weights = read_weights(settings.checkpoint)
+            weights = read_network(settings.checkpoint)
     variant, widths = settings.model_variant, settings.widths or {}
     if description.KEY in weights:
         saved = Description.decode(weights[description.KEY])
@@ -62,7 +63,7 @@ def start_network(settings: Settings, resumed: Checkpoint | None) -> MattingNetw
         _load(network, resumed.weights, "--resume: the checkpoint", twins_fit=False)
     elif (path := _checkpoint(settings)) is not None:
         with blaming("--checkpoint: "):
-            _load(network, read_weights(path), str(path), twins_fit=True)
+            _load(network, read_network(path), str(path), twins_fit=True)
     elif (source := _backbone_weights(settings)) != "none":
         with blaming("--backbone-weights: "):
             file = None if source == "imagenet" else source
