@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from mattekd.errors import MattekdError, first_line
+from mattekd.inference.bits.native import check_device
 from mattekd.inference.bits.predictor import BitsPredictor
 from mattekd.inference.predictors import OnnxPredictor, Predictor, TorchPredictor, load_for_use
 
@@ -16,8 +17,7 @@ def load_predictor(
         case ".onnx":
             return OnnxPredictor(checkpoint, _choose_device(device or "cpu"))
         case ".bits":
-            if device not in (None, "cpu"):
-                raise MattekdError(f"A .bits file runs on the CPU, not on --device {device}.")
+            check_device(device)
             return BitsPredictor(checkpoint)
     return TorchPredictor(load_for_use(checkpoint, variant), _choose_device(device))
 

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from mattekd.errors import BadValueError
+from mattekd.inference.bits.native import BitsModel, check_device
 from mattekd.inference.onnx_session import OnnxSession
 from mattekd.paths import user_path
 
@@ -48,6 +49,9 @@ class MattingStream:
         self._runner: _Runner
         if path.suffix.lower() == ".onnx":
             self._runner = _Onnx(OnnxSession(path, device or "cpu", threads or 0))
+        elif path.suffix.lower() == ".bits":
+            check_device(device)
+            self._runner = _Bits(BitsModel(path), threads or 0)
         else:
             self._runner = _Weights(path, device)
 
@@ -93,6 +97,22 @@ class _Onnx:
         src = np.divide(cv2.split(frame), 255, dtype=np.float32)[None]
         fgr, pha, self._states = session.run(session.feed(src, self._states, ratio))
         return _as_bytes(fgr[0]) if session.has_foreground else frame, _as_bytes(pha[0])
+
+
+class _Bits:
+    def __init__(self, model: BitsModel, threads: int) -> None:
+        self._model = model
+        model.set_threads(threads)
+
+    def reset(self) -> None:
+        self._model.reset()
+
+    def matte(self, frame: np.ndarray, ratio: float | None) -> tuple[np.ndarray, np.ndarray]:
+        size = frame.shape[1], frame.shape[0]
+        _check_size(size, ratio or self._model.default_ratio(size))
+        fgr, pha = self._model.matte(frame, ratio)
+        assert fgr is not None
+        return fgr, pha
 
 
 class _Weights:

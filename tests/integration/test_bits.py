@@ -1,35 +1,30 @@
+"""`.bits` files from Python. test_bits_library.py has the same runtime without Python."""
+
 import json
-import platform
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from PIL import Image
 
 from mattekd import MattekdError, cli
 from mattekd.dataset.sources.synthetic import example_clip
-from mattekd.inference import export_bits, matte_video
-from mattekd.inference.bits import native
-from mattekd.inference.bits.format import encode, read_bits
-from mattekd.inference.bits.network import as_tensor
+from mattekd.inference import MattingStream, export_bits, matte_video
+from mattekd.inference.bits.building import built_library
+from mattekd.inference.bits.format import encode, fold
+from mattekd.inference.bits.native import BitsModel
 from mattekd.inference.bits.predictor import BitsPredictor
-from mattekd.inference.bits.program import Program
 from mattekd.inference.predictors import to_floats
 from mattekd.model import load_network
 from mattekd.model.blocks.layers import Sign
-from mattekd.model.blocks.ops import halve, rescale
+from mattekd.model.blocks.ops import rescale
+from mattekd.model.blocks.refiners import FastGuidedFilter
 from tests.integration.test_export import CPU, calibrated
-from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
-
-
-@pytest.fixture(scope="module", params=native.usable_instruction_sets())
-def kernels(request):
-    return native.load_kernels(request.param)
 
 
 @pytest.fixture(scope="module")
@@ -40,99 +35,15 @@ def files(tmp_path_factory):
     return weights, weights.with_suffix(".bits")
 
 
-def random_map(program, rng, size, channels):
-    values = program.new_map(size, channels)
-    values[:] = rng.integers(-8, 8, values.shape)
-    return values
-
-
-def test_a_binary_convolution_equals_the_float_one_exactly(kernels):
-    for seed in range(60):
-        rng, program = np.random.default_rng(seed), Program(kernels)
-        widths = rng.integers(1, 300 if seed % 10 == 0 else 30, rng.integers(1, 4)).tolist()
-        size, outputs = rng.integers(1, 14, 2).tolist(), int(rng.integers(1, 50))
-        side, step, doubled = 1 + 2 * (seed % 2), 1 + seed // 2 % 2, len(widths) > 1
-        sizes = [[-(-n // 2) for n in size] if doubled else size, size, size]
-        maps = [random_map(program, rng, *shape) for shape in zip(sizes, widths, strict=False)]
-        weights = rng.random((outputs, side, side, sum(widths))) < 0.5
-        layer = {
-            "threshold": rng.integers(-3, 3, sum(widths)).astype("f") + 0.01,
-            "bits": np.packbits(weights, axis=3, bitorder="little"),
-            "scale": np.ones(outputs, "f"),
-            "offset": np.zeros(outputs, "f"),
-        }
-        out = program.convolve(program.pack(maps, layer)[0], layer, step)
-        program.run(1 + seed % 2)
-
-        parts = [as_tensor(values) for values in maps]
-        if doubled:
-            parts[0] = rescale(parts[0], 2)[..., : size[0], : size[1]]
-        signs = (torch.cat(parts, 1) - torch.tensor(layer["threshold"]).view(-1, 1, 1)).sign()
-        plain = torch.tensor(2.0 * weights - 1).float().movedim(-1, 1)
-        assert torch.equal(as_tensor(out), F.conv2d(signs, plain, None, step, side // 2)), seed
-
-
-def test_a_float_convolution_and_all_that_is_fused_into_it(kernels):
-    for seed in range(24):
-        rng, program = np.random.default_rng(seed), Program(kernels)
-        size, outputs = rng.integers(1, 14, 2).tolist(), 8 * (1 + seed % 2)
-        x, shortcut, addend = (random_map(program, rng, size, n) for n in (5, outputs, outputs))
-        layer = {
-            k: rng.normal(size=outputs).astype("f") for k in ("scale", "offset", "slope", "after")
-        }
-        layer["weights"] = rng.normal(0, 0.1, (outputs, 3, 3, 5)).astype("f")
-        mask = rng.uniform(-1, 1, size).clip(0).astype("f")
-        name = ("prelu", "sigmoid", "tanh")[seed % 3]
-        scale, offset, slope, after = (
-            torch.tensor(v).view(-1, 1, 1) for v in list(layer.values())[:4]
-        )
-        y = F.conv2d(as_tensor(x), torch.tensor(layer["weights"]).movedim(-1, 1), padding=1)
-        y = y * scale + offset + as_tensor(shortcut)
-        y = F.prelu(y, slope.flatten()) + after if name == "prelu" else getattr(y, name)()
-        expected = y * torch.tensor(mask) + as_tensor(addend)
-        options = {"shortcut": shortcut, "where": mask, "gated": True, "activation": name}
-        half = program.halve(program.convolve(x, layer, out=addend, addend=addend, **options))
-        program.run(1)
-        torch.testing.assert_close(as_tensor(addend), expected)
-        torch.testing.assert_close(as_tensor(half), halve(expected))
-
-
-CHECKS = {
-    "avx2 under ASan": (
-        "c++",
-        "-mavx2 -mfma -fsanitize=address,undefined -fno-sanitize-recover=all",
-    ),
-    "avx512": ("c++", " ".join(native.INSTRUCTION_SETS["avx512"])),
-    "emulated avx512": ("c++", "-DMATTEKD_EMULATE_AVX512"),
-    "neon under qemu": ("aarch64-linux-gnu-g++", "-static"),
-}
-
-
-@pytest.mark.parametrize("name", CHECKS)
-def test_kernels_that_python_cannot_load(tmp_path, name):
-    (compiler, flags), runner = CHECKS[name], ["qemu-aarch64"] * ("qemu" in name)
-    if platform.machine() != "x86_64" or not all(map(shutil.which, [compiler, *runner])):
-        pytest.skip(f"this machine cannot build {name}")
-    options = [*native.FLAGS, "-O1", *flags.split(), f"-I{native.SOURCE.parent}"]
-    subprocess.run(
-        [compiler, *options, ROOT / "tests/support/check_kernels.cpp", "-o", tmp_path / "check"],
-        check=True,
-    )
-    if name.split()[0] not in (*native.usable_instruction_sets(), "emulated", "neon"):
-        pytest.skip(f"{name} compiles, and this processor cannot run it")
-    assert subprocess.check_output([*runner, tmp_path / "check"]) == b"exact\n"
-
-
-@pytest.fixture(scope="module")
-def clear_clips(files):
+def clear_clips(network, cases):
     """Clips in which no rounding can flip a sign, each with its ratio and PyTorch's result."""
-    network, margins, clips = load_network(files[0]).requires_grad_(False), [], []
-    for module in network.modules():
+    margins, clips = [], []
+    for module in network.requires_grad_(False).modules():
         if isinstance(module, Sign):
             module.register_forward_pre_hook(
                 lambda _, x: margins.append(x[0].abs().masked_fill(x[0] == 0, 1).min())
             )
-    for count, (size, ratio) in enumerate((((48, 32), 1), ((35, 17), 1), ((67, 53), 0.5)), 1):
+    for count, (size, ratio) in enumerate(cases, 1):
         for seed in range(200):
             margins.clear()
             src = to_floats(example_clip(size, 3, seed), CPU)
@@ -141,16 +52,101 @@ def clear_clips(files):
                 clips.append((src, ratio, torch.cat([fgr[0], pha[0]], 1)))
             if len(clips) == 3 * count:
                 break
-    assert len(clips) == 9
+    assert len(clips) == 3 * len(cases)
     return clips
 
 
-@pytest.mark.parametrize("instruction_set", native.usable_instruction_sets())
-def test_the_network_agrees_with_pytorch(files, clear_clips, instruction_set):
-    predictor = BitsPredictor(files[1], instruction_set)
-    for src, ratio, expected in clear_clips:
+@pytest.fixture(scope="module")
+def clips(files):
+    return clear_clips(load_network(files[0]), [((48, 32), 1), ((35, 17), 1), ((67, 53), 0.5)])
+
+
+def assert_agrees(predictor, clips):
+    for src, ratio, expected in clips:
         predictor.reset()
         torch.testing.assert_close(torch.cat(predictor(src, ratio), 1), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("kernels", ["portable", "avx2", "avx512", "neon"])
+def test_the_network_agrees_with_pytorch(files, clips, monkeypatch, kernels):
+    monkeypatch.setenv("MATTEKD_KERNELS", kernels)
+    try:
+        predictor = BitsPredictor(files[1])
+    except MattekdError as error:
+        if "this processor runs portable" not in str(error):
+            raise
+        pytest.skip(str(error))
+    assert_agrees(predictor, clips)
+
+
+def test_the_plain_guided_filter_agrees_with_pytorch(files, tmp_path):
+    network = load_network(files[0])
+    network.refiner = FastGuidedFilter()
+    (tmp_path / "plain.bits").write_bytes(encode(fold(network)))
+    # It divides by a variance near 0, so the yardstick is what 32 bits cost PyTorch itself.
+    predictor, ours, theirs = BitsPredictor(tmp_path / "plain.bits"), [], []
+    for src, ratio, single in clear_clips(network, [((90, 61), 0.37)]):
+        exact = torch.cat(network.double()(src[None].double(), downsample_ratio=ratio)[:2], 2)[0]
+        predictor.reset()
+        ours.append((torch.cat(predictor(src, ratio), 1) - exact).abs().max())
+        theirs.append((single - exact).abs().max())
+    assert max(ours) < 2 * max(theirs) < 0.01
+
+
+def test_a_side_is_not_lost_to_a_rounding(files):
+    assert rescale(torch.zeros(1, 1, 20, 180), 0.35).shape[2:] == (7, 63) != (7, int(180 * 0.35))
+    assert_agrees(BitsPredictor(files[1]), clear_clips(load_network(files[0]), [((180, 20), 0.35)]))
+
+
+@pytest.mark.parametrize("ratio", [1, 0.6])
+def test_bytes_give_what_floats_give_on_any_number_of_threads(files, ratio):
+    of_bytes, of_floats, alpha_only = (BitsModel(files[1]) for _ in range(3))
+    of_bytes.set_threads(2)
+    for wider in example_clip((70, 40), 3):
+        frame = wider[:, 5:, ::-1]
+        fgr, pha = of_bytes.matte(frame, ratio)
+        planes = of_floats.matte_floats(frame.transpose(2, 0, 1) / np.float32(255), ratio)
+        assert (
+            abs(np.dstack([fgr, pha]) - 255 * planes.transpose(1, 2, 0)).max() < 0.501 < pha.std()
+        )
+        assert np.array_equal(alpha_only.matte(frame, ratio, foreground=False)[1], pha)
+
+
+def test_a_reset_or_another_size_begins_a_new_clip(files):
+    model, (frame,) = BitsModel(files[1]), example_clip((48, 32), 1)
+    first = model.matte(frame)[1]
+    assert not np.array_equal(model.matte(frame)[1], first)
+    for interrupt in (model.reset, lambda: model.matte(frame[:20])):
+        interrupt()
+        assert np.array_equal(model.matte(frame)[1], first)
+
+
+def test_a_frame_size_sets_the_default_ratio(files, tmp_path):
+    content, path = encode(fold(load_network(files[0])), frame_size=40), tmp_path / "small.bits"
+    path.write_bytes(content)
+    (frame,) = example_clip((80, 48), 1)
+    assert np.array_equal(BitsModel(path).matte(frame)[1], BitsModel(files[1]).matte(frame, 0.5)[1])
+    assert BitsPredictor(path).default_ratio((80, 48)) == 0.5
+    assert BitsModel(files[1]).frame_size == 512
+    path.write_bytes(content.replace(b'"frame_size":"40"', b'"frame_size":"41"'))
+    with pytest.raises(MattekdError, match="is damaged"):
+        BitsModel(path)
+
+
+@pytest.mark.parametrize(
+    ("frame", "ratio", "message"),
+    [
+        (np.zeros((8, 8, 4), np.uint8), 1, r"\(H, W, 3\) of uint8"),
+        (np.zeros((8, 8, 3)), 1, "of float64"),
+        (np.zeros((0, 8, 3), np.uint8), 1, "at least 1"),
+        (np.zeros((1, 1_000_001, 3), np.uint8), 1, "at most one million"),
+        (np.zeros((8, 8, 3), np.uint8), 0.1, "to nothing"),
+        *((np.zeros((8, 8, 3), np.uint8), r, "between 0 and 1") for r in (-1, 1.5, np.nan)),
+    ],
+)
+def test_a_bad_frame_or_ratio_is_refused(files, frame, ratio, message):
+    with pytest.raises(MattekdError, match=message):
+        BitsModel(files[1]).matte(frame, ratio)
 
 
 def test_the_file_is_small_and_mattes(files, tmp_path):
@@ -162,29 +158,57 @@ def test_the_file_is_small_and_mattes(files, tmp_path):
     assert abs(ours - theirs).max() <= 1 < ours.std()
 
 
+def test_a_stream_gives_the_matte_of_the_weights_without_torch(files):
+    (frame,) = example_clip((48, 32), 1)
+    ours, theirs = (np.dstack(MattingStream(model).matte(frame)).astype(int) for model in files)
+    assert abs(ours - theirs).max() <= 1 < ours[..., 3].std()
+    with pytest.raises(MattekdError, match="runs on the CPU"):
+        MattingStream(files[1], device="cuda")
+    program = (
+        "import sys, numpy\n"
+        "from mattekd.inference import MattingStream\n"
+        "MattingStream(sys.argv[1]).matte(numpy.zeros((32, 32, 3), 'uint8'))\n"
+        "print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, files[1]]) == b"False\n"
+
+
 def test_a_damaged_file_is_refused(files, teacher, tmp_path):
     content, path = files[1].read_bytes(), tmp_path / "bad.bits"
     header = 8 + int.from_bytes(content[:8], "little")
     about = json.loads(content[8:header])["__metadata__"]
     assert (about["format"], about["version"]) == ("mattekd bits", "1")
-    layers = read_bits(files[1])
-    layers["block3.wide"] = layers["block1.wide"]
+    layers = fold(load_network(files[0]))
     cases = [
         *((content[:n], "is damaged") for n in (0, 5, 100, header, len(content) - 1)),
+        (content + b"\0", "is damaged"),
         (content[:-9] + bytes([content[-9] ^ 1]) + content[-8:], "is damaged"),
         (teacher.read_bytes(), "is damaged"),
-        (content.replace(b'"version":"1"', b'"version":"2"'), "Upgrade mattekd"),
-        (encode(layers), "does not hold the layers"),
+        (content.replace(b'"version":"1"', b'"version":"3"'), "Upgrade mattekd"),
+        (encode(layers | {"block3.wide": layers["block1.wide"]}), "does not hold the layers"),
+        (encode({k: v for k, v in layers.items() if k != "stem"}), "does not hold the layers"),
     ]
     for bad, message in cases:
         path.write_bytes(bad)
         with pytest.raises(MattekdError, match=message):
-            read_bits(path)
+            BitsModel(path)
+    for unreadable, reason in (
+        (tmp_path / "nö.bits", "nö.bits: No such file"),
+        (tmp_path, "Is a dir"),
+    ):
+        with pytest.raises(MattekdError, match=f"Cannot read .*{reason}"):
+            BitsModel(unreadable)
     with pytest.raises(MattekdError, match="Only bimobilenet"):
         export_bits(teacher, path)
 
 
-def test_a_missing_compiler_is_named(monkeypatch):
+def test_a_missing_compiler_is_named_and_a_built_library_needs_none(files, monkeypatch):
+    library = built_library()
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(MattekdError, match="no-such-compiler was not found"):
-        native._load.__wrapped__("portable")
+        built_library()
+    monkeypatch.setenv("MATTEKD_LIBRARY", str(library))
+    assert BitsModel(files[1]).frame_size == 512
+    monkeypatch.setenv("MATTEKD_LIBRARY", "libm.so.6")
+    with pytest.raises(MattekdError, match="Cannot load MATTEKD_LIBRARY"):
+        BitsModel(files[1])

@@ -1,1 +1,1 @@
-"""Running `bimobilenet` on real bits: the packed file, the native kernels, and the network."""
+"""Running `bimobilenet` on real bits: the packed file, the C library, and its binding."""

@@ -1,17 +1,15 @@
-"""The `.bits` file: folding a trained network into it, and reading it. See docs/bits.md."""
+"""Folding a trained network into a `.bits` file. See docs/bits.md; runtime/file.cpp reads it."""
 
 import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 import torch
 from torch import Tensor, nn
 
-from mattekd.errors import MattekdError, first_line, listing
-from mattekd.inference.bits.program import Layer
+from mattekd.errors import MattekdError, listing
 from mattekd.model import MattingNetwork
 from mattekd.model.blocks.binary import centre
 from mattekd.model.blocks.layers import BinaryConv2d, LastReLU, Shift
@@ -20,9 +18,8 @@ from mattekd.model.blocks.refiners import DeepGuidedFilter
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-_FORMAT = "mattekd bits"
-_LARGEST_FILE = 256 << 20
+Layer = Mapping[str, np.ndarray]
+"""A convolution with all that is folded into it."""
 Layers = dict[str, Layer]
 
 
@@ -65,58 +62,13 @@ def fold(network: MattingNetwork) -> Layers:
     return layers
 
 
-def encode(layers: Layers) -> bytes:
+def encode(layers: Layers, frame_size: int | None = None) -> bytes:
     arrays = {f"{name}:{key}": a for name, layer in layers.items() for key, a in layer.items()}
-    about = {"format": _FORMAT, "version": str(FORMAT_VERSION), "sha256": _digest(arrays)}
-    return safetensors.numpy.save(arrays, about)
-
-
-def read_bits(path: Path) -> Layers:
-    try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise ValueError
-        with safetensors.safe_open(path, "numpy") as file:
-            header = file.metadata()
-        if header["format"] != _FORMAT:
-            raise ValueError
-        if int(header["version"]) > FORMAT_VERSION:
-            raise MattekdError(
-                f"{path} has format {header['version']}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade mattekd."
-            )
-        arrays = safetensors.numpy.load(path.read_bytes())
-        if _digest(arrays) != header["sha256"]:
-            raise ValueError
-    except OSError as error:
-        raise MattekdError(f"Cannot read {path}: {first_line(error)}.") from error
-    except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
-        raise MattekdError(f"{path} is damaged, or is not a .bits file.") from error
-    layers: dict[str, dict[str, np.ndarray]] = {}
-    for name, array in arrays.items():
-        layers.setdefault(name.partition(":")[0], {})[name.partition(":")[2]] = array
-    # The kernels trust the shapes, so they must be the network's own.
-    if _shapes(layers) != _expected_shapes("refiner.box" in layers):
-        raise MattekdError(f"{path} does not hold the layers of bimobilenet.")
-    return dict(layers)
-
-
-def _shapes(layers: Mapping[str, Layer]) -> dict[tuple[str, str], tuple]:
-    return {(n, k): (a.shape, a.dtype) for n, layer in layers.items() for k, a in layer.items()}
-
-
-def _expected_shapes(refines: bool) -> dict[tuple[str, str], tuple]:
-    network = MattingNetwork(
-        "bimobilenet", "deep_guided_filter" if refines else "fast_guided_filter"
-    )
-    for module in network.modules():
-        if isinstance(module, Shift):
-            nn.init.ones_(module.bias)
-    return _shapes(fold(network))
-
-
-def _digest(arrays: Mapping[str, np.ndarray]) -> str:
+    # Only a frame size needs version 2, so that older releases read all the other files.
+    about = {"version": "2", "frame_size": str(frame_size)} if frame_size else {"version": "1"}
     parts = (name.encode() + arrays[name].tobytes() for name in sorted(arrays))
-    return hashlib.sha256(b"".join(parts)).hexdigest()
+    digest = hashlib.sha256(about.get("frame_size", "").encode() + b"".join(parts)).hexdigest()
+    return safetensors.numpy.save(arrays, {"format": "mattekd bits", **about, "sha256": digest})
 
 
 def _by_convolution(unit: nn.Sequential) -> Iterator[list[nn.Module]]:

@@ -1,97 +1,93 @@
-"""Building and loading the kernels. They compile on first use, so installing needs no compiler."""
+"""The C library of runtime/mattekd.h, from Python. It needs no torch."""
 
 import ctypes
-import hashlib
 import os
-import platform
-import shlex
-import subprocess
-from ctypes import c_int, c_void_p
+import weakref
+from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
 
-from mattekd.errors import MattekdError
-from mattekd.storage import atomic
+import numpy as np
 
-SOURCE = Path(__file__).with_name("kernels.cpp")
-FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-exceptions", "-Wno-psabi")
-INSTRUCTION_SETS = {
-    "portable": ("-DMATTEKD_PORTABLE",),
-    "neon": (),
-    "avx2": ("-mavx2", "-mfma"),
-    "avx512": ("-mavx2", "-mfma", "-mavx512f", "-mavx512vl", "-mavx512vpopcntdq"),
+from mattekd.errors import BadValueError, MattekdError
+from mattekd.inference.bits.building import built_library
+
+_SIGNATURES = {
+    "error": (c_char_p, []),
+    "open": (c_int, [c_char_p, POINTER(c_void_p)]),
+    "matte": (c_int, [c_void_p, c_void_p, c_int, c_int, c_size_t, c_double, c_void_p, c_void_p]),
+    "matte_floats": (c_int, [c_void_p, c_void_p, c_int, c_int, c_double, c_void_p]),
+    "frame_size": (c_int, [c_void_p]),
+    "set_threads": (c_int, [c_void_p, c_int]),
+    "reset": (None, [c_void_p]),
+    "close": (None, [c_void_p]),
 }
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
+class BitsModel:
+    """A `.bits` file, and its memory of one clip. A ratio of None aims at `frame_size`."""
+
+    def __init__(self, path: Path) -> None:
+        self._library = load_library(os.environ.get("MATTEKD_LIBRARY"))
+        self._model = c_void_p()
+        self._check(self._library.mattekd_open(os.fsencode(path), byref(self._model)))
+        # Not at exit, when another thread may still be matting.
+        weakref.finalize(self, self._library.mattekd_close, self._model).atexit = False
+        self.frame_size: int = self._library.mattekd_frame_size(self._model)
+
+    def default_ratio(self, size: tuple[int, int]) -> float:
+        return min(self.frame_size / max(size), 1)
+
+    def set_threads(self, count: int) -> None:
+        self._check(self._library.mattekd_set_threads(self._model, count))
+
+    def reset(self) -> None:
+        self._library.mattekd_reset(self._model)
+
+    def matte(
+        self, frame: np.ndarray, ratio: float | None = None, foreground: bool = True
+    ) -> tuple[np.ndarray | None, np.ndarray]:
+        """Take RGB (H, W, 3) in uint8, and return the foreground like it and the alpha (H, W)."""
+        if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3:
+            raise BadValueError(
+                f"A frame is (H, W, 3) of uint8, not {frame.shape} of {frame.dtype}."
+            )
+        frame, (height, width) = np.ascontiguousarray(frame), frame.shape[:2]
+        fgr, pha = np.empty_like(frame) if foreground else None, np.empty((height, width), np.uint8)
+        source = frame.ctypes.data, width, height, 3 * width
+        results = pha.ctypes.data, None if fgr is None else fgr.ctypes.data
+        self._check(self._library.mattekd_matte(self._model, *source, ratio or 0, *results))
+        return fgr, pha
+
+    def matte_floats(self, planes: np.ndarray, ratio: float | None = None) -> np.ndarray:
+        """Take RGB (3, H, W) in [0, 1], and return foreground‖alpha (4, H, W)."""
+        if planes.ndim != 3 or len(planes) != 3:
+            raise BadValueError(f"A frame of floats is (3, H, W), not {planes.shape}.")
+        planes, (height, width) = np.ascontiguousarray(planes, np.float32), planes.shape[1:]
+        result = np.empty((4, height, width), np.float32)
+        arguments = planes.ctypes.data, width, height, ratio or 0, result.ctypes.data
+        self._check(self._library.mattekd_matte_floats(self._model, *arguments))
+        return result
+
+    def _check(self, status: int) -> None:
+        if status:
+            raise MattekdError(os.fsdecode(self._library.mattekd_error()))
 
 
-class Map(ctypes.Structure):
-    _fields_ = [("data", c_void_p), *_fields(c_int, "height width channels stride")]
-
-
-class Signs(ctypes.Structure):
-    _fields_ = [("data", c_void_p), *_fields(c_int, "height width stride")]
-
-
-class Packing(ctypes.Structure):
-    _fields_ = [("signs", Signs), ("first_byte", c_int), ("thresholds", c_void_p)]
-
-
-class Convolution(ctypes.Structure):
-    _fields_ = [
-        ("out", Map),
-        *_fields(c_int, "kernel step activation"),
-        *_fields(c_void_p, "weights padding scale offset slope after"),
-        *_fields(Map, "shortcut addend"),
-        ("where", c_void_p),
-        ("gated", c_int),
-    ]
-
-
-def usable_instruction_sets() -> list[str]:
-    """Return those that this processor has, with the fastest last."""
-    if platform.machine() in ("aarch64", "arm64"):
-        return ["portable", "neon"]
-    try:
-        features = set(Path("/proc/cpuinfo").read_text().split())
-    except OSError:
-        return ["portable"]
-    needs = {"avx2": {"avx2", "fma"}, "avx512": {"avx512vl", "avx512_vpopcntdq"}}
-    return ["portable", *(name for name, needed in needs.items() if needed <= features)]
-
-
-def load_kernels(instruction_set: str | None = None) -> ctypes.CDLL:
-    usable = usable_instruction_sets()
-    name = instruction_set or os.environ.get("MATTEKD_KERNELS") or usable[-1]
-    if name not in usable:
-        raise MattekdError(
-            f"MATTEKD_KERNELS is {name}, and this processor runs {', '.join(usable)}."
-        )
-    return _load(name)
+def check_device(device: str | None) -> None:
+    if device not in (None, "cpu"):
+        raise MattekdError(f"A .bits file runs on the CPU, not on --device {device}.")
 
 
 @cache
-def _load(instruction_set: str) -> ctypes.CDLL:
-    compiler = shlex.split(os.environ.get("CXX", "c++"))
-    command = [*compiler, *FLAGS, *INSTRUCTION_SETS[instruction_set], "-shared", "-fPIC"]
-    sources = b"".join(path.read_bytes() for path in (SOURCE, SOURCE.with_name("popcount.h")))
-    key = hashlib.sha256(sources + repr((command, platform.machine())).encode()).hexdigest()[:16]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mattekd")
-    if not (library := folder / f"kernels-{instruction_set}-{key}.so").exists():
-        with atomic.staged(library) as partial:
-            _compile([*command, str(SOURCE), "-o", str(partial)])
-    return ctypes.CDLL(str(library))
-
-
-def _compile(command: list[str]) -> None:
-    need = "A .bits file needs a C++17 compiler, GCC or Clang, which $CXX may name"
-    for threading in (["-fopenmp"], []):  # Without OpenMP, the kernels use one thread.
-        try:
-            result = subprocess.run([*command, *threading], capture_output=True, text=True)
-        except OSError as error:
-            raise MattekdError(f"{need}. {command[0]} was not found.") from error
-        if result.returncode == 0:
-            return
-    raise MattekdError(f"{need}. {command[0]} failed: {result.stderr.strip()[-400:]}")
+def load_library(prebuilt: str | None = None) -> ctypes.CDLL:
+    path = prebuilt or str(built_library())
+    try:
+        library = ctypes.CDLL(path)
+        for name, types in _SIGNATURES.items():
+            function = getattr(library, f"mattekd_{name}")
+            function.restype, function.argtypes = types
+    except (OSError, AttributeError) as error:
+        source = "MATTEKD_LIBRARY" if prebuilt else "the 1-bit runtime"
+        raise MattekdError(f"Cannot load {source}: {error}.") from error
+    return library

@@ -2,26 +2,11 @@
 // pixels' signs differ from the weights of a few blocks of 16 output channels.
 #pragma once
 
-#include <stdint.h>
 #include <string.h>
 
-#if defined(MATTEKD_PORTABLE)
-#elif defined(__AVX512VPOPCNTDQ__) || defined(MATTEKD_EMULATE_AVX512)
-#define MATTEKD_AVX512
-#elif defined(__AVX2__)
-#define MATTEKD_AVX2
-#elif defined(__aarch64__)
-#define MATTEKD_NEON
-#include <arm_neon.h>
-#endif
-#if defined(__AVX2__)
-#include <immintrin.h>
-#endif
+#include "vectors.h"
 
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 8")
-
-constexpr int BLOCK = 16;
+namespace mattekd {
 
 // The signs under a kernel are `rows` runs of `run` bytes, `pitch` bytes apart.
 struct Window {
@@ -29,6 +14,9 @@ struct Window {
 };
 
 #if defined(MATTEKD_AVX2)
+
+#define KERNELS avx2_kernels
+constexpr const char* NAME = "avx2";
 
 // There is no vector popcount, so a byte of signs picks a table of its two nibbles' distances from
 // all sixteen, and one shuffle looks up the weights' nibbles: 128 products in two instructions.
@@ -87,6 +75,8 @@ INLINE void count(const uint8_t* const* pixels, Window window, const uint8_t* we
 
 #elif defined(MATTEKD_AVX512)
 
+#define KERNELS avx512_kernels
+constexpr const char* NAME = "avx512";
 constexpr int GRANULE = 4, EXPANSION = 1;
 typedef uint32_t Words __attribute__((vector_size(64), aligned(1), may_alias));
 typedef uint16_t Counts __attribute__((vector_size(32), aligned(2), may_alias));
@@ -96,11 +86,11 @@ INLINE void place_weight(uint8_t* block, int byte, int channel, uint8_t bits) {
 }
 
 INLINE Words popcount(Words words) {
-#if defined(MATTEKD_EMULATE_AVX512)  // To test all but this one instruction on any machine.
+#if defined(__AVX512VPOPCNTDQ__)
+  return (Words)_mm512_popcnt_epi32((__m512i)words);
+#else  // To test all but that one instruction on a processor that lacks it.
   for (int lane = 0; lane < BLOCK; lane++) words[lane] = __builtin_popcount(words[lane]);
   return words;
-#else
-  return (Words)_mm512_popcnt_epi32((__m512i)words);
 #endif
 }
 
@@ -123,6 +113,13 @@ INLINE void count(const uint8_t* const* pixels, Window window, const uint8_t* we
 
 #else
 
+#if defined(MATTEKD_NEON)
+#define KERNELS neon_kernels
+constexpr const char* NAME = "neon";
+#else
+#define KERNELS portable_kernels
+constexpr const char* NAME = "portable";
+#endif
 constexpr int GRANULE = 1, EXPANSION = 1;
 
 INLINE void place_weight(uint8_t* block, int byte, int channel, uint8_t bits) {
@@ -166,3 +163,5 @@ INLINE void count(const uint8_t* const* pixels, Window window, const uint8_t* we
 }
 
 #endif
+
+}  // namespace mattekd

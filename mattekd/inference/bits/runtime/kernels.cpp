@@ -1,65 +1,21 @@
-// The layers of a binary network on one frame. native.py mirrors the structs.
-//
-// Maps are (height, width, channels) floats. Channels are read and written eight at a time, so a
-// map has room up to the next eight. Signs are one bit a channel, in a map with a border of one.
+// The layers of a binary network on one frame. This file is compiled once for each instruction
+// set, which MATTEKD_AVX2, MATTEKD_AVX512, MATTEKD_NEON or MATTEKD_PORTABLE names.
+#include "pictures.h"
 #include "popcount.h"
 
-typedef float Floats __attribute__((vector_size(32), aligned(4), may_alias));
-typedef int32_t Ints __attribute__((vector_size(32), aligned(4), may_alias));
-typedef uint16_t Shorts __attribute__((vector_size(16), aligned(2), may_alias));
-
-struct Map {
-  float* data;
-  int height, width, channels;
-  int stride;  // Floats from one pixel to the next.
-  float* at(int y, int x) const { return data + ((long)y * width + x) * stride; }
-};
-
-struct Signs {
-  uint8_t* data;
-  int height, width;
-  int stride;  // Bytes from one pixel to the next.
-  uint8_t* at(int y, int x) const { return data + ((y + 1L) * (width + 2) + x + 1) * stride; }
-};
-
-enum Activation { PRELU, SIGMOID, TANH };
-
-// out = activation(sum × scale + offset + shortcut) × gate + after + addend
-struct Convolution {
-  Map out;
-  int kernel, step, activation;
-  const void* weights;
-  // Binary: for each tap and channel, what to add when the tap is in the padding, whose bits say −1.
-  // Float: the value of the padding for each input channel.
-  const float* padding;
-  const float *scale, *offset, *slope, *after;
-  Map shortcut;  // Repeated if it is narrower than the output; if twice as wide, its halves' mean.
-  Map addend;
-  const float* where;  // One value a pixel. Pixels with 0 are skipped.
-  int gated;           // Whether that value is also the gate.
-};
-
-static int threads = 1;
-#define EACH_ROW _Pragma("omp parallel for num_threads(threads) schedule(guided)")
-
-INLINE Floats load(const float* from) { return *(const Floats*)from; }
-INLINE void store(float* to, Floats values) { *(Floats*)to = values; }
-INLINE Floats all(float value) { return value - Floats{}; }
-INLINE Floats at_most(Floats x, Floats top) { return x < top ? x : top; }
-INLINE Floats at_least(Floats x, Floats bottom) { return x > bottom ? x : bottom; }
-INLINE int clamp(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
+namespace mattekd {
 
 INLINE Floats sigmoid(Floats x) {
-  const Floats power = at_least(at_most(x * -1.44269504f, all(60)), all(-60));
-  const Floats shifted = power + 12582912.f;  // 1.5 × 2²³: its low bits are now the rounded power.
-  const Floats f = power - (shifted - 12582912.f);
+  const Floats power = clamp(x * -1.44269504f, -60, 60);
+  const Floats shifted = power + ROUNDER;
+  const Floats f = power - (shifted - ROUNDER);
   const Floats high = 5.5503272e-2f + f * (9.6760363e-3f + f * 1.3400432e-3f);
   const Floats fraction = 1.0000001f + f * (0.69314719f + f * (0.24022107f + f * high));
   return 1.f / (1.f + (Floats)((Ints)fraction + ((Ints)shifted << 23)));
 }
 
 INLINE uint8_t bits_above(Floats x, Floats threshold) {
-#if defined(__AVX2__)
+#if defined(MATTEKD_AVX2) || defined(MATTEKD_AVX512)
   return _mm256_movemask_ps(_mm256_cmp_ps(x, threshold, _CMP_GT_OQ));
 #else
   const Ints bits = (x > threshold) & Ints{1, 2, 4, 8, 16, 32, 64, 128};
@@ -68,7 +24,7 @@ INLINE uint8_t bits_above(Floats x, Floats threshold) {
 }
 
 INLINE Floats widen(const uint16_t* counts) {
-#if defined(__AVX2__)
+#if defined(MATTEKD_AVX2) || defined(MATTEKD_AVX512)
   return _mm256_cvtepi32_ps(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)counts)));
 #else
   return __builtin_convertvector(__builtin_convertvector(*(const Shorts*)counts, Ints), Floats);
@@ -171,13 +127,6 @@ INLINE void float_row(const Convolution& c, const Map& in, int y) {
   });
 }
 
-// Where a map's signs go: from this byte of each pixel on, against these thresholds.
-struct Packing {
-  Signs signs;
-  int first_byte;
-  const float* thresholds;
-};
-
 // Doubles a map bilinearly on the way, if the signs are larger than it.
 template <int N>
 INLINE void pack_row(const Map in, const Packing* to, int y) {
@@ -213,30 +162,24 @@ INLINE void pack_row(const Map in, const Packing* to, int y) {
   }
 }
 
-extern "C" {
-
-void set_threads(int count) { threads = count; }
-int granule() { return GRANULE; }
-int expansion() { return EXPANSION; }
-
 // Lays out weights (channels, bytes), with a multiple of 16 channels, as `count` reads them.
-void arrange(const uint8_t* weights, int channels, int bytes, uint8_t* arranged) {
+static void arrange(const uint8_t* weights, int channels, int bytes, uint8_t* arranged) {
   for (int channel = 0; channel < channels; channel++)
     for (int byte = 0; byte < bytes; byte++)
       place_weight(arranged + (long)(channel / BLOCK) * bytes * BLOCK * EXPANSION, byte,
                    channel % BLOCK, weights[(long)channel * bytes + byte]);
 }
 
-void pack(const Map* in, const Packing* to, int count) {
+static void pack(const Map& in, const Packing* to, int count) {
   EACH_ROW for (int y = 0; y < to->signs.height; y++)
-    count == 1 ? pack_row<1>(*in, to, y) : pack_row<2>(*in, to, y);
+    count == 1 ? pack_row<1>(in, to, y) : pack_row<2>(in, to, y);
 }
 
 // The sum is the number of signs that differ from their weights.
-void convolve_signs(const Signs* signs, const Convolution* convolution) {
-  EACH_ROW for (int y = 0; y < convolution->out.height; y++) {
-    const Convolution c = *convolution;  // Copies, which no store can be suspected of changing.
-    const Signs in = *signs;
+static void convolve_signs(const Signs& signs, const Convolution& convolution) {
+  EACH_ROW for (int y = 0; y < convolution.out.height; y++) {
+    const Convolution c = convolution;  // Copies, which no store can be suspected of changing.
+    const Signs in = signs;
     const int blocks = (c.out.channels + BLOCK - 1) / BLOCK;
     if (blocks % 2)
       each_tile<8>(c, y, [&](const int* xs) __attribute__((always_inline)) {
@@ -251,18 +194,18 @@ void convolve_signs(const Signs* signs, const Convolution* convolution) {
 }
 
 // With 8 or 16 output channels, and weights (tap, input, output).
-void convolve_floats(const Map* map, const Convolution* convolution) {
-  EACH_ROW for (int y = 0; y < convolution->out.height; y++) {
-    const Convolution c = *convolution;
-    const Map in = *map;
+static void convolve_floats(const Map& map, const Convolution& convolution) {
+  EACH_ROW for (int y = 0; y < convolution.out.height; y++) {
+    const Convolution c = convolution;
+    const Map in = map;
     c.out.channels == 8 ? float_row<1>(c, in, y) : float_row<2>(c, in, y);
   }
 }
 
 // Averages 2x2 cells. An odd side is rounded up.
-void halve(const Map* from, const Map* to) {
-  EACH_ROW for (int y = 0; y < to->height; y++) {
-    const Map in = *from, out = *to;
+static void halve(const Map& from, const Map& to) {
+  EACH_ROW for (int y = 0; y < to.height; y++) {
+    const Map in = from, out = to;
     const float *upper = in.at(2 * y, 0), *lower = in.at(clamp(2 * y + 1, 0, in.height - 1), 0);
     for (int x = 0; x < out.width; x++) {
       const int left = 2 * x * in.stride, right = clamp(2 * x + 1, 0, in.width - 1) * in.stride;
@@ -273,20 +216,30 @@ void halve(const Map* from, const Map* to) {
   }
 }
 
-// A GRU's reset: gate ← gate × state.
-void reset_state(const Map* gates, const Map* states) {
-  EACH_ROW for (int y = 0; y < states->height; y++) {
-    const Map gate = *gates, state = *states;
-    for (int x = 0; x < state.width; x++)
-      for (int c = 0; c < state.channels; c += 8)
-        store(gate.at(y, x) + c, load(gate.at(y, x) + c) * load(state.at(y, x) + c));
+// Writes each channel's mean over the map into one pixel.
+static void average(const Map& from, const Map& to) {
+  const long pixels = (long)from.height * from.width;
+  for (int c = 0; c < from.channels; c += 8) store(to.data + c, Floats{});
+  for (const float* pixel = from.data; pixel < from.at(from.height, 0); pixel += from.stride)
+    for (int c = 0; c < from.channels; c += 8)
+      store(to.data + c, load(to.data + c) + load(pixel + c));
+  for (int c = 0; c < from.channels; c += 8) store(to.data + c, load(to.data + c) / (float)pixels);
+}
+
+// value ← value × factor. Factors with a stride of 0 are the same for every pixel.
+static void multiply(const Map& values, const Map& factors) {
+  EACH_ROW for (int y = 0; y < values.height; y++) {
+    const Map value = values, factor = factors;
+    for (int x = 0; x < value.width; x++)
+      for (int c = 0; c < value.channels; c += 8)
+        store(value.at(y, x) + c, load(value.at(y, x) + c) * load(factor.at(y, x) + c));
   }
 }
 
 // A GRU's update: state ← state + gate × (candidate − state).
-void update_state(const Map* gates, const Map* candidates, const Map* states) {
-  EACH_ROW for (int y = 0; y < states->height; y++) {
-    const Map gate = *gates, candidate = *candidates, state = *states;
+static void update_state(const Map& gates, const Map& candidates, const Map& states) {
+  EACH_ROW for (int y = 0; y < states.height; y++) {
+    const Map gate = gates, candidate = candidates, state = states;
     for (int x = 0; x < state.width; x++)
       for (int c = 0; c < state.channels; c += 8) {
         const Floats old = load(state.at(y, x) + c), change = load(candidate.at(y, x) + c) - old;
@@ -295,28 +248,9 @@ void update_state(const Map* gates, const Map* candidates, const Map* states) {
   }
 }
 
-// Planes (3, height, width) to a map.
-void interleave(const float* planes, const Map* to) {
-  EACH_ROW for (int y = 0; y < to->height; y++) {
-    const Map out = *to;
-    const long plane = (long)out.height * out.width;
-    const float* row = planes + (long)y * out.width;
-    for (int x = 0; x < out.width; x++)
-      UNROLL for (int c = 0; c < 3; c++) out.at(y, x)[c] = row[c * plane + x];
-  }
-}
+const Kernels KERNELS = {
+    NAME, GRANULE, EXPANSION, arrange, pack, convolve_signs, convolve_floats, halve, average,
+    multiply, update_state, take, present, shrink, measure, fit, lift,
+};
 
-// A map of residual‖alpha and the image to planes (4, height, width) of foreground‖alpha.
-void present(const Map* outputs, const Map* images, float* planes) {
-  EACH_ROW for (int y = 0; y < images->height; y++) {
-    const Map output = *outputs, image = *images;
-    const long plane = (long)image.height * image.width;
-    float* row = planes + (long)y * image.width;
-    for (int x = 0; x < image.width; x++) {
-      const Floats colour = (Floats)((Ints)load(image.at(y, x)) & Ints{-1, -1, -1});
-      const Floats result = at_least(at_most(load(output.at(y, x)) + colour, all(1)), all(0));
-      UNROLL for (int c = 0; c < 4; c++) row[c * plane + x] = result[c];
-    }
-  }
-}
-}
+}  // namespace mattekd

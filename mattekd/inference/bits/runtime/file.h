@@ -1,0 +1,28 @@
+// Reading a .bits file. docs/bits.md describes the format, and format.py writes it.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace mattekd {
+
+// A convolution with all that is folded into it. The parts that it does not have are empty.
+struct Layer {
+  int outputs = 0, side = 0;
+  std::vector<uint8_t> bits;
+  std::vector<float> threshold, weights, padding, scale, offset, slope, after;
+};
+
+using Layers = std::map<std::string, Layer>;
+
+struct File {
+  Layers layers;
+  int frame_size = 512;
+};
+
+// Returns only a file that holds exactly the layers of bimobilenet, so its shapes can be trusted.
+File read_file(const std::string& path);
+
+}  // namespace mattekd
