@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import shutil
@@ -32,11 +33,15 @@ import torch
 from mattekd.config.flags import parse_flags
 from mattekd.dataset.sources import synthetic
 from mattekd.model import MattingNetwork
+from mattekd.model.architectures import ARCHITECTURES
+from mattekd.registry import load_plugin
 from mattekd.storage.weights import write_weights
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.launch import read_launch
 from mattekd.training.job import build_job
 from tests.support import processes, videos
+
+TINY = str(Path(__file__).parent / "support/tiny.py")
 
 
 def pytest_collection_finish():
@@ -71,19 +76,46 @@ def own_data(data, tmp_path):
     return Path(shutil.copytree(data, tmp_path / "data"))
 
 
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("tiny"):
+        sizes = ["tiny", pytest.param("full", marks=pytest.mark.slow)]
+        metafunc.parametrize("stand_ins", sizes, indirect=True)
+
+
+@pytest.fixture
+def stand_ins(request):
+    """In a test marked `tiny`, what `flags` and `teacher` use in place of the real networks."""
+    if getattr(request, "param", "full") == "full":
+        yield {}
+        return
+    load_plugin(TINY)
+    yield {"mobilenetv3": "tiny", "bimobilenet": "tiny_binary"}
+    del ARCHITECTURES["tiny"], ARCHITECTURES["tiny_binary"]
+
+
 @pytest.fixture(scope="session")
-def teacher(tmp_path_factory):
+def _teachers(tmp_path_factory):
+    @functools.cache
+    @torch.random.fork_rng(devices=[])
+    def write(variant):
+        torch.manual_seed(1)
+        network = MattingNetwork(variant)
+        for module in network.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = 1
+        with torch.no_grad():
+            network(torch.rand(4, 2, 3, 128, 128), downsample_ratio=0.5)
+        path = tmp_path_factory.mktemp("teacher") / "teacher.pth"
+        write_weights(path, network.state_dict())
+        return path
+
+    return write
+
+
+@pytest.fixture
+def teacher(_teachers, stand_ins):
     """A mobilenetv3 file whose BatchNorm statistics fit its random weights."""
-    torch.manual_seed(1)
-    network = MattingNetwork("mobilenetv3")
-    for module in network.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1
-    with torch.no_grad():
-        network(torch.rand(4, 2, 3, 128, 128), downsample_ratio=0.5)
-    path = tmp_path_factory.mktemp("teacher") / "teacher.pth"
-    write_weights(path, network.state_dict())
-    return path
+    return _teachers(stand_ins.get("mobilenetv3", "mobilenetv3"))
 
 
 @pytest.fixture(scope="session")
@@ -109,9 +141,16 @@ def footage(data, tmp_path_factory):
 
 
 @pytest.fixture
-def flags(data, tmp_path):
+def flags(data, tmp_path, stand_ins):
     """Return the flags of a tiny run in tmp_path/<run>, with these settings on top."""
-    return lambda run="run", **settings: processes.tiny_flags(data, tmp_path / run, **settings)
+
+    def flags_of(run="run", **settings):
+        if stand_ins:
+            variant = stand_ins[settings.get("model_variant", "mobilenetv3")]
+            settings |= {"model_variant": variant, "plugin": TINY}
+        return processes.tiny_flags(data, tmp_path / run, **settings)
+
+    return flags_of
 
 
 @pytest.fixture

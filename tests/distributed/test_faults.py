@@ -22,6 +22,7 @@ def under_way(flags, tmp_path, **settings):
 
 
 @pytest.mark.parametrize(("number", "rank"), [("SIGTERM", 1), ("SIGINT", 0), ("SIGUSR1", 1)])
+@pytest.mark.tiny
 def test_a_signal_to_one_ranks_process_group_saves_and_stops_all(flags, tmp_path, number, rank):
     job = under_way(flags, tmp_path, num_workers=1)
     (worker,) = psutil.Process(job.processes[rank].pid).children()
@@ -31,6 +32,7 @@ def test_a_signal_to_one_ranks_process_group_saves_and_stops_all(flags, tmp_path
     assert not running(worker)
 
 
+@pytest.mark.tiny
 def test_max_minutes(flags, tmp_path):
     assert "--max-minutes" in train(flags(max_minutes=0.001, **ENDLESS), ranks=2).succeed()
     assert latest(tmp_path / "run").state["progress"]["step"] == 1
@@ -52,6 +54,7 @@ def test_max_minutes(flags, tmp_path):
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
+@pytest.mark.tiny
 def test_bad_input_gives_one_message_on_every_rank(flags, settings, message):
     job = train(flags(**settings), ranks=2)
     for rank in range(2):
@@ -67,6 +70,7 @@ def train_with_own_data(flags, prefixes):
     command.main([*flags, f"--prefix={prefixes[int(os.environ['RANK'])]}"])
 
 
+@pytest.mark.tiny
 def test_data_that_one_node_lacks_ends_the_job_on_all(flags, data, own_data):
     (own_data / "YouTubeVIS/train/instances.json").unlink()
     for prefix, message in (("nowhere", "On rank 1: --prefix"), (own_data, "nodes' data differ")):
@@ -75,6 +79,7 @@ def test_data_that_one_node_lacks_ends_the_job_on_all(flags, data, own_data):
             assert message in job.fail(rank)
 
 
+@pytest.mark.tiny
 def test_one_ranks_unreadable_file_is_named_by_all(flags, data, own_data):
     for frame in own_data.glob("YouTubeVIS/train/JPEGImages/*/*"):
         frame.write_text("not a picture")
@@ -84,6 +89,7 @@ def test_one_ranks_unreadable_file_is_named_by_all(flags, data, own_data):
 
 
 @pytest.mark.parametrize(("precision", "skips"), [("fp32", 2), ("fp16", 4)])
+@pytest.mark.tiny
 def test_a_run_of_non_finite_steps_ends_the_job(flags, teacher, tmp_path, precision, skips):
     weights = read_weights(teacher)
     weights["project_seg.conv.weight"].fill_(3e38)  # Finite, or the file would be refused.
@@ -98,6 +104,7 @@ def test_a_run_of_non_finite_steps_ends_the_job(flags, teacher, tmp_path, precis
     assert metrics(tmp_path / "run")[-1]["skipped_steps"] == skips
 
 
+@pytest.mark.tiny
 def test_a_rank_that_dies_is_named(flags, tmp_path):
     job = under_way(flags, tmp_path)
     job.signal(signal.SIGKILL, rank=1)
@@ -105,17 +112,19 @@ def test_a_rank_that_dies_is_named(flags, tmp_path):
 
 
 @pytest.mark.parametrize(("stalled", "message"), [(1, "Rank 1 on"), (0, "Rank 0 does not answer")])
+@pytest.mark.tiny
 def test_a_rank_that_stalls_is_named(flags, tmp_path, stalled, message):
-    job = under_way(flags, tmp_path, distributed_timeout=15)
+    job = under_way(flags, tmp_path, distributed_timeout=10)
     job.signal(signal.SIGSTOP, stalled)
-    assert f"No progress within --distributed-timeout (15 s). {message}" in job.fail(1 - stalled)
+    assert f"No progress within --distributed-timeout (10 s). {message}" in job.fail(1 - stalled)
 
 
+@pytest.mark.tiny
 def test_a_read_that_hangs_ends_every_rank_and_worker(flags, data, own_data):
     for frame in own_data.glob("YouTubeVIS/train/JPEGImages/*/*"):
         frame.unlink()
         os.mkfifo(frame)
-    settings = flags(distributed_timeout=15, num_workers=1)
+    settings = flags(distributed_timeout=10, num_workers=1)
     job = Ranks(train_with_own_data, settings, [data, own_data], ranks=2)
     (worker,) = job.wait_for(psutil.Process(job.processes[1].pid).children)
     for rank in range(2):
@@ -131,6 +140,7 @@ def test_a_node_that_never_joins_is_named(flags, present, message):
     assert message in train(flags(distributed_timeout=1), ranks=2, only=[present]).fail(present)
 
 
+@pytest.mark.tiny
 def test_a_killed_worker_is_reported(flags, tmp_path):
     job = train(flags(num_workers=1, **ENDLESS))
     job.wait_for(lambda: metrics(tmp_path / "run"))

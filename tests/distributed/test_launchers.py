@@ -26,6 +26,7 @@ from tests.support.processes import (
 )
 
 
+@pytest.mark.tiny
 def test_ranks_save_and_end_when_the_deepspeed_launcher_is_ended(flags, tmp_path):
     words = ["deepspeed", "--num_accelerators=2", f"--master_port={free_port()}", "--module"]
     settings = flags(
@@ -54,6 +55,7 @@ def test_ranks_save_and_end_when_the_deepspeed_launcher_is_ended(flags, tmp_path
     assert latest(tmp_path / "run").state["progress"]["step"] == len(metrics(tmp_path / "run"))
 
 
+@pytest.mark.tiny
 def test_torchrun(flags, tmp_path):
     words = ["torchrun", "--nproc_per_node=2", f"--master_port={free_port()}", "train_ds.py"]
     launcher = launch(*words, *flags(max_steps=1), log=tmp_path / "log")
@@ -61,6 +63,7 @@ def test_torchrun(flags, tmp_path):
     assert "rank_loss_lr/1" in metrics(tmp_path / "run")[0]
 
 
+@pytest.mark.tiny
 def test_sruns_variables(flags, tmp_path):
     def srun(rank):
         unset = dict.fromkeys(["RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"])
@@ -70,6 +73,7 @@ def test_sruns_variables(flags, tmp_path):
     assert "2 rank(s) on 1 node(s)" in train(settings, ranks=2, environment=srun).succeed()
 
 
+@pytest.mark.tiny
 def test_the_slurm_script_saves_and_requeues_before_its_time_is_up(flags, tmp_path):
     """Slurm's two commands are stand-ins: srun starts one task, and scontrol takes a note."""
     for name, body in (("srun", 'shift; exec "$@"'), ("scontrol", f'echo "$@" > {tmp_path}/asked')):

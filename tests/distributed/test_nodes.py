@@ -112,6 +112,7 @@ def through_ssh(nodes, tmp_path):
 
 
 @pytest.mark.parametrize("how", [without_ssh, pytest.param(through_ssh, marks=pytest.mark.slow)])
+@pytest.mark.tiny
 def test_two_nodes_train_stop_and_resume(nodes, flags, distilling, tmp_path, how):
     flags("config", config=zero(2))
     settings = {

@@ -29,6 +29,7 @@ def statistics(state, kind="running"):
 @pytest.mark.parametrize(
     ("stage", "more"), [(0, {}), (2, {"activation_checkpointing": True}), (3, {})], ids=str
 )
+@pytest.mark.tiny
 def test_two_ranks_with_a_clip_each_match_one_rank_with_two(
     flags, make_job, distilling, tmp_path, stage, more
 ):
@@ -56,6 +57,7 @@ def two_nodes(rank):
 
 
 @pytest.mark.parametrize(("scope", "teams"), [("node", [0, 0, 2]), ("off", [0, 1, 2])])
+@pytest.mark.tiny
 def test_the_scope_of_batchnorm(flags, distilling, tmp_path, scope, teams):
     settings = flags(sync_bn=scope, model_variant="bimobilenet", **distilling)
     with_job(take_a_step, settings, tmp_path, ranks=3, environment=two_nodes).succeed()
@@ -70,6 +72,7 @@ def save_scores(job, path):
     torch.save(scores, path.with_suffix(f".{job.cluster.rank}"))
 
 
+@pytest.mark.tiny
 def test_uneven_validation_shares_count_each_sample_once(flags, make_job, teacher, tmp_path):
     settings = {"checkpoint": teacher, "disable_validation": False}
     whole = {"stage": 3, "stage3_param_persistence_threshold": 0}
@@ -108,6 +111,7 @@ def spoil_one_rank(job):
         (3, "fp32", "off"),
     ],
 )
+@pytest.mark.tiny
 def test_a_non_finite_value_on_one_rank_skips_the_step_on_all(flags, stage, precision, scope):
     settings = flags(config=zero(stage, precision), sync_bn=scope)
     with_job(spoil_one_rank, settings, ranks=2).succeed()

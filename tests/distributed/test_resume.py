@@ -40,6 +40,7 @@ def names(folder):
         pytest.param(2, "bf16", 1, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.tiny
 def test_a_resumed_run_is_bit_identical(flags, distilling, tmp_path, stage, precision, ranks):
     config = zero(stage, precision, gradient_clipping=1)
     config["fp16"] = config.get("fp16", {}) | {"loss_scale_window": 2}  # So that the scale moves.
@@ -75,6 +76,7 @@ def save_at_once(flags, path):
     cluster.close()
 
 
+@pytest.mark.tiny
 def test_a_checkpoint_resumes_on_any_layout(flags, distilling, tmp_path):
     settings = {"train_hr": True, "learning_rate_refiner": 1e-4, **distilling}
     train(flags(config=zero(2), max_steps=1, **settings), ranks=2).succeed()
@@ -97,6 +99,7 @@ def test_a_checkpoint_resumes_on_any_layout(flags, distilling, tmp_path):
     assert all(relative_error(other, moments[0]) < 0.05 for other in moments[1:])
 
 
+@pytest.mark.tiny
 def test_new_rates_apply_but_the_horizon_stays(flags, tmp_path):
     settings = {"lr_schedule": "polynomial", "lr_power": 1, "resume": "auto"}
     train(flags(max_steps=1, epoch_end=1, **settings)).succeed()
@@ -106,6 +109,7 @@ def test_new_rates_apply_but_the_horizon_stays(flags, tmp_path):
     assert metrics(tmp_path / "run")[1]["learning_rate/aspp"] == pytest.approx(0.011)
 
 
+@pytest.mark.tiny
 def test_a_validation_that_a_stop_put_off_is_made_up_and_best_scores_last(flags, tmp_path):
     run, settings = tmp_path / "run", {"disable_validation": False, "validation_interval": 1}
     stop_after_one_iteration(run)
@@ -119,6 +123,7 @@ def test_a_validation_that_a_stop_put_off_is_made_up_and_best_scores_last(flags,
     assert not changed(read_weights(run / "ckpt/best-loss.pth"), good.weights)
 
 
+@pytest.mark.tiny
 def test_an_earlier_run_is_never_overwritten_silently(flags, tmp_path):
     folder = tmp_path / "run/ckpt"
     train(flags(max_steps=1, epoch_start=1)).succeed()
@@ -144,6 +149,7 @@ def test_an_earlier_run_is_never_overwritten_silently(flags, tmp_path):
     assert latest(tmp_path / "run").optimizer["step/network.project_seg.conv.bias"] == 1
 
 
+@pytest.mark.tiny
 def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(flags, tmp_path):
     settings = flags(max_steps=2, checkpoint_save_interval=1, resume="auto")
     train(settings).succeed()
@@ -159,21 +165,25 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(flags, tmp_pat
     assert "No whole checkpoint is left" in train(settings).fail()
 
 
-def train_on_a_full_disk(flags):
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20 << 20, 20 << 20))  # Weights fit; Adam does not.
+def train_on_a_full_disk(flags, limit):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
     command.main(flags)
 
 
+@pytest.mark.tiny
 def test_a_full_disk_leaves_the_last_checkpoint_alone(flags, tmp_path):
     settings, folder = {"keep_checkpoints": 1, "resume": "auto"}, tmp_path / "run/ckpt"
     train(flags(max_steps=1, **settings)).succeed()
-    ranks = Ranks(train_on_a_full_disk, flags(max_steps=2, **settings), ranks=2)
+    # The weights fit, and Adam's state does not.
+    limit = (folder / "step-00000001/optimizer.safetensors").stat().st_size * 9 // 10
+    ranks = Ranks(train_on_a_full_disk, flags(max_steps=2, **settings), limit, ranks=2)
     for rank in range(2):
         assert "Cannot write" in ranks.fail(rank)
     assert sorted(p.name for p in folder.iterdir()) == [".lock", "epoch-0.pth", "step-00000001"]
     assert read_checkpoint(folder / "step-00000001").state["progress"]["step"] == 1
 
 
+@pytest.mark.tiny
 def test_two_jobs_cannot_share_a_folder(flags, tmp_path):
     first = train(flags(resume="auto", epoch_end=999))
     first.wait_for(lambda: metrics(tmp_path / "run"))

@@ -60,10 +60,12 @@ def compare_ranks(job):
     assert (first - start).abs().max() > 2e-3  # More than one step, at twice the rate of 1e-3.
 
 
+@pytest.mark.tiny
 def test_the_ranks_agree(flags, teacher):
     with_job(compare_ranks, flags(teacher_checkpoint=teacher, **CODEBOOK), ranks=2).succeed()
 
 
+@pytest.mark.tiny
 def test_a_codebook_is_trained_once_and_then_teaches(flags, make_job, dinov2, tmp_path):
     file = tmp_path / "concepts.npy"
     settings = {"foundation_teacher": dinov2, "codebook": file, "batch_size_per_gpu": 4, **CODEBOOK}
@@ -85,6 +87,7 @@ def test_a_codebook_is_trained_once_and_then_teaches(flags, make_job, dinov2, tm
     assert 0 < loss < 2 * math.log(8)
 
 
+@pytest.mark.tiny
 def test_concept_maps_have_one_colour_a_concept(make_job, teacher):
     job = make_job(teacher_checkpoint=teacher, codebook_tap="f2", **CODEBOOK)
     images = job.learner.step(*next(steps(job, 1)), StepInfo(pictured=True)).images

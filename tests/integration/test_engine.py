@@ -71,6 +71,7 @@ def plain_loop(job, iterations, clipping=None):
 
 @pytest.mark.parametrize("clipping", [None, 0.25])  # A power of two: dividing by it is exact.
 @pytest.mark.parametrize("stage", range(4))
+@pytest.mark.tiny
 def test_five_iterations_match_a_plain_loop(make_job, stage, clipping):
     stated = {"gradient_clipping": clipping} if clipping else {}
     job = make_job(config=zero(stage, **stated), **EVERY_PASS)
@@ -78,7 +79,14 @@ def test_five_iterations_match_a_plain_loop(make_job, stage, clipping):
     torch.testing.assert_close(network_weights(job), expected, rtol=0, atol=1e-5)
 
 
+def test_the_real_network_matches_a_plain_loop(make_job):
+    job = make_job(config=zero(3, gradient_clipping=0.25), **EVERY_PASS)
+    expected = plain_loop(job, 2, 0.25)
+    torch.testing.assert_close(network_weights(job), expected, rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("stage", range(4))
+@pytest.mark.tiny
 def test_a_clipped_gradient_is_the_gradient_over_its_norm(make_job, stage):
     moments = []
     for config in (zero(0), zero(stage, gradient_clipping=1.0)):
@@ -90,6 +98,7 @@ def test_a_clipped_gradient_is_the_gradient_over_its_norm(make_job, stage):
 
 
 @pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.tiny
 def test_accumulation_keeps_the_passes_apart(make_job, stage):
     job = make_job(config=zero(stage), gradient_accumulation_steps=2, **EVERY_PASS)
     expected = plain_loop(job, 1)
@@ -97,6 +106,7 @@ def test_accumulation_keeps_the_passes_apart(make_job, stage):
 
 
 @pytest.mark.parametrize(("stage", "more"), [(2, {}), (3, {"offload_param": {"device": "cpu"}})])
+@pytest.mark.tiny
 def test_offload_matches_a_plain_loop(make_job, stage, more):
     offload = {"stage": stage, "offload_optimizer": {"device": "cpu"}, **more}
     job = make_job(config={"zero_optimization": offload}, **EVERY_PASS)
@@ -106,7 +116,7 @@ def test_offload_matches_a_plain_loop(make_job, stage, more):
 
 @pytest.mark.parametrize(
     ("variant", "stage"),
-    [("bimobilenet", 2), ("mobilenetv3", 0), ("resnet50", 1)],
+    [("bimobilenet", 2), ("mobilenetv3", 0), pytest.param("resnet50", 1, marks=pytest.mark.slow)],
 )
 def test_a_pass_moves_just_what_it_uses(make_job, distilling, teacher, tmp_path, variant, stage):
     weights = MattingNetwork(variant).state_dict()
@@ -140,6 +150,7 @@ def test_a_pass_moves_just_what_it_uses(make_job, distilling, teacher, tmp_path,
 
 
 @pytest.mark.parametrize(("stage", "precision"), [(1, "bf16"), (3, "fp32")])
+@pytest.mark.tiny
 def test_a_rate_of_zero_keeps_the_fp32_weights(make_job, teacher, stage, precision):
     rates = {f"learning_rate_{part}": 0 for part in ("backbone", "aspp", "decoder")}
     job = make_job(config=zero(stage, precision), checkpoint=teacher, **rates, **EVERY_PASS)
@@ -150,6 +161,7 @@ def test_a_rate_of_zero_keeps_the_fp32_weights(make_job, teacher, stage, precisi
 
 
 @pytest.mark.parametrize(("stage", "precision"), HALF + BRAIN)
+@pytest.mark.tiny
 def test_16_bits_give_the_gradients_of_fp32(make_job, teacher, distilling, stage, precision):
     # With frozen statistics: on so few pixels, batch statistics would amplify every rounding.
     settings = {"checkpoint": teacher, "freeze_bn": True}
@@ -189,6 +201,7 @@ def test_the_binary_network_learns_in_16_bits(make_job, distilling, stage, preci
 
 
 @pytest.mark.parametrize(("stage", "precision"), HALF)
+@pytest.mark.tiny
 def test_fp16_recovers_from_an_overflow(make_job, stage, precision):
     config = zero(stage, precision, gradient_clipping=1.0)
     config["fp16"]["initial_scale_power"] = 40
@@ -209,6 +222,7 @@ def test_fp16_recovers_from_an_overflow(make_job, stage, precision):
 
 
 @pytest.mark.parametrize(("stage", "precision"), [(0, "fp32"), (2, "fp32"), (0, "bf16")])
+@pytest.mark.tiny
 def test_a_non_finite_loss_with_finite_gradients_is_skipped(make_job, stage, precision):
     job = make_job(config=zero(stage, precision))
     engine, (current, (batch,)) = job.learner.engine, next(steps(job, 1))
@@ -219,7 +233,7 @@ def test_a_non_finite_loss_with_finite_gradients_is_skipped(make_job, stage, pre
     assert not changed(before, engine.optimizer_state())
 
 
-@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("stage", [pytest.param(0, marks=pytest.mark.slow), 3])
 def test_activation_checkpointing_changes_nothing_but_memory(make_job, distilling, stage):
     def train(**settings):
         job = make_job(
@@ -237,6 +251,7 @@ def test_activation_checkpointing_changes_nothing_but_memory(make_job, distillin
     assert size < plain_size / 3
 
 
+@pytest.mark.tiny
 def test_frozen_batchnorm_keeps_its_statistics(make_job, teacher):
     job = make_job(checkpoint=teacher, freeze_bn=True)
     iterate(job, 1)
@@ -246,6 +261,7 @@ def test_frozen_batchnorm_keeps_its_statistics(make_job, teacher):
 
 
 @pytest.mark.parametrize("config", [zero(3), zero(2), zero(0, "bf16")], ids=["3", "2", "bf16"])
+@pytest.mark.tiny
 def test_the_teacher_has_a_config_of_its_own(make_job, flags, distilling, tmp_path, config):
     flags("teacher", config=config)
     job = make_job(
@@ -257,17 +273,19 @@ def test_the_teacher_has_a_config_of_its_own(make_job, flags, distilling, tmp_pa
     assert all(math.isfinite(v) for outcome in iterate(job, 1) for v in outcome.scalars.values())
 
 
+@pytest.mark.tiny
 def test_the_json_optimizer_is_honoured(make_job):
     params = {"lr": "auto", "betas": [0.5, 0.9], "weight_decay": 100}
     job = make_job(config={"optimizer": {"type": "AdamW", "params": params}})
     key = "decoder.decode0.conv.1.weight"  # It starts at 1.
     outcome = job.learner.step(*next(steps(job, 1)))
-    assert network_weights(job)[key] == pytest.approx([1 - 100 * 2e-4] * 16, abs=2.1e-4)
+    assert (network_weights(job)[key] - (1 - 100 * 2e-4)).abs().max() <= 2.1e-4
     moments = section(job.learner.engine.optimizer_state(), "exp_avg/").values()
     norm = torch.cat([moment.flatten() for moment in moments]).norm()
     assert norm == pytest.approx(0.5 * float(outcome.scalars["grad_norm/lr"]), rel=1e-3)
 
 
+@pytest.mark.tiny
 def test_the_unused_shared_memory_op_is_not_built(make_job):
     make_job()
     assert deepspeed.comm.comm.cdb.shm_comm_op is None

@@ -65,6 +65,7 @@ def test_a_resume_does_not_change_the_twin(flags):
     assert "it holds a bimobilenet_float." in train(again).fail()
 
 
+@pytest.mark.tiny
 def test_each_teacher_gets_its_default_terms(make_job, distilling, teacher, dinov2):
     extras = f"{{second: '{teacher}', third: '{dinov2}'}}"
     job = make_job(foundation_teacher=dinov2, extra_teachers=extras, **distilling)

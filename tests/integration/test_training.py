@@ -124,6 +124,7 @@ def test_a_run_writes_what_users_scripts_and_dashboards_expect(flags, distilling
     assert output.count("VideoMatte240K_JPEG_HD is missing") == 1
 
 
+@pytest.mark.tiny
 def test_validation_is_the_same_for_every_seed_and_uses_the_refiner(make_job, teacher):
     def scores(**settings):
         job = make_job(checkpoint=teacher, disable_validation=False, train_hr=True, **settings)
@@ -158,6 +159,7 @@ def test_stages_hand_on_weights_and_adapters(flags, distilling, tmp_path):
     assert {p: p.stat().st_mtime_ns for p in run.parent.rglob("*.pth")} == written
 
 
+@pytest.mark.tiny
 def test_adapters_come_from_beside_the_plain_weights(flags, make_job, distilling, tmp_path):
     settings = {"model_variant": "bimobilenet", **distilling}
     train(flags(max_steps=1, **settings)).succeed()
@@ -228,6 +230,7 @@ def test_convert_refuses_bad_paths(tmp_path, monkeypatch, arguments, message):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.tiny
 def test_a_dry_run_reports_and_writes_nothing(flags, distilling, tmp_path):
     output = train(flags(dry_run=True, train_hr=True, **distilling), ranks=2).succeed()
     crops = re.findall(r"(\w+) pass: peak memory \d+ MiB after its largest crop, (\d+)×", output)

@@ -39,6 +39,7 @@ def test_footage_is_found_at_any_depth_and_never_jumps(footage):
     assert found.frames(3, np.arange(2)) == [footage / "trip/day 1/0000.jpg"] * 2
 
 
+@pytest.mark.tiny
 def test_bad_footage_is_named(make_job, teacher, tmp_path):
     with pytest.raises(MattekdError, match=r"--unlabeled: .* holds no pictures or videos"):
         make_job(unlabeled=tmp_path, teacher_checkpoint=teacher)
@@ -67,6 +68,7 @@ def test_the_label_explains_the_pasted_picture(scenes_are_empty):
     torch.testing.assert_close(src, pha * fgr + (1 - pha) * scene[1])
 
 
+@pytest.mark.tiny
 def test_footage_alone_is_enough(flags, footage, teacher, tmp_path):
     settings = {"unlabeled": footage, "teacher_checkpoint": teacher, "num_workers": 1}
     output = train(flags(prefix=None, epoch_end=1, disable_validation=False, **settings)).succeed()

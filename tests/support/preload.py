@@ -7,6 +7,8 @@ import PIL.Image
 
 for name in ("mattekd.cli", "mattekd.training.session", "torchvision", "av", "pytest"):
     import_module(name)
+import_module("tests.support.tiny")
+import_module("transformers.models.dinov2.modeling_dinov2")
 import_module("tests.support.processes").parse_flags([])
 PIL.Image.init()
 
