@@ -113,13 +113,16 @@ def _continues_log(job: Job, folder: Path) -> bool:
     """Return whether the run that last wrote here is this one, or the stage before it."""
     try:
         last = json.loads((folder / _STARTS).read_bytes().splitlines()[-1])
-        writer, its_first_step = Path(last["settings"]["checkpoint_dir"]).resolve(), last["step"]
+        stated, its_first_step = last["settings"]["checkpoint_dir"], last["step"]
+        # Where the checkpoints are now, if they were moved or copied along with the log.
+        moved = folder / os.path.relpath(stated, last["settings"]["log_dir"])
+        writers = {Path(stated).resolve(), moved.resolve()}
     except (ValueError, LookupError, TypeError):
         return False
     settings, progress = job.settings, job.state.progress
-    same_folder = settings.checkpoint_dir.resolve() == writer
+    same_folder = settings.checkpoint_dir.resolve() in writers
     if isinstance(settings.resume, Path):
-        return same_folder or settings.resume.resolve().is_relative_to(writer)
+        return same_folder or any(map(settings.resume.resolve().is_relative_to, writers))
     return same_folder and (progress.iterations > 0 or progress.step > its_first_step)
 
 
