@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import shutil
+import signal
 import socket
 import sys
 import tempfile
@@ -18,6 +19,8 @@ os.environ.setdefault("DS_ACCELERATOR", "cpu")
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+# A shell starts a background job with Ctrl-C ignored, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Cores of their own for each xdist worker: gloo's ranks spin when another test's push them aside.
 if "PYTEST_XDIST_WORKER" in os.environ and sys.platform == "linux":
@@ -78,13 +81,17 @@ def own_data(data, tmp_path):
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("tiny"):
-        sizes = ["tiny", pytest.param("full", marks=pytest.mark.slow)]
-        metafunc.parametrize("stand_ins", sizes, indirect=True)
+        names = [name for name in ("stand_ins", "teacher") if name in metafunc.fixturenames]
+        sizes = [
+            pytest.param(*[size] * len(names), id=size, marks=marks)
+            for size, marks in (("tiny", ()), ("full", pytest.mark.slow))
+        ]
+        metafunc.parametrize(names, sizes, indirect=True, scope="function")
 
 
 @pytest.fixture
 def stand_ins(request):
-    """In a test marked `tiny`, what `flags` and `teacher` use in place of the real networks."""
+    """In a test marked `tiny`, the variants that `flags` names in place of the real ones."""
     if getattr(request, "param", "full") == "full":
         yield {}
         return
@@ -112,10 +119,13 @@ def _teachers(tmp_path_factory):
     return write
 
 
-@pytest.fixture
-def teacher(_teachers, stand_ins):
-    """A mobilenetv3 file whose BatchNorm statistics fit its random weights."""
-    return _teachers(stand_ins.get("mobilenetv3", "mobilenetv3"))
+@pytest.fixture(scope="session")
+def teacher(_teachers, request):
+    """A mobilenetv3 file, or a tiny one, whose BatchNorm statistics fit its random weights."""
+    if getattr(request, "param", "full") == "full":
+        return _teachers("mobilenetv3")
+    load_plugin(TINY)
+    return _teachers("tiny")
 
 
 @pytest.fixture(scope="session")

@@ -89,12 +89,12 @@ def test_the_real_network_matches_a_plain_loop(make_job):
 @pytest.mark.tiny
 def test_a_clipped_gradient_is_the_gradient_over_its_norm(make_job, stage):
     moments = []
-    for config in (zero(0), zero(stage, gradient_clipping=1.0)):
+    for config in (zero(0), zero(stage, gradient_clipping=0.25)):
         job = make_job(config=config)
         norm = float(job.learner.step(*next(steps(job, 1))).scalars["grad_norm/lr"])
         moments.append(section(job.learner.engine.optimizer_state(), "exp_avg/"))
-    assert norm > 2
-    assert relative_error(moments[1], {k: v / norm for k, v in moments[0].items()}) < 1e-5
+    assert norm > 2 * 0.25
+    assert relative_error(moments[1], {k: v * 0.25 / norm for k, v in moments[0].items()}) < 1e-5
 
 
 @pytest.mark.parametrize("stage", [0, 2])
@@ -187,7 +187,7 @@ def test_16_bits_give_the_gradients_of_fp32(make_job, teacher, distilling, stage
         section(j.learner.engine.optimizer_state(), "exp_avg/network.proj") for j in (job, exact)
     )
     assert relative_error(*moments) < 0.2
-    assert all(b.dtype in (torch.float32, torch.int64) for b in job.learner.task.buffers())
+    assert {b.dtype for b in job.learner.task.buffers() if b.is_floating_point()} == {torch.float32}
 
 
 @pytest.mark.parametrize(("stage", "precision"), [(2, "fp16"), (1, "bf16"), (0, "autocast")])
@@ -203,7 +203,7 @@ def test_the_binary_network_learns_in_16_bits(make_job, distilling, stage, preci
 @pytest.mark.parametrize(("stage", "precision"), HALF)
 @pytest.mark.tiny
 def test_fp16_recovers_from_an_overflow(make_job, stage, precision):
-    config = zero(stage, precision, gradient_clipping=1.0)
+    config = zero(stage, precision, gradient_clipping=0.25)
     config["fp16"]["initial_scale_power"] = 40
     job = make_job(config=config)
     engine, step = job.learner.engine, next(steps(job, 1))
@@ -217,8 +217,8 @@ def test_fp16_recovers_from_an_overflow(make_job, stage, precision):
     assert not job.learner.step(*step).skipped
     assert engine.loss_scale.value == 4
     moments = section(engine.optimizer_state(), "exp_avg/")
-    # Clipped to 1 after unscaling, not before.
-    assert torch.cat([m.flatten() for m in moments.values()]).norm() == pytest.approx(0.1, rel=0.01)
+    norm = torch.cat([moment.flatten() for moment in moments.values()]).norm()
+    assert norm == pytest.approx(0.1 * 0.25, rel=0.01)  # Clipped after unscaling, not before.
 
 
 @pytest.mark.parametrize(("stage", "precision"), [(0, "fp32"), (2, "fp32"), (0, "bf16")])
@@ -227,7 +227,7 @@ def test_a_non_finite_loss_with_finite_gradients_is_skipped(make_job, stage, pre
     job = make_job(config=zero(stage, precision))
     engine, (current, (batch,)) = job.learner.engine, next(steps(job, 1))
     before = engine.optimizer_state()
-    prediction = engine("answer", current.source(batch), current.call).prediction
+    prediction = engine(current.source(batch), current.call).prediction
     loss = current.loss(prediction, batch)["total"] + math.inf
     assert not engine.learn(loss, ["backbone", "decoder"]).applied
     assert not changed(before, engine.optimizer_state())

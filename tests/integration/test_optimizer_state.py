@@ -6,7 +6,9 @@ import torch
 from mattekd import MattekdError
 from mattekd.config.ds_config import student_config
 from mattekd.config.settings import Settings
-from mattekd.training.engine import OPTIMIZERS, Engine, ParameterGroup
+from mattekd.storage.checkpoint import Checkpoint
+from mattekd.training.engine import Engine, ParameterGroup
+from mattekd.training.learner import _state_that_fits
 
 SAVED = {
     "exp_avg/weight": torch.full((2, 3), 0.5),
@@ -19,7 +21,8 @@ def held(saved, inputs=3):
     layer = torch.nn.Linear(inputs, 2)
     groups = [ParameterGroup("all", 0.1, ["lr"], dict(layer.named_parameters()))]
     config = student_config(Settings(), 1, on_gpu=False)
-    return Engine(layer, groups, config, OPTIMIZERS["adam"], saved).optimizer_state()
+    fitting = _state_that_fits(layer, Checkpoint({}, {"weight": torch.ones(2, 3)}, saved, {}))
+    return Engine(layer, groups, config, fitting).optimizer_state()
 
 
 def test_only_a_new_or_reshaped_parameter_starts_afresh(cluster):

@@ -108,7 +108,7 @@ def test_a_run_writes_what_users_scripts_and_dashboards_expect(flags, distilling
     best = min(value for _, value in logged["valid_pha_mad"])
     assert latest(run).state["best"]["mad"] == pytest.approx(best)
 
-    # Format 1, as docs/checkpoints.md has it. A change here needs a new version and a migration.
+    # Format 2, as docs/checkpoints.md has it. A change here needs a new version and a migration.
     manifest = json.loads((run / "ckpt/step-00000019/checkpoint.json").read_text())
     assert (manifest["format"], manifest["version"]) == ("mattekd checkpoint", 2)
     page = (ROOT / "docs/checkpoints.md").read_text()
@@ -116,7 +116,7 @@ def test_a_run_writes_what_users_scripts_and_dashboards_expect(flags, distilling
         assert f"`{key}`" in page
 
     saved = parse_flags(["--config", str(run / "log/settings.yaml")])[None]
-    assert f"seed: {saved.seed}\n" in output
+    assert f"--seed {saved.seed}\n" in output
     assert saved.seed is not None
     assert json.loads((run / "log/starts.jsonl").read_text())["versions"]["deepspeed"] in output
     for expected in ("7/7", "aspp.aspp1.2 ← aspp.aspp1.0", "starts from random weights"):

@@ -11,7 +11,12 @@ import torchvision
 from mattekd import MattekdError, cli
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.pretrained import IMAGENET, RVM_MOBILENETV3
-from mattekd.storage.checkpoint import Checkpoint, newest_checkpoint, write_checkpoint
+from mattekd.storage.checkpoint import (
+    FORMAT_VERSION,
+    Checkpoint,
+    newest_checkpoint,
+    write_checkpoint,
+)
 from mattekd.storage.download import Download
 from mattekd.storage.weights import read_weights, write_weights
 from mattekd.training.networks import split_weights
@@ -143,7 +148,7 @@ def test_any_damage_to_the_newest_checkpoint_falls_back_to_the_one_before(tmp_pa
 def test_a_newer_format_is_not_mistaken_for_damage(tmp_path):
     for step in (1, 2):
         newest = write_checkpoint(tmp_path, step, Checkpoint(WEIGHTS, {}, {}, {}))
-    (newest / "checkpoint.json").write_text(json.dumps({"version": 2}))
+    (newest / "checkpoint.json").write_text(json.dumps({"version": FORMAT_VERSION + 1}))
     with pytest.raises(MattekdError, match="Upgrade mattekd"):
         newest_checkpoint(tmp_path)
 
