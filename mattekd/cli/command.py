@@ -7,6 +7,9 @@ Run = Callable[[argparse.Namespace], None]
 AddCommand = Callable[[str, str, Run | None], argparse.ArgumentParser]
 """Takes a command's name, its description and what runs it."""
 
-MODEL_HELP = "Weights, an engine checkpoint, or an exported file."
-RATIO_HELP = "The scale at which the network sees the frames. By default, to a long side of 512."
-DEVICE_HELP = "By default cuda if there is one, else cpu."
+MODEL_HELP = "Run this network: a weights file, a training checkpoint or an exported file."
+RATIO_HELP = (
+    "The network sees each frame shrunk by this factor, and its matte is refined to full size. By "
+    "default larger frames are shrunk to a long side of 512."
+)
+DEVICE_HELP = "Run on this device, such as cpu or cuda:1. By default a GPU is used if there is one."

@@ -11,14 +11,14 @@ log = logging.getLogger(__name__)
 
 
 def add_command(add: AddCommand) -> None:
-    about = "Find out whether models beat the first one on smaller frames, at the same speed."
+    about = "Find out whether each model beats the first one, run on smaller frames to be as fast."
     flag = add("compare", about, _run).add_argument
     flag(
         "models",
         nargs="+",
         metavar="MODEL",
-        help="Weights, an engine checkpoint, or an exported file. The first is the one to beat, "
-        "such as the teacher. MODEL@0.5 runs a model at that ratio in place of its default.",
+        help="Each is a weights file, a training checkpoint or an exported file. The first is the "
+        "one to beat, such as the teacher. MODEL@0.5 runs it with a downsample ratio of 0.5.",
     )
     flag(
         "--footage",
@@ -27,8 +27,8 @@ def add_command(add: AddCommand) -> None:
         action="extend",
         default=[],
         metavar="PATH",
-        help="Run them on these videos and photographs, or on those in these folders. A folder "
-        "of frames is a clip too. This is not needed if --true-dir holds the pictures.",
+        help="Run the models on these videos and photographs, or on those in these folders. A "
+        "folder of frames is a clip too. Leave it out if --true-dir holds the pictures.",
     )
     flag(
         "--true-dir",

@@ -70,7 +70,7 @@ def add_command(add: AddCommand) -> None:
     flag("--device", help=DEVICE_HELP)
     flag(
         "--variant",
-        help="Refuse the checkpoint unless it holds this architecture. It is recognised anyway.",
+        help="Refuse the checkpoint unless it holds this architecture. By default any is taken.",
     )
     flag(
         "--keyframe",
