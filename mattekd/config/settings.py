@@ -7,7 +7,7 @@ from pydantic_core import to_jsonable_python
 
 from mattekd.config.sections import Section, flag
 from mattekd.config.sections.codebook import CodebookSettings
-from mattekd.config.sections.data import DataSettings
+from mattekd.config.sections.data import STANDALONE, DataSettings
 from mattekd.config.sections.distillation import PICTURE_TEACHER_SETTINGS, DistillationSettings
 from mattekd.config.sections.engine import EngineSettings
 from mattekd.config.sections.network import NetworkSettings
@@ -50,16 +50,24 @@ class Settings(
 
     @property
     def needs_teacher(self) -> bool:
-        return self.distill or self.passes == ("codebook",) or self.wants("unlabeled")
+        taught = any(STANDALONE[name].needs_teacher for name in self._standalone_passes())
+        return taught or self.distill or self.wants("unlabeled")
+
+    def _standalone_passes(self) -> list[str]:
+        return [name for name in self.passes or () if name in STANDALONE]
 
     def _check_passes(self) -> None:
         passes = self.passes or ()
-        if len(passes) > 1 and {"codebook", "fusion"} & set(passes):
-            raise MattekdError("--passes: the codebook and the fusion network are trained alone.")
-        if "fusion" in passes and (self.distill or self.seq_length_lr < 2):
-            raise MattekdError(
-                "--passes fusion needs clips of two frames or more, and no --distill."
-            )
+        for name in self._standalone_passes():
+            needs = STANDALONE[name]
+            if len(passes) > 1:
+                raise MattekdError(f"--passes: {name} is trained alone.")
+            if self.distill and not needs.needs_teacher:
+                raise MattekdError(f"--passes {name} has no teacher, so it takes no --distill.")
+            if self.seq_length_lr < needs.least_frames:
+                raise MattekdError(
+                    f"--passes {name} needs a --seq-length-lr of {needs.least_frames} or more."
+                )
         if "unlabeled" in passes and self.unlabeled is None:
             raise MattekdError("--passes unlabeled needs --unlabeled DIR.")
 
@@ -102,7 +110,7 @@ class Settings(
             )
         refines = self.train_hr and self.downsample_ratio < 1 and self.learning_rate_refiner
         always = self.learning_rate_backbone, self.learning_rate_aspp, self.learning_rate_decoder
-        if not (any(always) or refines or self.passes in (("codebook",), ("fusion",))):
+        if not (any(always) or refines or self._standalone_passes()):
             raise MattekdError("Every --learning-rate-* in use is 0, so nothing would be trained.")
 
 

@@ -125,6 +125,8 @@ distill_terms:
         (["--passes=mating"], "Did you mean 'matting'"),
         (["--passes=,"], "--passes is empty"),
         (["--passes=codebook,matting"], "trained alone"),
+        (["--passes=fusion", "--distill"], "takes no --distill"),
+        (["--passes=fusion", "--seq-length-lr=1"], "of 2 or more"),
         (["--passes=unlabeled"], "needs --unlabeled"),
     ],
 )

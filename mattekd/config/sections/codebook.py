@@ -17,6 +17,7 @@ class CodebookSettings(Section):
     codebook_tap: str = "f4"
     """The teacher's layer whose features the codebook clusters, as `mattekd taps` names it."""
     codebook_cell: Few = 4
-    """The codebook learns from one feature vector in each square of this side in the layer."""
+    """The teacher's feature map is cut into squares with sides of this length, and the codebook
+    learns from one vector in each."""
     learning_rate_codebook: Positive = 1e-3
     """The learning rate of the codebook. It is multiplied by the number of ranks."""

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -7,6 +7,16 @@ from mattekd.config.sections import Section
 from mattekd.config.values import Few, Several, Share, UserPath, Whole
 
 _Side = Annotated[int, Field(ge=64, le=16384)]
+
+
+class Standalone(NamedTuple):
+    """What a value of --passes that trains something else than the network asks of the settings."""
+
+    needs_teacher: bool = False
+    least_frames: int = 1
+
+
+STANDALONE = {"codebook": Standalone(needs_teacher=True), "fusion": Standalone(least_frames=2)}
 
 
 class DataSettings(Section):
