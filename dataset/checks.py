@@ -1,7 +1,7 @@
 """Finding, before a job is queued, what in a set would stop or spoil training."""
 
 import hashlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ class Origin(NamedTuple):
 
     folder: Path
     data: Checkable
-    identity: Hashable
+    identity: tuple[object, ...]
     """Equal for two sets that read the same files in the same way."""
 
 

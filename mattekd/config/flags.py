@@ -104,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
         group = parser.add_argument_group(section.__doc__)
         for name, schema in section.describe().items():
             about, dashed = schema["description"].replace("%", "%%"), name.replace("_", "-")
-            kind, default = schema.get("format", schema.get("type")), schema.get("default")
+            kind, default = schema.get("format", schema.get("type", "")), schema.get("default")
             if kind == "boolean":
                 group.add_argument(flag(name), action="store_true", help=about)
                 group.add_argument(

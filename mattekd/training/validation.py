@@ -10,17 +10,12 @@ from torch import Tensor
 
 from mattekd.dataset.loader import to_device
 from mattekd.dataset.sampling import Crop, Draw, Request
+from mattekd.training.checkpoints.state import WATCHED_SCORES
 from mattekd.training.job import Job
 from mattekd.training.passes import validation_pass
 
 _SEED = 0
 _PICTURED_SAMPLES = 8
-WATCHED_SCORES = {
-    "loss": ("valid_loss", 1),
-    "mad": ("valid_pha_mad", 1),
-    "miou": ("valid_seg_miou", -1),
-}
-"""For each best-<name>.pth, its score, and the sign that makes lower better."""
 
 
 class ValidationResult(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -125,8 +125,8 @@ def set_widths(layer: nn.Module, inputs: int | None = None, outputs: int | None 
     elif isinstance(layer, nn.Conv2d):
         inputs, outputs = inputs or layer.in_channels, outputs or layer.out_channels
         if (inputs, outputs) != (layer.in_channels, layer.out_channels):
-            geometry: tuple[Any, Any, Any, Any]
-            geometry = layer.kernel_size, layer.stride, layer.padding, layer.dilation
-            groups = 1 if layer.groups == 1 else inputs
-            nn.Conv2d.__init__(layer, inputs, outputs, *geometry, groups, layer.bias is not None)
+            kept = ("kernel_size", "stride", "padding", "dilation")
+            geometry = {name: getattr(layer, name) for name in kept}
+            groups, bias = 1 if layer.groups == 1 else inputs, layer.bias is not None
+            nn.Conv2d.__init__(layer, inputs, outputs, **geometry, groups=groups, bias=bias)
             nn.init.kaiming_normal_(layer.weight, mode="fan_out")

@@ -23,7 +23,7 @@ class Section:
     __pydantic_config__ = ConfigDict(use_attribute_docstrings=True)
 
     def __init_subclass__(cls) -> None:
-        dataclass(cls, frozen=True, kw_only=True)  # type: ignore[call-overload]
+        dataclass(cls, frozen=True, kw_only=True)
 
     def __post_init__(self) -> None:
         for field in fields(self):  # type: ignore[arg-type]

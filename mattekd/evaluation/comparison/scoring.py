@@ -56,7 +56,8 @@ class Scores:
     def __init__(self, lineup: Lineup) -> None:
         self._lineup = lineup
         self.clips: list[Clip] = []
-        self.tallies: dict[Scored, Tally] = {key: Tally() for key in (*lineup.entries, *CONSTANTS)}
+        scored: list[Scored] = [*lineup.entries, *CONSTANTS]
+        self.tallies = {key: Tally() for key in scored}
         self.worst: list[list[BadFrame]] = [[] for _ in lineup.shown_pairs]
         """For each pair, the worst frames of its first entry, at most one a clip."""
 

@@ -22,9 +22,9 @@ from mattekd.storage.checkpoint import (
 )
 from mattekd.storage.outputs import check_distinct, check_folder, check_replaceable
 from mattekd.training.checkpoints.resume import Resumed
+from mattekd.training.checkpoints.state import WATCHED_SCORES
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.tasks import task_of
-from mattekd.training.validation import WATCHED_SCORES
 
 log = logging.getLogger(__name__)
 

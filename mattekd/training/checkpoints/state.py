@@ -6,6 +6,13 @@ from typing import Any
 
 from mattekd.training.plan import Progress
 
+WATCHED_SCORES = {
+    "loss": ("valid_loss", 1),
+    "mad": ("valid_pha_mad", 1),
+    "miou": ("valid_seg_miou", -1),
+}
+"""For each best-<name>.pth, its score, and the sign that makes lower better."""
+
 
 @dataclass
 class RunState:

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from mattekd.config.settings import Settings
+from mattekd.training.checkpoints.state import WATCHED_SCORES
 from mattekd.training.job import Job
 from mattekd.training.result import TrainingResult
-from mattekd.training.validation import WATCHED_SCORES
 
 
 def untrained(settings: Settings) -> TrainingResult:
