@@ -8,8 +8,9 @@ RATIO_NUDGE = 1 + 2**-22
 _LONG_SIDE = 512
 
 
-def default_ratio(size: tuple[int, int]) -> float:
-    return min(_LONG_SIDE / max(size), 1)
+def default_ratio(size: tuple[int, int], frame_size: int | None = None) -> float:
+    """Return the ratio that brings the long side down to a network's frame size."""
+    return min((frame_size or _LONG_SIDE) / max(size), 1)
 
 
 def safe_ratio(size: Sequence[int], ratio: float) -> float:

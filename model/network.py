@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from mattekd.errors import BadValueError, suggestion
 from mattekd.model import description
 from mattekd.model.architectures import DEFAULT_VARIANT, architecture_of
+from mattekd.model.architectures.base import LEAN_SUFFIX
 from mattekd.model.blocks.aspp import ASPP
 from mattekd.model.blocks.decoder import Decoder
 from mattekd.model.blocks.layers import FloatConv2d
-from mattekd.model.blocks.ops import rescale, resize
+from mattekd.model.blocks.ops import halve, rescale, resize
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.description import Description
 from mattekd.model.parts import PARTS, Aliases, Call, Mode, Prediction, Tappable, part_of
@@ -44,7 +45,8 @@ class MattingNetwork(Tappable):
     Args:
         variant: "mobilenetv3", "mobilenetv3_small", "resnet50", "timm/NAME", a registered name,
             "bimobilenet", or one of that network's twins: "bimobilenet_float", and
-            "bimobilenet_float_weights" with binary activations.
+            "bimobilenet_float_weights" with binary activations. A float variant's name may end
+            in "_lean", for a decoder that stops at half the size and always uses the refiner.
         refiner: "deep_guided_filter" or "fast_guided_filter".
         pretrained_backbone: True downloads ImageNet weights for a float backbone; a path loads
             a classifier's weights into any backbone.
@@ -90,7 +92,7 @@ class MattingNetwork(Tappable):
         """Whether it is a published variant, or a twin of one, at its published widths."""
         self.backbone = architecture.build_backbone(widths)
         self.aspp = ASPP(self.backbone.channels[3], widths["decode4"], binary)
-        self.decoder = Decoder(self.backbone.channels[:3], widths, binary)
+        self.decoder = Decoder(self.backbone.channels[:3], widths, binary, architecture.lean)
         self.project_mat = _projection(widths["hidden"], 4)
         self.project_seg = _projection(widths["hidden"], 1)
         self.refiner = (
@@ -103,7 +105,7 @@ class MattingNetwork(Tappable):
         self.frame_size = frame_size
         if pretrained_backbone:
             file = None if pretrained_backbone is True else pretrained_backbone
-            self.backbone.load_pretrained(variant, file)
+            self.backbone.load_pretrained(variant.removesuffix(LEAN_SUFFIX), file)
 
     @property
     def frame_size(self) -> int | None:
@@ -135,7 +137,8 @@ class MattingNetwork(Tappable):
     def run(self, src: Tensor, call: Call) -> Prediction:
         if call.mode is Mode.BACKBONE:
             return super().run(src, call)
-        return self.predict(src, _NO_STATE, call.downsample_ratio, call.mode is Mode.SEGMENTATION)
+        rec = call.rec or _NO_STATE
+        return self.predict(src, rec, call.downsample_ratio, call.mode is Mode.SEGMENTATION)
 
     def forward(
         self,
@@ -173,7 +176,8 @@ class MattingNetwork(Tappable):
 
         images = {}
         if segmentation_pass:
-            images["seg"] = self.project_seg(hidden).to(src.dtype)
+            logits = self.project_seg(hidden).to(src.dtype)
+            images["seg"] = resize(logits, base.shape[-2:]) if self.decoder.lean else logits
         else:
             images["fgr"], images["pha"] = matte(self, full, base, hidden)
             if coarse is not None:
@@ -203,6 +207,8 @@ def matte(
 ) -> tuple[Tensor, Tensor]:
     """Return the foreground and the alpha of `full`, refined unless that is `base` itself."""
     output = network.project_mat(hidden)
+    if network.decoder.lean:
+        base = halve(base)
     if base is not full:
         output = network.refiner(full, base, output, hidden)
     fgr, pha = foreground_and_alpha(output, full)

@@ -26,6 +26,8 @@ class Call(NamedTuple):
 
     mode: Mode
     downsample_ratio: float = 1
+    rec: tuple[Tensor, ...] = ()
+    """The states that the call before returned, if this one carries on its clips."""
 
     @classmethod
     def matting(cls, downsample_ratio: float) -> "Call":
@@ -63,7 +65,7 @@ class Tappable(nn.Module):
         return frozenset(Mode)
 
     def run(self, src: Tensor, call: Call) -> Prediction:
-        """Run on clips, from no state."""
+        """Run on clips."""
         frames = src.flatten(0, 1)
         if call.downsample_ratio != 1:
             frames = rescale(frames, call.downsample_ratio)

@@ -109,5 +109,6 @@ class Corrector:
 
     def _look_at(self, frame: TimedFrame, alpha: Tensor) -> Appearance:
         src = to_floats([frame.pixels], alpha.device)
-        base = rescale(src, self._ratio or default_ratio((src.shape[3], src.shape[2])))
+        size = src.shape[3], src.shape[2]
+        base = rescale(src, self._ratio or default_ratio(size, self._network.frame_size))
         return Appearance.seen_by(self._network, base, alpha)

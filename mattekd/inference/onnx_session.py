@@ -31,9 +31,11 @@ class OnnxSession:
         self._dtype = np.float16 if "16" in self._inputs["src"].type else np.float32
         height, width = self._inputs["src"].shape[2:]
         self.fixed_size = (width, height) if isinstance(height, int) else None
+        stated = self._session.get_modelmeta().custom_metadata_map.get("frame_size", "")
+        self._frame_size = int(stated) if stated.isdecimal() else None
 
     def default_ratio(self, size: tuple[int, int]) -> float:
-        return default_ratio(size)
+        return default_ratio(size, self._frame_size)
 
     def first_states(self) -> list[np.ndarray]:
         shapes = (self._inputs[f"{state}i"].shape for state in STATES)

@@ -79,6 +79,9 @@ class TorchPredictor(Predictor):
         self.network, self.device = network.to(device), device
         self.reset()
 
+    def default_ratio(self, size: Size) -> float:
+        return default_ratio(size, self.network.frame_size)
+
     def reset(self) -> None:
         self._states: Sequence[Tensor | None] = [None] * 4
 

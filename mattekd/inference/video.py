@@ -33,7 +33,6 @@ from mattekd.inference.predictors import (
     DeferredMatte,
     Predictor,
     TorchPredictor,
-    default_ratio,
     to_bytes,
     to_floats,
 )
@@ -249,7 +248,7 @@ def _refining_is_half_the_work(predictor: Predictor, source: Reader, ratio: floa
         and source.length > 1
     ):
         return False
-    return (ratio or default_ratio(source.size)) <= 1 / 3
+    return (ratio or predictor.default_ratio(source.size)) <= 1 / 3
 
 
 def _begin(
@@ -257,7 +256,8 @@ def _begin(
 ) -> Iterator[tuple[list[TimedFrame], DeferredMatte]]:
     for frames in chunks:
         height, width = frames[0].pixels.shape[:2]
-        if min(height, width) * (ratio or default_ratio((width, height))) < _SMALLEST_SIDE:
+        used = ratio or predictor.default_ratio((width, height))
+        if min(height, width) * used < _SMALLEST_SIDE:
             raise MattekdError(
                 f"Frame {frames[0].name} is {width}×{height}, which at this --downsample-ratio "
                 f"leaves the network less than {_SMALLEST_SIDE} pixels."

@@ -11,7 +11,7 @@ from mattekd.config.settings import Settings
 from mattekd.errors import MattekdError, blaming
 from mattekd.model import MattingNetwork, description
 from mattekd.model.architectures import DEFAULT_VARIANT, architecture_of
-from mattekd.model.architectures.base import DECODER_WIDTHS
+from mattekd.model.architectures.base import DECODER_WIDTHS, LEAN_SUFFIX
 from mattekd.model.description import Description, description_of
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
 from mattekd.model.weights import read_network
@@ -67,7 +67,7 @@ def start_network(settings: Settings, resumed: Checkpoint | None) -> MattingNetw
     elif (source := _backbone_weights(settings)) != "none":
         with blaming("--backbone-weights: "):
             file = None if source == "imagenet" else source
-            network.backbone.load_pretrained(network.variant, file)
+            network.backbone.load_pretrained(network.variant.removesuffix(LEAN_SUFFIX), file)
     elif settings.backbone_weights is None and not settings.foundation_teacher:
         log.warning(
             "The backbone starts from random weights, since no hub has ImageNet ones that fit it. "

@@ -1,13 +1,20 @@
 """The networks that can be built by name. Each file here has one backbone."""
 
+from dataclasses import replace
+
 from mattekd.model.architectures import bimobilenet, mobilenetv3, resnet50  # noqa: F401
-from mattekd.model.architectures.base import ARCHITECTURES, Architecture
+from mattekd.model.architectures.base import ARCHITECTURES, LEAN_SUFFIX, Architecture
 from mattekd.model.architectures.timm import timm_architecture
 
 DEFAULT_VARIANT = "mobilenetv3"
 
 
 def architecture_of(variant: str) -> Architecture:
+    """Any float variant's name may end in `_lean`, for its backbone under the lean decoder."""
+    if variant.endswith(LEAN_SUFFIX) and variant not in ARCHITECTURES:
+        full = architecture_of(variant.removesuffix(LEAN_SUFFIX))
+        if not (full.binary or full.lean):
+            return replace(full, lean=True, published_key=None)
     if variant.startswith("timm/"):
         return timm_architecture(variant.removeprefix("timm/"))
     return ARCHITECTURES[variant]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,14 @@ _RECURRENT = ("decode4", "decode3", "decode2", "decode1")
 _WIDEST = 4096
 
 
+class ChannelGroup(NamedTuple):
+    """Channels that are kept or removed together, by the paths of the convolutions around them."""
+
+    writers: list[str]
+    readers: list[str]
+    """The channels are chosen for the first of these."""
+
+
 class Backbone(nn.Module):
     """Takes RGB in [0, 1], (N, 3, H, W), and returns a list of maps at strides 2, 4, 8 and 16."""
 
@@ -38,6 +46,10 @@ class Backbone(nn.Module):
     def blocks(self) -> list[nn.Module]:
         """Return the modules that activation checkpointing runs again, in order."""
         return [self]
+
+    def channel_groups(self) -> list[ChannelGroup]:
+        """Return the inner channels that have a width, for pruning."""
+        return []
 
     def load_pretrained(self, variant: str, file: str | PathLike[str] | None) -> None:
         """Load a classifier's weights: those of the file or, with none, the published ones."""
@@ -71,6 +83,8 @@ class Architecture:
     binary: bool = False
     bits: tuple[int, int] | None = None
     """Of the weights and the activations, in a twin of `bimobilenet` that is not all binary."""
+    lean: bool = False
+    """Whether the decoder is the lean one. See `Decoder`."""
 
     def all_widths(self, chosen: Mapping[str, int]) -> dict[str, int]:
         """Check the chosen widths, and add the defaults of the other layers."""
@@ -97,6 +111,7 @@ class Architecture:
 
 
 ARCHITECTURES = Registry[Architecture]("variant")
+LEAN_SUFFIX = "_lean"
 B = TypeVar("B", bound=type[Backbone])
 
 

@@ -4,7 +4,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mattekd.model.architectures.base import ARCHITECTURES, Architecture, Backbone, set_widths
+from mattekd.model.architectures.base import (
+    ARCHITECTURES,
+    Architecture,
+    Backbone,
+    ChannelGroup,
+    set_widths,
+)
 from mattekd.model.blocks.layers import DilatedDepthwise, replace_layers
 from mattekd.model.blocks.ops import normalize
 from mattekd.model.pretrained import IMAGENET
@@ -59,6 +65,17 @@ class MobileNetV3(Backbone):
 
     def blocks(self) -> list[nn.Module]:
         return list(self.features)
+
+    def channel_groups(self) -> list[ChannelGroup]:
+        groups = []
+        for index in range(2, len(self.features) - 1):
+            block = f"features.{index}.block"
+            group = ChannelGroup([f"{block}.0.0", f"{block}.1.0"], [f"{block}.2.0"])
+            if len(self.features[index].block) == 4:  # It has a gate.
+                writers = [*group.writers, f"{block}.2.fc2"]
+                group = ChannelGroup(writers, [f"{block}.3.0", f"{block}.2.fc1"])
+            groups.append(group)
+        return groups
 
     def forward(self, image: Tensor) -> list[Tensor]:
         x, features = normalize(image), []

@@ -2,7 +2,13 @@
 
 from torch import Tensor, nn
 
-from mattekd.model.architectures.base import ARCHITECTURES, Architecture, Backbone, set_widths
+from mattekd.model.architectures.base import (
+    ARCHITECTURES,
+    Architecture,
+    Backbone,
+    ChannelGroup,
+    set_widths,
+)
 from mattekd.model.blocks.ops import channels_last
 from mattekd.model.pretrained import IMAGENET
 
@@ -33,6 +39,15 @@ class ResNet50(Backbone):
 
     def blocks(self) -> list[nn.Module]:
         return [*self.layer1, *self.layer2, *self.layer3, *self.layer4]
+
+    def channel_groups(self) -> list[ChannelGroup]:
+        blocks = set(self.blocks())
+        paths = [path for path, module in self.named_modules() if module in blocks]
+        return [
+            ChannelGroup([f"{path}.conv{n}"], [f"{path}.conv{n + 1}"])
+            for path in paths
+            for n in (1, 2)
+        ]
 
     def forward(self, image: Tensor) -> list[Tensor]:
         f1 = self.bn1(self.conv1(channels_last(image))).relu_()

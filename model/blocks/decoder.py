@@ -30,6 +30,12 @@ def _upsample_and_join(x: Tensor, *skips: Tensor) -> Tensor:
     return join_wide([crop(rescale(x, 2), skips[0].shape[-2:]), *map(channels_last, skips)])
 
 
+def _pyramid(image: Tensor) -> list[Tensor]:
+    half = halve(image)
+    quarter = halve(half)
+    return [half, quarter, halve(quarter)]
+
+
 def _fit(mask: Tensor | None, x: Tensor) -> Tensor | None:
     return None if mask is None else resize(mask, x.shape[-2:])
 
@@ -54,13 +60,12 @@ class _UpsamplingStage(nn.Module):
     def forward(
         self,
         x: Tensor,
-        feature: Tensor,
-        image: Tensor,
+        skips: Sequence[Tensor],
         state: Tensor | None,
         frames: int,
         mask: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        x = _upsample_and_join(x, feature, image)
+        x = _upsample_and_join(x, *skips)
         mask = _fit(mask, x)
         return self.gru(gated(self.conv, self.conv_1x1, x, mask), state, frames, mask)
 
@@ -83,25 +88,32 @@ class _OutputStage(nn.Module):
             shift.inplace = True  # The 1x1 branch has had the input by then.
         self.conv_1x1 = branch(1) if binary else None
 
-    def forward(self, x: Tensor, image: Tensor, mask: Tensor | None) -> Tensor:
-        x = _upsample_and_join(x, image)
+    def forward(self, x: Tensor, image: Tensor | None, mask: Tensor | None) -> Tensor:
+        x = x if image is None else _upsample_and_join(x, image)
         if self.conv_1x1 is None or mask is None:
             return self.conv(x)
         return self.conv_1x1(x).addcmul_(self.conv(x), resize(mask, x.shape[-2:]))
 
 
 class Decoder(nn.Module):
-    """Five stages from stride 16 to stride 1. The binary one spends its 3x3s on the edges."""
+    """Five stages from stride 16 to stride 1. The binary one spends its 3x3s on the edges.
 
-    def __init__(self, skips: Sequence[int], widths: Mapping[str, int], binary: bool) -> None:
+    The lean one ends at stride 2, and leaves the rest to the refiner. Its stages do not see the
+    image, whose three channels would keep a runtime from working in whole blocks of 8 or 16.
+    """
+
+    def __init__(
+        self, skips: Sequence[int], widths: Mapping[str, int], binary: bool, lean: bool = False
+    ) -> None:
         """Take the widths of f1 to f3, and the decoder's own by layer."""
         super().__init__()
+        self.lean, colours = lean, 0 if lean else 3
         w4, w3, w2, w1, w0 = (widths[f"decode{stage}"] for stage in (4, 3, 2, 1, 0))
         self.decode4 = _Bottleneck(w4, widths["hidden"], binary)
-        self.decode3 = _UpsamplingStage(w4 + skips[2] + 3, w3, binary)
-        self.decode2 = _UpsamplingStage(w3 + skips[1] + 3, w2, binary)
-        self.decode1 = _UpsamplingStage(w2 + skips[0] + 3, w1, binary)
-        self.decode0 = _OutputStage(w1 + 3, w0, widths["hidden"], binary)
+        self.decode3 = _UpsamplingStage(w4 + skips[2] + colours, w3, binary)
+        self.decode2 = _UpsamplingStage(w3 + skips[1] + colours, w2, binary)
+        self.decode1 = _UpsamplingStage(w2 + skips[0] + colours, w1, binary)
+        self.decode0 = _OutputStage(w1 + colours, w0, widths["hidden"], binary)
 
     def forward(
         self,
@@ -116,13 +128,16 @@ class Decoder(nn.Module):
         `features` is emptied, so that each is freed before the last stage, where memory peaks.
         """
         r1, r2, r3, r4 = states
-        s1 = halve(s0)
-        s2 = halve(s1)
+        images = [] if self.lean else _pyramid(s0)
+
+        def skips() -> list[Tensor]:
+            return [features.pop(), images.pop()] if images else [features.pop()]
+
         x, state4 = self.decode4(features.pop(), r4, frames)
         coarse = None if self.decode4.conv is None else project(self.decode4.conv(x))
         mask = None if coarse is None else edge_mask(coarse[:, 3:])
-        x, state3 = self.decode3(x, features.pop(), halve(s2), r3, frames, mask)
-        x, state2 = self.decode2(x, features.pop(), s2, r2, frames, mask)
-        x, state1 = self.decode1(x, features.pop(), s1, r1, frames, mask)
-        del s1, s2
-        return self.decode0(x, s0, mask), coarse, [state1, state2, state3, state4]
+        x, state3 = self.decode3(x, skips(), r3, frames, mask)
+        x, state2 = self.decode2(x, skips(), r2, frames, mask)
+        x, state1 = self.decode1(x, skips(), r1, frames, mask)
+        hidden = self.decode0(x, None if self.lean else s0, mask)
+        return hidden, coarse, [state1, state2, state3, state4]

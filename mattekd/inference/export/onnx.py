@@ -17,7 +17,7 @@ from mattekd.inference.predictors import OnnxPredictor, load_for_use
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 from mattekd.model.blocks.layers import bake_binary_weights
-from mattekd.model.blocks.ops import at_least_fp32, rescale, resize
+from mattekd.model.blocks.ops import at_least_fp32, halve, rescale, resize
 from mattekd.model.network import decode, matte
 from mattekd.paths import user_path
 from mattekd.ratios import RATIO_NUDGE, default_ratio
@@ -66,6 +66,8 @@ class _OneFrame(nn.Module):
             return network(src, *states, self._fixed_ratio)
         base = _Rescale.apply(src, more[4])
         hidden, _, new_states = decode(network, base, states, 1)
+        if network.decoder.lean:
+            return [*matte(network, src, base, hidden), *new_states]
         # At a ratio of 1 the network does not use its refiner, and the graph has to hold both ways.
         plain, refined = matte(network, base, base, hidden), matte(network, src, base, hidden)
         images = (
@@ -86,10 +88,11 @@ class _OneAlpha(_OneFrame):
             base = src if ratio == 1 else rescale(src, ratio)
         hidden, _, states = decode(network, base, more[:4], 1)
         output = network.project_mat(hidden)
-        alpha = output[:, 3:]
-        if ratio != 1:
-            slope, offset = (x[:, 3:] for x in network.refiner.coefficients(base, output, hidden))
-            if ratio is None:
+        alpha, lean = output[:, 3:], network.decoder.lean
+        if ratio != 1 or lean:
+            guide = halve(base) if lean else base
+            slope, offset = (x[:, 3:] for x in network.refiner.coefficients(guide, output, hidden))
+            if ratio is None and not lean:
                 slope, offset = slope * (more[4] != 1), torch.where(more[4] == 1, alpha, offset)
             alpha = resize(slope, size) * at_least_fp32(src).mean(1, True) + resize(offset, size)
         return [alpha.to(src.dtype).clamp(0, 1), *states]
@@ -118,15 +121,14 @@ def export_onnx(
         raise MattekdError(f"--size takes sides of 1 to {_LONGEST_SIDE} pixels.")
     if size is None and downsample_ratio is not None:
         raise MattekdError("A fixed --downsample-ratio needs --size. Without both, it is an input.")
-    ratio = downsample_ratio
-    if size is not None and ratio is None:
-        ratio = default_ratio(size)
-    if size is not None and ratio is not None and not (0 < ratio <= 1 and min(size) * ratio >= 16):
-        raise MattekdError("--size times a --downsample-ratio of at most 1 must be at least 16.")
     source, target = user_path(checkpoint), user_path(output)
     is_export = target.suffix.lower() == ".onnx"
     check_outputs({"--output": target}, {"--checkpoint": source}, writes_weights=is_export)
-    network = load_for_use(source)
+    network, ratio = load_for_use(source), downsample_ratio
+    if size is not None and ratio is None:
+        ratio = default_ratio(size, network.frame_size)
+    if size is not None and ratio is not None and not (0 < ratio <= 1 and min(size) * ratio >= 16):
+        raise MattekdError("--size times a --downsample-ratio of at most 1 must be at least 16.")
     content = serialize_onnx(network, size, ratio, precision == "fp16", outputs == "alpha")
     with atomic.staged(target) as partial:
         partial.write_bytes(content)
@@ -148,6 +150,8 @@ def serialize_onnx(
     if size is not None:
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     about = {"mattekd_format": FORMAT_VERSION, "mattekd": __version__, "variant": network.variant}
+    if network.frame_size:
+        about["frame_size"] = network.frame_size
     onnx.helper.set_model_props(model, {key: str(value) for key, value in about.items()})
     return model.SerializeToString()
 
