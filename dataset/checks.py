@@ -13,6 +13,7 @@ from mattekd.dataset.sets.segmentation import IGNORED, StillSegmentationSet, Vid
 from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.dataset.sources.foregrounds import Foregrounds
 from mattekd.dataset.sources.index import Clips
+from mattekd.dataset.sources.pieces import Piece
 from mattekd.errors import MattekdError
 from mattekd.media.frames import open_frames
 from mattekd.media.images import image_size, read_image
@@ -31,13 +32,6 @@ class Origin(NamedTuple):
     data: Checkable
     identity: tuple[object, ...]
     """Equal for two sets that read the same files in the same way."""
-
-
-class Piece(NamedTuple):
-    """A few frames of one clip, or one sample."""
-
-    clip: int
-    numbers: range
 
 
 class Finding(NamedTuple):

@@ -7,6 +7,9 @@ import signal
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from itertools import tee
+from typing import cast
 
 import cv2
 import numpy as np
@@ -14,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from mattekd.dataset.sampling import Request, SampleSet, seeded
+from mattekd.dataset.sampling import Request, SampleSet, StreamSet, seeded
 from mattekd.errors import MattekdError
 
 log = logging.getLogger(__name__)
@@ -67,17 +70,26 @@ class Loader:
         """Yield a batch for each request. This ends any earlier series."""
         if self._pool is None:
             raise ValueError("The loader is closed")
-        self._requests.pending = iter(requests)
+        requests, asked = tee(requests)
+        self._requests.pending = _without_repeats(asked)
         # A new worker inherits the mask, so no signal can end it before it ignores them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _GROUP_SIGNALS)
         try:
             batches = iter(self._pool)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        for batch, samples, problems in batches:
-            self._account(samples, problems, filled=batch is not None)
-            assert batch is not None
-            yield batch
+        streams: dict[Request, Batch] = {}
+        for request in requests:
+            whole, window = request._replace(window=None), request.window
+            if (batch := streams.pop(whole, None)) is None:
+                batch, samples, problems = next(batches)
+                self._account(samples, problems, filled=batch is not None)
+                assert batch is not None
+            if _goes_on(request):
+                streams[whole] = batch
+            yield (
+                {k: v[:, window.start : window.stop] for k, v in batch.items()} if window else batch
+            )
 
     def _account(self, samples: int, problems: list[str], filled: bool) -> None:
         self._taken += samples
@@ -108,6 +120,19 @@ class Loader:
                 worker.join()
 
 
+def _goes_on(request: Request) -> bool:
+    return request.window is not None and request.window.stop != request.frames
+
+
+def _without_repeats(requests: Iterable[Request]) -> Iterator[Request]:
+    """A stream is loaded whole, when its first window is asked for."""
+    loaded: set[Request] = set()
+    for request in requests:
+        if (whole := request._replace(window=None)) not in loaded:
+            yield whole
+        (loaded.add if _goes_on(request) else loaded.discard)(whole)
+
+
 class _Requests:
     def __init__(self) -> None:
         self.pending: Iterator[Request] = iter(())
@@ -122,13 +147,14 @@ class _Batches(Dataset[_Loaded]):
 
     def __getitem__(self, request: Request) -> _Loaded:
         # Problems are returned: raised here, they would come back inside the worker's traceback.
-        name, seed, draws, crop = request
+        name, seed, draws, crop, frames, _ = request
         source, samples, problems = self._sets[name], [], []
+        load = partial(cast(StreamSet, source).load, frames=frames) if frames else source.load
         for draw in draws:
             index, rng = draw.sample, seeded(seed, name, *draw)
             for _ in range(_TRIES):
                 try:
-                    samples.append(source.load(index, rng, crop))
+                    samples.append(load(index, rng, crop))
                     break
                 except MattekdError as error:
                     problems.append(str(error))

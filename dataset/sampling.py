@@ -50,6 +50,12 @@ class SampleSet(Protocol):
         ...
 
 
+class StreamSet(SampleSet, Protocol):
+    """A set whose clips can be as long as is asked for."""
+
+    def load(self, index: int, rng: Rng, crop: Crop, frames: int | None = None) -> Sample: ...
+
+
 class Draw(NamedTuple):
     """One sample of a set, with the epoch that seeds its augmentation."""
 
@@ -64,6 +70,10 @@ class Request(NamedTuple):
     seed: int
     draws: tuple[Draw, ...]
     crop: Crop
+    frames: int | None = None
+    """The length of a stream's clips. Other clips have their set's."""
+    window: range | None = None
+    """The frames of those clips that the batch holds."""
 
 
 def shuffled(seed: int, set_name: str, length: int, positions: Sequence[int]) -> tuple[Draw, ...]:

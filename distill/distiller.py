@@ -28,6 +28,13 @@ class PassShape(NamedTuple):
     frames: int
 
 
+class Inherited(NamedTuple):
+    """The teacher whose weights the student was given, and the channels kept of each tap."""
+
+    teacher: str
+    channels: Mapping[str, Tensor]
+
+
 @dataclass(frozen=True, eq=False)
 class Link:
     """One pair of one term."""
@@ -37,6 +44,8 @@ class Link:
     teacher: str
     pair: Pair
     passes: frozenset[str]
+    kept: Tensor | None = None
+    """The teacher's channels that the student's stand for, if it has inherited fewer."""
 
     @property
     def name(self) -> str:
@@ -57,8 +66,10 @@ class Distiller(nn.Module):
         student: Tappable,
         teachers: Mapping[str, Tappable],
         passes: Mapping[str, PassShape],
+        inherited: Inherited | None = None,
     ) -> None:
         super().__init__()
+        self._inherited = inherited
         self.adapters = nn.ModuleDict()
         self.links: list[Link] = []
         ours, theirs = (
@@ -142,12 +153,20 @@ class Distiller(nn.Module):
                         "Leave that pass out of the term's `passes`."
                     )
             if active:
-                link = Link(spec, term, teacher_name, pair, frozenset(active))
-                needed = term.compares_channels and not pair.aligned
+                kept = None if spec.adapter else self._kept(teacher_name, pair)
+                link = Link(spec, term, teacher_name, pair, frozenset(active), kept)
+                needed = term.compares_channels and not pair.aligned and kept is None
+                wanted = theirs.shape[0] if kept is None else len(kept)
                 self.adapters[link.adapter_name] = term.adapter(
-                    ours.shape[0], theirs.shape[0], needed if spec.adapter is None else spec.adapter
+                    ours.shape[0], wanted, needed if spec.adapter is None else spec.adapter
                 )
                 yield link
+
+    def _kept(self, teacher: str, pair: Pair) -> Tensor | None:
+        inherited = self._inherited
+        if inherited is None or inherited.teacher != teacher or pair.aligned:
+            return None
+        return inherited.channels.get(pair.student) if pair.student == pair.teacher else None
 
 
 def features_of(
@@ -157,6 +176,9 @@ def features_of(
     if ours is None or theirs is None:
         side = "student" if ours is None else "teacher"
         raise MattekdError(f"The {side}'s side of {link.name} did not run.")
+    if link.kept is not None:
+        link.kept.data = link.kept.to(theirs.device)  # Once, and not in every step.
+        theirs = theirs.movedim(2, -1).index_select(-1, link.kept).movedim(-1, 2)
     return ours, theirs
 
 

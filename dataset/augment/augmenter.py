@@ -61,6 +61,9 @@ class Augmenter:
     frames: int
     varies_speed: bool = True
 
+    def lasting(self, frames: int | None) -> "Augmenter":
+        return self if frames is None else replace(self, frames=frames)
+
     def offsets(self, rng: Rng) -> np.ndarray:
         """Draw each frame's distance from a clip's start."""
         if self.varies_speed:

@@ -55,9 +55,10 @@ class MattingSet:
         clip, first = self._starts[index % len(self._starts)]
         return str(self.people.colour.frames(clip, [first])[0])
 
-    def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
+    def load(self, index: int, rng: Rng, crop: Crop, frames: int | None = None) -> Sample:
         clip, first = self._starts[index % len(self._starts)]
         augmenter = self._still if self.people.colour.lengths[clip] == 1 else self._moving
+        augmenter = augmenter.lasting(frames)
         layers = self.people.open(clip, first + augmenter.offsets(rng))
         if not self.people.clean:
             layers += self._blobs(rng, layers[0], 2)

@@ -58,13 +58,13 @@ class UnlabeledSet:
     def describe(self, index: int) -> str:
         return str(self.footage.frames(index, np.zeros(1, dtype=int))[0])
 
-    def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
-        frames = self.footage.frames(index, self._moving.offsets(rng))
-        augmenter = self._still if isinstance(frames[0], Path) else self._moving
+    def load(self, index: int, rng: Rng, crop: Crop, frames: int | None = None) -> Sample:
+        clip = self.footage.frames(index, self._moving.lasting(frames).offsets(rng))
+        augmenter = (self._still if isinstance(clip[0], Path) else self._moving).lasting(frames)
         paste = self.backgrounds is not None and rng.random() < _PASTE_CHANCE
         person, backdrop = augmenter.tracks(rng)
         scale = PERSON_SCALE if paste else SCENE_SCALE
-        (img,) = augmenter.place(rng, [open_frames(frames, "RGB")], person, scale, crop, roam=True)
+        (img,) = augmenter.place(rng, [open_frames(clip, "RGB")], person, scale, crop, roam=True)
         scene = np.zeros_like(img)
         if paste:
             source = open_frames(self._scene(rng, augmenter), "RGB")
@@ -72,7 +72,8 @@ class UnlabeledSet:
         augmenter.change_pixels(rng, img, None, scene)
         if self.backgrounds is None:
             return {"img": img}
-        return {"img": img, "scene": scene, "paste": np.full((1, 1, 1, 1), 255 * paste, np.uint8)}
+        flags = np.full((len(img), 1, 1, 1), 255 * paste, np.uint8)
+        return {"img": img, "scene": scene, "paste": flags}
 
     def _scene(self, rng: Rng, augmenter: Augmenter) -> list[Frame]:
         if self.backgrounds:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mattekd.distill.taps import Features, read_taps
-from mattekd.model.parts import Call, Tappable
+from mattekd.model.parts import Call, Prediction, Tappable
 
 
 class Teacher(nn.Module):
@@ -22,5 +22,7 @@ class Teacher(nn.Module):
         return super().train(False)
 
     @torch.no_grad()
-    def forward(self, src: Tensor, call: Call, taps: Collection[str]) -> Features:
-        return read_taps(self.network, src, call, taps)[1]
+    def forward(
+        self, src: Tensor, call: Call, taps: Collection[str]
+    ) -> tuple[Prediction, Features]:
+        return read_taps(self.network, src, call, taps)

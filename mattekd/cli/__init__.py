@@ -12,6 +12,7 @@ from mattekd.cli import (
     compose,
     convert,
     demo,
+    distill,
     evaluate,
     export,
     fetch,
@@ -24,7 +25,7 @@ from mattekd.errors import MattekdError
 from mattekd.exiting import one_line_failures
 from mattekd.registry import load_plugin
 
-_LOAD_WEIGHTS = ("infer", "evaluate", "compare", "convert", "export", "taps")
+_LOAD_WEIGHTS = ("distill", "infer", "evaluate", "compare", "convert", "export", "taps")
 
 
 @one_line_failures()
@@ -75,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
             )
         return command
 
-    for module in (demo, check_data):
+    for module in (distill, demo, check_data):
         module.add_command(add)
     add("train", "Train in one process, with the flags of train_ds.py.", None)
     for module in (infer, evaluate, compare, compose, convert, export, fetch, taps):

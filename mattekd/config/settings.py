@@ -51,10 +51,15 @@ class Settings(
     @property
     def needs_teacher(self) -> bool:
         taught = any(STANDALONE[name].needs_teacher for name in self._standalone_passes())
-        return taught or self.distill or self.wants("unlabeled")
+        return taught or self.distill or self.inherit or self.wants("unlabeled")
 
     def _standalone_passes(self) -> list[str]:
         return [name for name in self.passes or () if name in STANDALONE]
+
+    @property
+    def low_ratio(self) -> float:
+        """The downsample ratio of the low-resolution matting passes."""
+        return min((self.frame_size or self.resolution_lr) / self.resolution_lr, 1)
 
     def _check_passes(self) -> None:
         passes = self.passes or ()
@@ -70,6 +75,10 @@ class Settings(
                 )
         if "unlabeled" in passes and self.unlabeled is None:
             raise MattekdError("--passes unlabeled needs --unlabeled DIR.")
+        if self.labels and self.unlabeled is None:
+            raise MattekdError("--labels needs the footage to label. Add --unlabeled DIR.")
+        if self.inherit and self._standalone_passes():
+            raise MattekdError(f"--inherit cannot be used with --passes {passes[0]}.")
 
     def _check_teachers(self) -> None:
         teachers = ("teacher_checkpoint", "foundation_teacher", "extra_teachers")
@@ -108,7 +117,8 @@ class Settings(
                 f"--resolution-hr ({self.resolution_hr}) times --downsample-ratio "
                 f"({self.downsample_ratio}) must be at least 64."
             )
-        refines = self.train_hr and self.downsample_ratio < 1 and self.learning_rate_refiner
+        shrinks = self.low_ratio < 1 or (self.train_hr and self.downsample_ratio < 1)
+        refines = shrinks and self.learning_rate_refiner
         always = self.learning_rate_backbone, self.learning_rate_aspp, self.learning_rate_decoder
         if not (any(always) or refines or self._standalone_passes()):
             raise MattekdError("Every --learning-rate-* in use is 0, so nothing would be trained.")

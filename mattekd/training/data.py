@@ -123,7 +123,9 @@ class SetFinder:
     def segmentation(self, validated: bool) -> Sets:
         """With `validated`, a part is held out as `valid`: of the stills if there are any."""
         missing: list[str] = []
-        size, frames = self._settings.resolution_lr, self._settings.seq_length_lr
+        # These passes have no refiner, so their samples are as small as the network's frames.
+        size = max(round(self._settings.resolution_lr * self._settings.low_ratio), 64)
+        frames = self._settings.seq_length_lr
         videos, (stills, own_valid) = self._videos(missing), self._stills(missing)
         train = [(source, np.arange(len(source.images))) for source in stills]
         valid = [(source, np.arange(len(source.images))) for source in own_valid]

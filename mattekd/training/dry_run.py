@@ -42,7 +42,11 @@ def _timed_step(job: Job, current: Pass, side: int) -> float:
     cluster = job.cluster
     cluster.watchdog.note(f"running the {current.name} pass of the dry run")
     requests = job.plan.requests(job.state.progress, current)
-    batches = list(job.loader.load(r._replace(crop=Crop(side, side)) for r in requests))
+    batches = list(
+        job.loader.load(
+            r._replace(crop=Crop(side, side), frames=None, window=None) for r in requests
+        )
+    )
     cluster.any(False)
     start = time.perf_counter()
     job.learner.step(current, (to_device(batch, cluster.device) for batch in batches))

@@ -3,6 +3,7 @@
 import json
 import logging
 import secrets
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -15,11 +16,14 @@ from mattekd.dataset.loader import Loader
 from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.errors import MattekdError
 from mattekd.memory import keep_compiled_kernels, reuse_freed_memory
+from mattekd.model.architectures.base import LEAN_SUFFIX
 from mattekd.training.checkpoints.resume import Resumed, report_changes
 from mattekd.training.checkpoints.state import RunState
 from mattekd.training.data import Sets
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.engine import check_config
+from mattekd.training.inheriting import check_inheritance, inherited_start
+from mattekd.training.labelling import Labeller, labelled_sets
 from mattekd.training.learner import Learner
 from mattekd.training.networks import download_start, resolve_network
 from mattekd.training.passes import iteration_of, open_sets
@@ -45,9 +49,17 @@ class Job:
 
 
 def build_job(
-    settings: Settings, cluster: Cluster, resumed: Resumed | None, cleanup: ExitStack
+    settings: Settings,
+    cluster: Cluster,
+    resumed: Resumed | None,
+    cleanup: ExitStack,
+    interrupted: Callable[[], bool] | None = None,
 ) -> Job:
-    """Check the cheap things first, and fail on all ranks if anything fails on one."""
+    """Check the cheap things first, and fail on all ranks if anything fails on one.
+
+    All ranks ask `interrupted` together, while labels are made. Without it this is a trial, which
+    makes a few labels and does not keep them.
+    """
     keep_compiled_kernels()
     task_type = task_of(settings)
     saved = resumed.checkpoint if resumed else None
@@ -79,8 +91,6 @@ def build_job(
         if cluster.leads_node:
             glance(sets, settings.max_unreadable_share)
     _require_same_data(cluster.gather({name: len(samples) for name, samples in sets.items()}))
-    slots = iteration_of(settings, config.batch_size, sets, has_labeller, task_type.families)
-    passes = [each for slot in slots for each in slot]
     with cluster.together("downloading weights"):
         if cluster.leads_node:
             if resumed is None and task_type.has_network:
@@ -89,16 +99,28 @@ def build_job(
                 source.fetch()
     with cluster.together("loading weights"):
         teachers = load_teachers(sources, settings, cluster.device)
+        if inherits := settings.inherit and saved is None and settings.checkpoint is None:
+            check_inheritance(settings, teachers)
+    _warn_of_surprises(settings, config, cluster, sets)
+    if not cluster.on_gpu:
+        reuse_freed_memory()
+    if settings.labels and labeller and "unlabeled" in sets:
+        teacher = Labeller(teachers[labeller], sources[labeller])
+        sets |= labelled_sets(settings, sets, teacher, cluster, interrupted, cleanup)
+    slots = iteration_of(settings, config.batch_size, sets, has_labeller, task_type.families)
+    passes = [each for slot in slots for each in slot]
+    with cluster.together("loading weights"):
         torch.manual_seed(seed % 2**63)
-        task = task_type(settings, passes, teachers, saved)
+        start = saved
+        if inherits:
+            first = passes[0]
+            start = inherited_start(settings, teachers, first, sets[first.name], cluster.device)
+        task = task_type(settings, passes, teachers, start)
     for module in (task, *teachers.values()):
         # DeepSpeed shares neither buffers nor fp32 values, and the nodes' files may differ.
         module.load_state_dict(cluster.broadcast(module.state_dict()))
-    _warn_of_surprises(settings, config, cluster, sets)
 
     cluster.watchdog.note("starting DeepSpeed")
-    if not cluster.on_gpu:
-        reuse_freed_memory()
     running = Teachers(teachers, for_teacher, labeller)
     learner = Learner(task, running, cluster, config, saved)
     cleanup.callback(learner.close)
@@ -107,7 +129,10 @@ def build_job(
     cleanup.callback(loader.close)
     plan = Plan(settings, seed, slots, sets, config.accumulation, cluster.rank, cluster.world_size)
     state = _starting_state(plan, config, resumed)
+    state.validation_due |= inherits  # Such a start may be hard to beat.
     learner.engine.loss_scale.load(state.loss_scale)
+    if resumed is not None and _same_streams(resumed.state, state):
+        learner.carried.load(resumed.checkpoint.optimizer)
     return Job(settings, cluster, config, plan, loader, learner, state)
 
 
@@ -144,6 +169,14 @@ def _starting_state(plan: Plan, config: EngineConfig, resumed: Resumed | None) -
     return replace(resumed.state, horizon=horizon, settings=fresh.settings, layout=fresh.layout)
 
 
+def _same_streams(before: RunState, now: RunState) -> bool:
+    """Whether the carried states still belong to the clips that come next."""
+    shaping = ["seed", "stream_length", "frame_size", "resolution_lr", "seq_length_lr", "labels"]
+    shaping += ["batch_size_per_gpu", "gradient_accumulation_steps", "teacher_checkpoint"]
+    same_settings = all(before.settings.get(name) == now.settings[name] for name in shaping)
+    return same_settings and now.layout.items() <= before.layout.items()
+
+
 def _warn_of_surprises(
     settings: Settings, config: EngineConfig, cluster: Cluster, sets: Sets
 ) -> None:
@@ -153,5 +186,10 @@ def _warn_of_surprises(
         log.warning("--unlabeled is not used: --passes leaves it out.")
     if "hr" in sets and settings.learning_rate_refiner == 0:
         log.warning("--learning-rate-refiner is 0, so --train-hr will not train the refiner.")
+    refines = settings.low_ratio < 1 or settings.model_variant.endswith(LEAN_SUFFIX)
+    if refines and settings.learning_rate_refiner == 0:
+        log.warning("--learning-rate-refiner is 0, so the refiner runs but is not trained.")
+    if settings.inherit and settings.backbone_weights:
+        log.warning("--backbone-weights is not used: --inherit gives the backbone its weights.")
     if settings.checkpoint and settings.backbone_weights:
         log.warning("--backbone-weights is not used: --checkpoint has the backbone's weights.")

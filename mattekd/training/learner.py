@@ -1,6 +1,7 @@
 """One optimizer step of one pass: batches → teachers and student → losses → engine."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +17,7 @@ from mattekd.storage.checkpoint import Checkpoint
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.engine import Engine, ParameterGroup
 from mattekd.training.passes import Pass
+from mattekd.training.streams import CARRIED, CarriedStates, States
 from mattekd.training.tasks.base import StepInfo, Tagged, Task
 from mattekd.training.teachers import Teachers
 from mattekd.training.transforms import TRANSFORMS
@@ -54,19 +56,25 @@ class Learner:
         state = _state_that_fits(task, resumed) if resumed else {}
         self.engine = Engine(task, groups, config, state, settings.ema_decay)
         self.statistics = RunningStatistics(task)
+        self.carried = CarriedStates(cluster)
 
     def step(
-        self, current: Pass, batches: Iterable[Batch], info: StepInfo | None = None
+        self,
+        current: Pass,
+        batches: Iterable[Batch],
+        info: StepInfo | None = None,
+        goes_on: bool = False,
     ) -> StepResult:
-        """Train on the batches of one accumulation."""
-        result = StepResult()
+        """Train on the batches of one accumulation. Their clips may go on in the next step."""
+        result, info = StepResult(), info or StepInfo()
         trained = [name for name, g in self.engine.groups.items() if current.name in g.passes]
         self.task.train()
         self.statistics.remember()
-        for batch in batches:
-            labelled = current.label(batch, self.teachers.label)
+        for turn, batch in enumerate(batches):
+            states = self.carried.of(current.name, turn)
+            labelled = current.label(batch, self._labeller(states))
             loss, scalars, result.images = self.task.losses(
-                self.engine, self.teachers, current, labelled, info or StepInfo()
+                self.engine, self.teachers, current, labelled, info._replace(states=states)
             )
             self._add(result, scalars)
             result.frames += current.batch_size * current.frames
@@ -77,6 +85,8 @@ class Learner:
                 result.scalars[f"grad_norm/{current.name}"] = torch.as_tensor(update.gradient_norm)
         if result.skipped:
             self.statistics.roll_back()
+        if result.skipped or not goes_on:  # A skipped step's states may not be finite.
+            self.carried.forget(current.name)
         return result
 
     @torch.no_grad()
@@ -89,6 +99,11 @@ class Learner:
         self.engine.close()
         self.teachers.close()
 
+    def _labeller(self, states: States) -> Callable[[Tensor], Tensor]:
+        """A pass may have several clips labelled, and each has states of its own."""
+        roles = (f"label-{number}" for number in itertools.count())
+        return lambda src: self.teachers.label(src, states, next(roles))
+
     def _add(self, result: StepResult, scalars: Mapping[str, Tensor]) -> None:
         values = torch.stack([value.detach() for value in scalars.values()]) / self._accumulation
         if result.scalars:
@@ -100,7 +115,11 @@ def _state_that_fits(task: Task, resumed: Checkpoint) -> dict[str, Tensor]:
     """Return the optimizer's state, but for adapters that kept their name and changed shape."""
     own = task.state_dict()
     changed = {k for k, v in resumed.adapters.items() if k in own and own[k].shape != v.shape}
-    return {k: v for k, v in resumed.optimizer.items() if k.partition("/")[2] not in changed}
+    return {
+        key: value
+        for key, value in resumed.optimizer.items()
+        if key.partition("/")[2] not in changed and not key.startswith(CARRIED)
+    }
 
 
 def _parameter_groups(task: Task, ranks: int) -> list[ParameterGroup]:

@@ -58,7 +58,9 @@ def download_start(settings: Settings) -> None:
 
 def start_network(settings: Settings, resumed: Checkpoint | None) -> MattingNetwork:
     """Return the student with the weights that training starts from."""
-    network = MattingNetwork(settings.model_variant, widths=settings.widths)
+    network = MattingNetwork(
+        settings.model_variant, widths=settings.widths, frame_size=settings.frame_size
+    )
     if resumed is not None:
         _load(network, resumed.weights, "--resume: the checkpoint", twins_fit=False)
     elif (path := _checkpoint(settings)) is not None:
@@ -76,14 +78,19 @@ def start_network(settings: Settings, resumed: Checkpoint | None) -> MattingNetw
     return network
 
 
+def saved_extras(settings: Settings, resumed: Checkpoint | None) -> dict[str, Tensor] | None:
+    """Return what was saved beside the weights that the run starts from, if it starts from any."""
+    if resumed is not None:
+        return resumed.adapters
+    if (path := _checkpoint(settings)) is None:
+        return None
+    with blaming("--checkpoint: "):
+        return read_adapters(path)
+
+
 def load_extras(task: nn.Module, settings: Settings, resumed: Checkpoint | None) -> int:
     """Load what was trained beside the network. Return how many tensors were not saved with it."""
-    if resumed is not None:
-        saved = resumed.adapters
-    elif (path := _checkpoint(settings)) is not None:
-        with blaming("--checkpoint: "):
-            saved = read_adapters(path)
-    else:
+    if (saved := saved_extras(settings, resumed)) is None:
         return 0
     own = split_weights(task.state_dict())[1]
     fitting = {k: v for k, v in saved.items() if k in own and own[k].shape == v.shape}
@@ -105,7 +112,9 @@ def _checkpoint(settings: Settings) -> Path | None:
 def _backbone_weights(settings: Settings) -> str | Path:
     resized = set(settings.widths or ()) - set(DECODER_WIDTHS)
     published = architecture_of(settings.model_variant).download and not resized
-    return settings.backbone_weights or ("imagenet" if published else "none")
+    return settings.backbone_weights or (
+        "imagenet" if published and not settings.inherit else "none"
+    )
 
 
 def _load(
@@ -120,6 +129,6 @@ def _load(
             raise MattekdError(f"{complaint}.")
     elif saved is not None:
         complaint += " at these --widths"
-    network.frame_size = saved.frame_size if saved else None
+    network.frame_size = network.frame_size or (saved.frame_size if saved else None)
     layers = {key: value for key, value in weights.items() if key not in ("bits", description.KEY)}
     load_strictly(network, layers | network.markers(), complaint)

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from mattekd.config.settings import Settings
-from mattekd.dataset.sampling import Crop, Request, SampleSet, seeded, shuffled
+from mattekd.dataset.sampling import Request, SampleSet, seeded, shuffled
 from mattekd.training.passes import Pass
+from mattekd.training.streams import Place, place_of
 
 
 @dataclass(frozen=True)
@@ -46,19 +47,29 @@ class Plan:
     def passes(self, progress: Progress) -> list[Pass]:
         return [slot[progress.step % len(slot)] for slot in self.slots]
 
+    def place(self, progress: Progress, current: Pass) -> Place:
+        longest = current.longest_stream(self.settings)
+        return place_of(self.seed, current.name, progress.step, longest)
+
     def requests(self, progress: Progress, current: Pass) -> list[Request]:
         """Return this rank's batches for one step of a pass."""
         samples, name = self.sets[current.name], current.name
+        place, position = self.place(progress, current), self._position(progress, name)
+        frames, window = None, None
+        if current.longest_stream(self.settings) > 1:
+            position = place.stream * self._samples_per_step(current)
+            frames = place.length * current.frames
+            window = range(place.part * current.frames, (place.part + 1) * current.frames)
         # All ranks draw the same shape, so that none waits for another.
-        crop = Crop.draw(seeded(self.seed, name, "crop", progress.step), samples.size)
+        crop = current.draw_crop(seeded(self.seed, name, "crop", place.stream), samples.size)
         requests = []
         for turn in range(self.accumulation):
             offset = (turn * self.world_size + self.rank) * current.batch_size
-            first = self._position(progress, name) + offset
+            first = position + offset
             draws = shuffled(
                 self.seed, name, len(samples), range(first, first + current.batch_size)
             )
-            requests.append(Request(name, self.seed, draws, crop))
+            requests.append(Request(name, self.seed, draws, crop, frames, window))
         return requests
 
     def requests_from(self, progress: Progress) -> Iterator[Request]:

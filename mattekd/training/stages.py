@@ -11,11 +11,12 @@ from mattekd.config.settings import Settings
 from mattekd.console import notices_last
 from mattekd.training.checkpoints.origins import Origins
 from mattekd.training.checkpoints.resume import find_resumed, in_subfolder, name_run
-from mattekd.training.checkpoints.run_folder import RunFolder, check_folders
+from mattekd.training.checkpoints.run_folder import STOP_FILE, RunFolder, check_folders
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.dry_run import dry_run
 from mattekd.training.job import build_job
+from mattekd.training.labelling import LabellingStoppedError
 from mattekd.training.rehearsal import check_later_stages, rehearse
 from mattekd.training.reporting.announcement import announce
 from mattekd.training.reporting.summary import summarise, untrained
@@ -83,7 +84,16 @@ def _run_stage(
         with notices_last():
             origins = Origins(settings, earlier, cluster)
             resumed = origins.unless_outdated(find_resumed(settings, cluster))
-            job = build_job(settings, cluster, resumed, cleanup)
+            stop_file = settings.checkpoint_dir / STOP_FILE
+            interrupted = partial(stopper.agree, stop_file)
+            try:
+                job = build_job(
+                    settings, cluster, resumed, cleanup, None if settings.dry_run else interrupted
+                )
+            except LabellingStoppedError:
+                stop_file.unlink(missing_ok=True)
+                log.info("Stopped while labelling: %s. The labels so far are kept.", stopper.reason)
+                return replace(untrained(settings), stop_reason=stopper.reason)
             job.state.layout |= origins.checksums()
             folder = None if settings.dry_run else RunFolder(settings, cluster, resumed, cleanup)
             announce(job)

@@ -25,6 +25,7 @@ from mattekd.model.parts import Call, Mode, Tappable
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
 from mattekd.training.engine import frozen_engine
+from mattekd.training.streams import States, carrying_on, remember
 
 log = logging.getLogger(__name__)
 
@@ -124,15 +125,35 @@ class Teachers:
             self.engines[name] = frozen_engine(Teacher(network), config)
 
     def read(
-        self, src: Tensor, call: Call, taps: Mapping[str, Collection[str]]
+        self,
+        src: Tensor,
+        call: Call,
+        taps: Mapping[str, Collection[str]],
+        states: States | None = None,
     ) -> dict[str, Features]:
         """Run the teachers that have taps to be read."""
-        return {name: self.engines[name](src, call, own) for name, own in taps.items()}
+        return {
+            name: self._run(name, src, call, own, states, f"teacher-{name}")
+            for name, own in taps.items()
+        }
 
-    def label(self, src: Tensor) -> Tensor:
+    def label(self, src: Tensor, states: States | None = None, role: str = "label") -> Tensor:
         """Return foreground‖alpha."""
         assert self.labeller is not None
-        return self.engines[self.labeller](src, Call(Mode.MATTING), ["rgba"])["rgba"]
+        return self._run(self.labeller, src, Call(Mode.MATTING), ["rgba"], states, role)["rgba"]
+
+    def _run(
+        self,
+        name: str,
+        src: Tensor,
+        call: Call,
+        taps: Collection[str],
+        states: States | None,
+        role: str,
+    ) -> Features:
+        prediction, features = self.engines[name](src, carrying_on(call, states, role), taps)
+        remember(prediction, states, role)
+        return features
 
     def close(self) -> None:
         for engine in self.engines.values():

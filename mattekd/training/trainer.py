@@ -121,7 +121,8 @@ class Trainer:
         learner = self._job.learner
         curable = learner.engine.loss_scale.can_fall
         batches = (self._next_batch(current) for _ in range(self._plan.accumulation))
-        result = learner.step(current, batches, info)
+        goes_on = not self._plan.place(self._state.progress, current).is_last
+        result = learner.step(current, batches, info, goes_on)
         if not result.skipped:
             self._skips_in_a_row[current.name] = 0
             return result
@@ -194,6 +195,8 @@ class Trainer:
         job.learner.statistics.take_from_first_rank()
         state.loss_scale = engine.loss_scale.state()
         state.saved_at = job.cluster.broadcast(time.time())
-        return Checkpoint(
-            *split_weights(engine.output_weights()), engine.optimizer_state(), state.to_json()
-        )
+        weights, adapters = split_weights(engine.output_weights())
+        optimizer = engine.optimizer_state()
+        if self._settings.stream_length > 1:
+            optimizer |= job.learner.carried.gather()
+        return Checkpoint(weights, adapters, optimizer, state.to_json())

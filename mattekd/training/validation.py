@@ -6,13 +6,16 @@ from statistics import fmean
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mattekd.dataset.loader import to_device
 from mattekd.dataset.sampling import Crop, Draw, Request
+from mattekd.dataset.sets.labelled import HeldOutFootage
+from mattekd.model import Prediction
 from mattekd.training.checkpoints.state import WATCHED_SCORES
 from mattekd.training.job import Job
-from mattekd.training.passes import validation_pass
+from mattekd.training.passes import Pass, validation_pass
 
 _SEED = 0
 _PICTURED_SAMPLES = 8
@@ -41,12 +44,12 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> ValidationResult | No
             return None
         cluster.watchdog.note("validating")
         batch = current.label(to_device(loaded, cluster.device), job.learner.teachers.label)
-        prediction = job.learner.predict(current.source(batch), current.call)
+        prediction = _predict(job, current, current.source(batch))
         if index < len(samples):
             rows.append({k: float(v) for k, v in current.measure(prediction, batch).items()})
         if index in pictured:
             pictures.append(
-                {k: v[:, -1:].cpu() for k, v in current.images(prediction, batch).items()}
+                {k: _last_frame(v, crop) for k, v in current.images(prediction, batch).items()}
             )
 
     rows = [row for own in cluster.gather(rows) for row in own]
@@ -54,6 +57,29 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> ValidationResult | No
     means = {name: fmean(row[name] for row in rows if name in row) for name in names}
     images = {f"valid_{name}": torch.cat([p[name] for p in pictures]) for name in pictures[0]}
     return ValidationResult({f"valid_{k}": v for k, v in current.scores(means).items()}, images)
+
+
+def _predict(job: Job, current: Pass, src: Tensor) -> Prediction:
+    """Run a long clip in pieces of the pass's length, with the states carried."""
+    if not isinstance(job.plan.sets["valid"], HeldOutFootage):
+        return job.learner.predict(src, current.call)
+    length = src.shape[1]
+    longest = max(job.cluster.gather(length))  # ZeRO 3 again.
+    call, fgr, pha = current.call, [], []
+    for numbers in torch.arange(longest).clamp(max=length - 1).split(current.frames):
+        prediction = job.learner.predict(src[:, numbers], call)
+        assert prediction.fgr is not None
+        assert prediction.pha is not None
+        call = call._replace(rec=tuple(prediction.rec))
+        fgr.append(prediction.fgr)
+        pha.append(prediction.pha)
+    return Prediction([], torch.cat(fgr, 1)[:, :length], torch.cat(pha, 1)[:, :length])
+
+
+def _last_frame(clips: Tensor, crop: Crop) -> Tensor:
+    """Held-out footage has frames of many shapes, so the picture is padded to the crop's."""
+    height, width = clips.shape[-2:]
+    return F.pad(clips[:, -1:].cpu(), (0, crop.width - width, 0, crop.height - height))
 
 
 def improvements(scores: Mapping[str, float], best: Mapping[str, float]) -> dict[str, float]:

@@ -3,6 +3,7 @@ import torch
 
 from mattekd.model import MattingNetwork
 from mattekd.storage.weights import write_weights
+from tests.support.keyer import write_footage, write_keyer
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +18,14 @@ def constant(tmp_path_factory):
         return path
 
     return {alpha: write(alpha) for alpha in (0, 0.001, 0.6, 1)}
+
+
+@pytest.fixture(scope="session")
+def keyer(tmp_path_factory):
+    return write_keyer(tmp_path_factory.mktemp("keyer") / "keyer.pth")
+
+
+@pytest.fixture(scope="session")
+def people(tmp_path_factory):
+    """Three videos and six photographs of figures that `keyer` finds."""
+    return write_footage(tmp_path_factory.mktemp("people") / "footage")

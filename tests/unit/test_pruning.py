@@ -9,8 +9,7 @@ from mattekd.errors import MattekdError
 from mattekd.inference import export_onnx
 from mattekd.inference.loading import load_predictor
 from mattekd.inference.predictors import to_floats
-from mattekd.model import MattingNetwork, load_network
-from mattekd.model.transforms import pruning
+from mattekd.model import MattingNetwork, load_network, pruning
 from mattekd.storage.weights import write_weights
 
 CPU = torch.device("cpu")
@@ -32,6 +31,11 @@ def lively(variant):
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1
     network(clips(8, 0), downsample_ratio=0.5)
+    for layer in network.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.running_var.mul_(1.5).add_(0.01)  # Or it would blow up on other pictures.
+    # An alpha that is clamped would hide every error.
+    network.refiner.conv[-1].weight *= 0.3
     network.project_mat.conv.bias[3] = 0.5
     return network.eval()
 
@@ -43,7 +47,9 @@ def teacher():
 
 @torch.no_grad()
 def error(student, teacher):
-    ours, theirs = (each.eval()(clips(4, 2), downsample_ratio=0.75)[1] for each in (student, teacher))
+    ours, theirs = (
+        each.eval()(clips(4, 2), downsample_ratio=0.75)[1] for each in (student, teacher)
+    )
     return (ours - theirs).abs().mean().item()
 
 

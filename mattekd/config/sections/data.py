@@ -4,7 +4,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field
 
 from mattekd.config.sections import Section
-from mattekd.config.values import Few, Several, Share, UserPath, Whole
+from mattekd.config.values import Count, Few, Several, Share, UserPath, Whole
 
 _Side = Annotated[int, Field(ge=64, le=16384)]
 
@@ -28,6 +28,11 @@ class DataSettings(Section):
     """The folder that holds the data sets, each under its usual name."""
     unlabeled: UserPath | None = None
     """Also train on this folder of pictures and videos, with a teacher's mattes as the labels."""
+    labels: UserPath | None = None
+    """Have the teacher matte --unlabeled once, and keep its mattes in this folder for this run and
+    later ones. Some of the footage is then held out for validation."""
+    max_labelled_frames: Count = 200_000
+    """Store --labels for about this many frames at most, chosen from all over the footage."""
     passes: (
         Several[Literal["matting", "segmentation", "unlabeled", "codebook", "fusion"]] | None
     ) = None
@@ -37,6 +42,9 @@ class DataSettings(Section):
     """The side in pixels of each sample of the low-resolution passes, before its random crop."""
     seq_length_lr: Few = 15
     """The number of frames in each clip of the low-resolution passes."""
+    stream_length: Annotated[int, Field(ge=1, le=64)] = 1
+    """Let a clip of the low-resolution matting passes go on for up to this many iterations, with
+    the recurrent states carried from each to the next."""
     train_hr: bool = False
     """Add the high-resolution pass, which trains the refiner."""
     resolution_hr: _Side = 2048

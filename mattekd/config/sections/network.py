@@ -1,4 +1,6 @@
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from mattekd.config.sections import Section
 from mattekd.config.values import Count, Share, UserPath
@@ -10,10 +12,17 @@ class NetworkSettings(Section):
     model_variant: str = "mobilenetv3"
     """The architecture of the network to train: `mobilenetv3`, `mobilenetv3_small`, `resnet50`,
     `bimobilenet`, `bimobilenet_float`, `bimobilenet_float_weights`, `timm/NAME` for a backbone of
-    timm, or a name that a --plugin registers."""
+    timm, or a name that a --plugin registers. Add `_lean` to a float one's name for a decoder that
+    stops at half the size."""
     widths: dict[str, Count] | None = None
     """The number of channels of single layers, as in `{decode1: 16, block16: 480}`. Other layers
     keep the width that they have in the checkpoint, or else the architecture's own."""
+    inherit: bool = False
+    """Start from the teacher's weights. Where --widths is narrower, channels are removed and each
+    layer is refitted to the teacher. Distillation then compares the kept channels directly."""
+    frame_size: Annotated[int, Field(ge=32, le=16384)] | None = None
+    """Let the network work on smaller frames: samples of --resolution-lr are scaled to this side,
+    and the refiner lifts the matte back. The weights file keeps it as its default."""
     checkpoint: Literal["published"] | UserPath | None = None
     """Start from these weights, with a new optimizer. Give a weights file, a checkpoint's folder,
     or `published` to download RobustVideoMatting's MobileNetV3 (GPL-3.0)."""

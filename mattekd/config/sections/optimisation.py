@@ -27,7 +27,8 @@ class OptimisationSettings(Section):
     learning_rate_decoder: Amount = 2e-4
     """The learning rate of the decoder and its output layers."""
     learning_rate_refiner: Amount = 0.0
-    """The learning rate of the refiner, which only --train-hr trains."""
+    """The learning rate of the refiner, which runs with --train-hr, with --frame-size, and in a
+    lean network."""
     learning_rate_fusion: Positive = 1e-4
     """The learning rate of the keyframe fusion network, which --passes fusion trains."""
     hard_pixel_share: Share = 1.0

@@ -28,6 +28,7 @@ from mattekd.training.tasks import task_of
 
 log = logging.getLogger(__name__)
 
+STOP_FILE = "STOP"
 _READ_AGAIN = ("teacher_checkpoint", "backbone_weights")
 
 
@@ -68,7 +69,7 @@ class RunFolder:
         self, settings: Settings, cluster: Cluster, resumed: Resumed | None, cleanup: ExitStack
     ) -> None:
         self.path = settings.checkpoint_dir
-        self.stop_file = self.path / "STOP"
+        self.stop_file = self.path / STOP_FILE
         self._cluster, self._keep = cluster, settings.keep_checkpoints
         self._task = task_of(settings)
         self._writes = self._elect()

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from mattekd.config.settings import Settings
 from mattekd.dataset.sampling import SampleSet
+from mattekd.dataset.sets.labelled import HeldOutFootage
 from mattekd.dataset.sets.matting import MattingSet
 from mattekd.errors import MattekdError
 from mattekd.model.parts import Call, Mode
@@ -12,7 +13,7 @@ from mattekd.training.data import SetFinder, Sets
 from mattekd.training.passes.base import Pass, ScoredPass, Slots
 from mattekd.training.passes.matting import MattingPass
 from mattekd.training.passes.segmentation import SegmentationPass
-from mattekd.training.passes.unlabeled import FootagePass
+from mattekd.training.passes.unlabeled import FootagePass, StoredLabelPass
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +60,13 @@ def iteration_of(
 
 
 def validation_pass(settings: Settings, sets: Mapping[str, SampleSet]) -> ScoredPass:
+    if isinstance(held_out := sets["valid"], HeldOutFootage):
+        ratio = min((settings.frame_size or held_out.size) / held_out.size, 1)
+        return StoredLabelPass("valid", 1, settings.seq_length_lr, Call.matting(ratio))
     if not isinstance(sets["valid"], MattingSet):
         return SegmentationPass("valid", 1, 1, Call(Mode.SEGMENTATION))
     if "hr" in sets:
         return MattingPass(
             "valid", 1, settings.seq_length_hr, Call.matting(settings.downsample_ratio)
         )
-    return MattingPass("valid", 1, settings.seq_length_lr, Call(Mode.MATTING))
+    return MattingPass("valid", 1, settings.seq_length_lr, Call.matting(settings.low_ratio))

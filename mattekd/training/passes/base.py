@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
+from mattekd.dataset.sampling import Crop, Rng
 from mattekd.model import Prediction
 from mattekd.model.parts import Call
 from mattekd.training.data import SetFinder, Sets
@@ -38,6 +39,13 @@ class Pass(ABC):
     @abstractmethod
     def slots(cls, settings: Settings, batch_size: int, sets: Sets, has_labeller: bool) -> Slots:
         """Return the family's passes. Those that have no set are dropped afterwards."""
+
+    def draw_crop(self, rng: Rng, size: int) -> Crop:
+        return Crop.draw(rng, size)
+
+    def longest_stream(self, settings: Settings) -> int:
+        """Return the most steps that one of its clips lasts."""
+        return 1
 
     def label(self, batch: Batch, teacher: Callable[[Tensor], Tensor]) -> Batch:
         """Complete a batch, given a function from clips to a teacher's foreground‖alpha."""

@@ -9,7 +9,7 @@ from mattekd import evaluation
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
 from mattekd.model import Prediction
-from mattekd.model.parts import Call, Mode
+from mattekd.model.parts import Call
 from mattekd.train_loss import coarse_matting_loss, matting_loss
 from mattekd.training.data import SetFinder, Sets
 from mattekd.training.passes.base import ScoredPass, Slots
@@ -37,9 +37,12 @@ class MattingPass(ScoredPass):
     def slots(cls, settings: Settings, batch_size: int, sets: Sets, has_labeller: bool) -> Slots:
         refining = Call.matting(settings.downsample_ratio)
         return [
-            [cls("lr", batch_size, settings.seq_length_lr, Call(Mode.MATTING))],
+            [cls("lr", batch_size, settings.seq_length_lr, Call.matting(settings.low_ratio))],
             [cls("hr", batch_size, settings.seq_length_hr, refining)],
         ]
+
+    def longest_stream(self, settings: Settings) -> int:
+        return 1 if self.name == "hr" else settings.stream_length
 
     def loss(
         self, prediction: Prediction, batch: Batch, hard_share: float = 1

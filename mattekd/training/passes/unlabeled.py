@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import fmean
 
 from torch import Tensor
 
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
+from mattekd.dataset.sampling import Crop, Rng
+from mattekd.dataset.sets.labelled import LabelledFootage, draw_whole_frame
 from mattekd.dataset.sets.unlabeled import UnlabeledSet
+from mattekd.errors import MattekdError
+from mattekd.model import Prediction
 from mattekd.model.parts import Call, Mode
 from mattekd.training.data import SetFinder, Sets
 from mattekd.training.passes.base import Pass, Slots
@@ -21,16 +26,21 @@ class FootagePass(Pass):
 
     @classmethod
     def open_sets(cls, finder: SetFinder, opened: Sets, has_labeller: bool) -> Sets:
+        settings = finder.settings
+        if settings.labels and not has_labeller:
+            raise MattekdError("--labels needs a teacher that mattes. Add --teacher-checkpoint.")
         sets: Sets = {"unlabeled": finder.unlabeled(has_labeller)}
-        if has_labeller and "lr" not in opened and not finder.settings.disable_validation:
+        if has_labeller and not ("lr" in opened or settings.labels or settings.disable_validation):
             sets |= finder.validation(refined=False)
         return sets
 
     @classmethod
     def slots(cls, settings: Settings, batch_size: int, sets: Sets, has_labeller: bool) -> Slots:
         frames, footage = settings.seq_length_lr, sets.get("unlabeled")
+        call = Call.matting(settings.low_ratio)
+        if isinstance(footage, LabelledFootage):
+            return [[StoredLabelPass("unlabeled", batch_size, frames, call)]]
         if has_labeller and isinstance(footage, UnlabeledSet):
-            call = Call(Mode.MATTING)
             return [
                 [PseudoLabelPass("unlabeled", batch_size, frames, call, footage.has_backgrounds)]
             ]
@@ -54,3 +64,23 @@ class PseudoLabelPass(MattingPass):
             fgr = fgr.lerp(behind_fgr, showing / (pha + showing).clamp(min=1e-6))
             pha = pha + showing
         return {"img": src, "fgr": fgr, "pha": pha}
+
+
+class StoredLabelPass(MattingPass):
+    """The labels are the teacher's mattes of whole frames, made before the first step."""
+
+    family = FootagePass.family
+
+    def draw_crop(self, rng: Rng, size: int) -> Crop:
+        return draw_whole_frame(rng, size)
+
+    def measure(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
+        values = super().measure(prediction, batch)
+        if batch["pha"].shape[1] == 1:
+            return {f"stills_{name}": values[name] for name in ("loss", "pha_mad")}
+        return {f"clips_{name}": value for name, value in values.items()}
+
+    def scores(self, means: dict[str, float]) -> dict[str, float]:
+        """The few clips count as much as the many stills."""
+        names = "loss", "pha_mad"
+        return {n: fmean(v for k, v in means.items() if k.endswith(n)) for n in names} | means

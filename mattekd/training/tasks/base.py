@@ -14,6 +14,7 @@ from mattekd.storage.checkpoint import Checkpoint
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.engine import Engine
 from mattekd.training.passes import Families, Pass
+from mattekd.training.streams import States
 from mattekd.training.teachers import Teachers
 
 Tagged = dict[str, Tensor]
@@ -27,6 +28,8 @@ class StepInfo(NamedTuple):
     horizon: int = 1
     logged: bool = False
     pictured: bool = False
+    states: States | None = None
+    """What the networks remember of the batch's clips, if these are part of a stream."""
 
     @property
     def share(self) -> float:

@@ -10,7 +10,15 @@ from torch import Tensor, nn
 
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
-from mattekd.distill.distiller import Distiller, Link, PassShape, features_of, same_size, total_loss
+from mattekd.distill.distiller import (
+    Distiller,
+    Inherited,
+    Link,
+    PassShape,
+    features_of,
+    same_size,
+    total_loss,
+)
 from mattekd.distill.taps import Features, read_taps
 from mattekd.distill.views import side_by_side, similarity
 from mattekd.errors import MattekdError
@@ -20,9 +28,11 @@ from mattekd.model.parts import PARTS, Call, Mode, Tappable, part_of
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import write_adapters, write_weights
 from mattekd.training.engine import Engine
-from mattekd.training.networks import load_extras, start_network
+from mattekd.training.inheriting import KeptChannels, parent_of
+from mattekd.training.networks import load_extras, saved_extras, start_network
 from mattekd.training.passes import NETWORK_FAMILIES, Pass
 from mattekd.training.schedule import hard_share
+from mattekd.training.streams import carrying_on, remember
 from mattekd.training.tasks.base import Losses, StepInfo, Tagged, Task, Trainable
 from mattekd.training.teachers import Teachers, terms_of
 
@@ -61,14 +71,21 @@ class MattingTask(Task):
         self.network = start_network(settings, resumed)
         self.auxiliary = nn.ModuleDict()
         self.distiller: Distiller | None = None
+        inherited = None
+        if settings.inherit:
+            self.kept = KeptChannels(saved_extras(settings, resumed) or {})
+            inherited = Inherited(parent_of(teachers)[0], self.kept.by_tap())
         if settings.distill:
             shapes = {each.name: PassShape(each.call.mode, each.frames) for each in passes}
-            self.distiller = Distiller(terms_of(settings), self.network, teachers, shapes)
+            self.distiller = Distiller(
+                terms_of(settings), self.network, teachers, shapes, inherited
+            )
         weights = enumerate(settings.auxiliary_weights or (), start=1)
         self._auxiliary_weights = {f"decode{n}": weight for n, weight in weights if weight}
         for stage in self._auxiliary_weights:
             self.auxiliary[stage] = nn.Conv2d(self.network.widths[stage], 1, 1)
-        if fresh := load_extras(self, settings, resumed):
+        just_inherited = resumed is not None and not resumed.state
+        if (fresh := load_extras(self, settings, resumed)) and not just_inherited:
             log.warning(
                 "%d adapters start afresh: they were not saved with these weights and terms.", fresh
             )
@@ -91,7 +108,9 @@ class MattingTask(Task):
         for path, parameter in self.network.named_parameters():
             part = part_of(path)
             rate = rates.get(part, settings.learning_rate_decoder)
-            yield Trainable(parameter, part, rate, self._passes_in(PARTS[part]))
+            always_refines = part == "refiner" and self.network.decoder.lean
+            modes = PARTS["project_mat" if always_refines else part]
+            yield Trainable(parameter, part, rate, self._passes_in(modes))
         rate = settings.learning_rate_adapters
         for parameter in self.auxiliary.parameters():
             yield Trainable(parameter, "auxiliary", rate, self._passes_in([Mode.SEGMENTATION]))
@@ -128,9 +147,11 @@ class MattingTask(Task):
             taps.setdefault(link.teacher, []).append(link.pair.teacher)
         if step.pictured and teachers.labeller in taps:
             taps[teachers.labeller] += ["pha", "seg"]
-        features = teachers.read(src, current.call, taps)
+        features = teachers.read(src, current.call, taps, step.states)
         targets = TeacherOutputs(current.name, features, current.matte(batch))
-        outputs: StudentOutputs = engine(src, current.call, targets)
+        call = carrying_on(current.call, step.states, "student")
+        outputs: StudentOutputs = engine(src, call, targets)
+        remember(outputs.prediction, step.states, "student")
 
         terms = current.loss(outputs.prediction, batch, hard_share(self.settings, step.share))
         parts = [terms["total"]] if terms else []

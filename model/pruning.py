@@ -95,7 +95,8 @@ class _Wiring:
         self.inputs: Channels = {}
         self.taps: Channels = {}
         for group in student.backbone.channel_groups():
-            self._connect(*([f"backbone.{path}" for path in side] for side in group))
+            writers, readers = ([f"backbone.{path}" for path in side] for side in group)
+            self._connect(writers, readers)
         if student.backbone.channels[3] != teacher.backbone.channels[3]:
             last = f"backbone.{student.backbone.last_convs[3]}"
             self.taps["f4"] = self._connect([last], ["aspp.aspp1.0", "aspp.aspp2.1"])
@@ -124,7 +125,9 @@ class _Wiring:
         if count < width:
             weight = self._theirs[readers[0]].weight[:, :width]
             if norm := self._norms.get(readers[0]):
-                weight = weight * (norm.weight / (norm.running_var + norm.eps).sqrt()).view(-1, 1, 1, 1)
+                weight = weight * (norm.weight / (norm.running_var + norm.eps).sqrt()).view(
+                    -1, 1, 1, 1
+                )
             covariance = self._covariances[readers[0]][:width, :width]
             kept = _choose(covariance, weight, count, 2 if halves else 1)
         self.outputs |= dict.fromkeys(writers, kept)
@@ -158,7 +161,9 @@ def _copy_kept(
 ) -> None:
     norms = _norms(teacher)
     paths = {module: path for path, module in teacher.named_modules()}
-    outputs = outputs | {paths[norms[path]]: kept for path, kept in outputs.items() if path in norms}
+    outputs = outputs | {
+        paths[norms[path]]: kept for path, kept in outputs.items() if path in norms
+    }
     weights = teacher.state_dict()
     for key, value in weights.items():
         path = key.rpartition(".")[0]
@@ -213,7 +218,7 @@ def _refit(
     output = layer.forward(x)
     if output.shape[2:] == (1, 1):  # One value a clip is too little to fit to.
         return
-    error = F.adaptive_avg_pool2d(target, output.shape[-2:]) - output
+    error = F.adaptive_avg_pool2d(target, (output.shape[2], output.shape[3])) - output
     step = output[:, 0].numel() // _MOST_PLACES | 1
     geometry: Any = layer.kernel_size, layer.dilation, layer.padding, layer.stride
     patches = torch.cat([F.unfold(frame, *geometry)[0, :, ::step].T for frame in x.split(1)])

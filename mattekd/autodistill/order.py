@@ -1,0 +1,118 @@
+"""What the user asks for, and the folder in which it is carried out."""
+
+import json
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from mattekd.errors import MattekdError
+from mattekd.storage import atomic
+from mattekd.storage.outputs import check_outputs
+
+FORMAT_VERSION = 1
+_RESULTS = ("student.pth", "student.onnx", "report.html", "report.json", "recipe.yaml")
+_MOST_MINUTES = 60 * 24 * 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    teacher: Path
+    footage: Path
+    backgrounds: Path | None = None
+    speedup: float
+    minutes: float
+    output: Path
+    labels: Path | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 1 < self.speedup < float("inf"):
+            raise MattekdError(f"--speedup must be above 1, not {self.speedup:g}.")
+        if not 0 < self.minutes <= _MOST_MINUTES:
+            raise MattekdError(
+                f"--minutes must be above 0 and at most {_MOST_MINUTES}, not {self.minutes:g}."
+            )
+        if self.seed < 0:
+            raise MattekdError(f"--seed must be at least 0, not {self.seed}.")
+        if not self.teacher.exists():
+            raise MattekdError(f"--teacher: {self.teacher} does not exist.")
+        for flag, folder in (("--footage", self.footage), ("--backgrounds", self.backgrounds)):
+            if folder is not None and not folder.is_dir():
+                raise MattekdError(f"{flag}: {folder} is not a folder.")
+
+    def identity(self) -> dict[str, Any]:
+        """Return what must stay the same for a run to be carried on."""
+        paths = {"teacher": self.teacher, "footage": self.footage, "backgrounds": self.backgrounds}
+        places = {name: path and str(path.resolve()) for name, path in paths.items()}
+        return places | {"speedup": self.speedup, "seed": self.seed}
+
+
+class Record(BaseModel):
+    """distill.json: what lets a stopped run carry on."""
+
+    version: int = FORMAT_VERSION
+    order: dict[str, Any]
+    teacher_sha256: str
+    seconds: float = 0
+    """The time that has counted against --minutes."""
+
+
+class Workspace:
+    """The output folder, and the time that all runs in it have used."""
+
+    def __init__(self, order: Order, teacher_sha256: str, started: float) -> None:
+        self.folder, self._started, self._total = order.output, started, 60 * order.minutes
+        self.weights, self.export, _, _, self.recipe = (self.folder / name for name in _RESULTS)
+        self._file = self.folder / "distill.json"
+        self._record = Record(order=order.identity(), teacher_sha256=teacher_sha256)
+        results = [self.folder / name for name in _RESULTS]
+        check_outputs({"--output": results}, {"--teacher": order.teacher}, writes_weights=True)
+        if self._file.exists():
+            self._record = self._earlier_record()
+        elif taken := [each for each in (*results, self.folder / "checkpoint") if each.exists()]:
+            raise MattekdError(f"--output: {taken[0]} would be overwritten. Choose another folder.")
+        self._used_before = self._record.seconds
+
+    @property
+    def seconds_left(self) -> float:
+        return self._total - self._used_before - (time.time() - self._started)
+
+    def open(self, cleanup: ExitStack) -> None:
+        """Claim the folder. Until then nothing is written."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            cleanup.enter_context(FileLock(self.folder / ".lock", blocking=False))
+        except Timeout:
+            raise MattekdError(f"--output: another run is using {self.folder}.") from None
+        self.note_time()
+
+    def note_time(self) -> None:
+        self._record.seconds = round(self._total - self.seconds_left, 1)
+        text = json.dumps(self._record.model_dump(), indent=1)
+        atomic.write_file(self._file, f"{text}\n".encode())
+
+    def _earlier_record(self) -> Record:
+        try:
+            earlier = Record.model_validate(json.loads(self._file.read_bytes()))
+        except (ValueError, ValidationError):
+            raise MattekdError(
+                f"--output: {self._file} is not from `mattekd distill`. Choose another folder."
+            ) from None
+        if earlier.version > FORMAT_VERSION:
+            raise MattekdError(f"--output: {self._file} is from a later release of mattekd.")
+        for name, value in self._record.order.items():
+            if (before := earlier.order.get(name)) != value:
+                raise MattekdError(
+                    f"--output: {self.folder} holds a run with --{name} {before}, not {value}. "
+                    "Choose another folder."
+                )
+        if earlier.teacher_sha256 != self._record.teacher_sha256:
+            raise MattekdError(
+                f"--teacher has changed since the run in {self.folder} began. Use a new --output."
+            )
+        return earlier

@@ -1,0 +1,14 @@
+# What `mattekd distill` trains with. It adds the teacher, the footage, the student's shape and the
+# number of steps. docs/distill.md gives the reasons for these values.
+version: 1
+passes: unlabeled
+inherit: true
+seq_length_lr: 2
+stream_length: 8
+batch_size_per_gpu: 2
+freeze_bn: true
+lr: 1e-4
+warmup_steps: 20
+ema_decay: 0.9999
+epoch_end: 1000000
+log_train_loss_interval: 10

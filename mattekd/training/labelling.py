@@ -1,0 +1,194 @@
+"""--labels: the teacher mattes the footage once, and the ranks share the work."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import torch
+
+from mattekd.config.sections.distillation import PICTURE_TEACHER_SETTINGS
+from mattekd.config.settings import Settings
+from mattekd.console import ProgressBar
+from mattekd.dataset.sets.labelled import HeldOutFootage, LabelledFootage
+from mattekd.dataset.sets.unlabeled import UnlabeledSet
+from mattekd.dataset.sources.labels import Labelled, LabelStore
+from mattekd.dataset.sources.pieces import Piece, choose_pieces
+from mattekd.errors import MattekdError
+from mattekd.inference.predictors import to_bytes, to_floats
+from mattekd.model import MattingNetwork
+from mattekd.model.parts import Call, Mode, Tappable
+from mattekd.training.data import Sets
+from mattekd.training.distributed.cluster import Cluster
+from mattekd.training.teachers import TeacherSource
+
+log = logging.getLogger(__name__)
+
+_FIRST_LOOK, _LEAST_PEOPLED = 100, 0.1
+"""Of so many pieces, this share must show someone."""
+_TRIAL_FRAMES = 48
+
+
+class LabellingStoppedError(Exception):
+    """The ranks have agreed to stop. What was labelled is kept."""
+
+
+class Labeller(NamedTuple):
+    """The teacher whose mattes are stored."""
+
+    network: Tappable
+    source: TeacherSource
+
+    def fingerprint(self, settings: Settings) -> str:
+        """Tell its labels from another teacher's. A plugin's teacher is known by its weights."""
+        digest = hashlib.sha256(
+            repr([getattr(settings, n) for n in PICTURE_TEACHER_SETTINGS]).encode()
+        )
+        if (path := self.source.fetch()).is_file():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        else:
+            digest.update(os.fsencode(path))
+            for value in self.network.state_dict().values():
+                digest.update(value.cpu().float().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+
+def labelled_sets(
+    settings: Settings,
+    opened: Sets,
+    teacher: Labeller,
+    cluster: Cluster,
+    interrupted: Callable[[], bool] | None,
+    cleanup: ExitStack,
+) -> Sets:
+    """Make the missing labels. Return `unlabeled`, and `valid` if none is open. A collective."""
+    root, most_frames, unlabelled = (
+        settings.labels,
+        settings.max_labelled_frames,
+        opened["unlabeled"],
+    )
+    assert root is not None
+    assert isinstance(unlabelled, UnlabeledSet)
+    if interrupted is None:
+        root = Path(cleanup.enter_context(TemporaryDirectory(prefix="mattekd-")))
+        most_frames = min(most_frames, _TRIAL_FRAMES)
+        log.warning("This trial labels only a few frames, so its epoch is shorter than the run's.")
+    footage = unlabelled.footage.clips
+    store = LabelStore(root, cluster.broadcast(teacher.fingerprint(settings)), footage)
+    train, valid = choose_pieces(footage, most_frames)
+    network = teacher.network.to(cluster.device).eval()
+    labeller = _Labelling(store, network, cluster, interrupted or (lambda: False))
+    validates = not settings.disable_validation and "valid" not in opened
+
+    first = labeller.label(train[:_FIRST_LOOK], "Looking for people in")
+    with cluster.together("reading labels"):
+        peopled = sum(store.read(piece, [0])[0].has_clear_person for piece in first)
+        if first and peopled < _LEAST_PEOPLED * len(first):
+            raise MattekdError(
+                f"The teacher finds a person in only {peopled} of {len(first)} samples of "
+                f"{footage.root}. A student can learn only from footage that shows people."
+            )
+    train = first + labeller.label(train[_FIRST_LOOK:], "Labelling")
+    valid = labeller.label(valid, "Labelling held-out") if validates else []
+    if isinstance(network, MattingNetwork):
+        network.cpu()
+    _report_unreadable(labeller.problems, len(train), settings.max_unreadable_share)
+
+    scenes, size = unlabelled.backgrounds or (), settings.resolution_lr
+    sets: Sets = {"unlabeled": LabelledFootage(store, train, scenes, size, settings.seq_length_lr)}
+    if valid:
+        sets["valid"] = HeldOutFootage(store, valid, _longest_side(store, valid))
+    elif validates:
+        log.warning("There is too little footage to hold any out.")
+    return sets
+
+
+class _Labelling:
+    def __init__(
+        self,
+        store: LabelStore,
+        teacher: Tappable,
+        cluster: Cluster,
+        interrupted: Callable[[], bool],
+    ) -> None:
+        self._store, self._teacher = store, teacher
+        self._cluster, self._interrupted = cluster, interrupted
+        self.problems: dict[Piece, str] = {}
+
+    def label(self, pieces: Sequence[Piece], doing: str) -> list[Piece]:
+        """Return those of the pieces that could be read, once every node has their labels."""
+        cluster = self._cluster
+        own_node = next(node for node in cluster.nodes if cluster.rank in node)
+        # The second round finds nothing to do where the nodes share a disk.
+        for team in (list(range(cluster.world_size)), own_node):
+            share = pieces[team.index(cluster.rank) :: len(team)]
+            self._label_share([piece for piece in share if self._is_missing(piece)], doing)
+            for problems in cluster.gather(self.problems):
+                self.problems |= problems
+        return [piece for piece in pieces if piece not in self.problems]
+
+    def _is_missing(self, piece: Piece) -> bool:
+        self._cluster.watchdog.note("looking for labels")
+        try:
+            return piece not in self.problems and not self._store.path(piece).exists()
+        except MattekdError as error:
+            self.problems[piece] = str(error)
+            return False
+
+    def _label_share(self, share: list[Piece], doing: str) -> None:
+        cluster, frames = self._cluster, sum(len(piece.numbers) for piece in share)
+        rounds = max(cluster.gather(len(share)))
+        if not rounds:
+            return
+        log.info("%s footage: %d frames.", doing, sum(cluster.gather(frames)))
+        with ProgressBar(0, frames, disable=cluster.rank > 0) as bar:
+            for number in range(rounds):
+                if self._interrupted():
+                    raise LabellingStoppedError
+                with cluster.together("labelling footage"):
+                    for piece in share[number : number + 1]:
+                        self._write(piece)
+                        bar.update(len(piece.numbers))
+
+    def _write(self, piece: Piece) -> None:
+        try:
+            frames = list(self._matted(piece))
+        except MattekdError as error:
+            self.problems[piece] = str(error)
+        else:
+            self._store.write(piece, frames)
+
+    @torch.inference_mode()
+    def _matted(self, piece: Piece) -> Iterator[Labelled]:
+        call, pictures = Call(Mode.MATTING), list(self._store.pictures(piece))
+        # An opaque teacher hands no states back, so it must see the piece at once.
+        step = 1 if isinstance(self._teacher, MattingNetwork) else len(pictures)
+        for first in range(0, len(pictures), step):
+            shown = pictures[first : first + step]
+            prediction = self._teacher.run(to_floats(shown, self._cluster.device)[None], call)
+            assert prediction.fgr is not None
+            assert prediction.pha is not None
+            call = call._replace(rec=tuple(prediction.rec))
+            fgr, pha = (to_bytes(clip[0].float()) for clip in (prediction.fgr, prediction.pha))
+            yield from map(Labelled, shown, fgr, pha)
+
+
+def _longest_side(store: LabelStore, pieces: Sequence[Piece]) -> int:
+    return max(max(store.read(piece, [0])[0].pha.shape) for piece in pieces)
+
+
+def _report_unreadable(problems: dict[Piece, str], usable: int, most_share: float) -> None:
+    messages = list(dict.fromkeys(problems.values()))
+    allowed = 3 + most_share * usable if most_share and usable else 0
+    if len(messages) > allowed:
+        raise MattekdError(
+            f"{messages[0]} That makes {len(messages)} unreadable files, past "
+            "--max-unreadable-share. `mattekd check-data` lists all bad files."
+        )
+    for message in messages:
+        log.warning("%s It is left out.", message)

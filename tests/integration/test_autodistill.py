@@ -1,0 +1,83 @@
+"""`mattekd distill`."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+from mattekd import cli
+from mattekd.storage.weights import read_weights
+from tests.support.jobs import changed
+from tests.support.keyer import write_footage
+from tests.support.processes import train
+
+
+@pytest.fixture
+def distill(keyer, people, tmp_path):
+    def run(**given):
+        flags = {"teacher": keyer, "footage": people, "output": tmp_path / "out"}
+        flags |= {"speedup": 1.01, "minutes": 0.01} | given
+        cli.main(["distill", *(f"--{name}={value}" for name, value in flags.items())])
+
+    return run
+
+
+def test_one_video_gives_a_student_a_report_and_a_recipe_that_repeats_it(distill, tmp_path):
+    footage, out = write_footage(tmp_path / "one", 1, 0, (256, 144), 40), tmp_path / "out"
+    distill(footage=footage)
+    report = json.loads((out / "report.json").read_text())
+    assert [(clip["name"], clip["frames"]) for clip in report["clips"]] == [("0.mp4", 8)]
+    student, constant = (report["rows"][index] for index in (1, -1))
+    assert student["name"] == "student.onnx"
+    assert student["mad"] < constant["mad"] / 2
+    assert "student.onnx" in (out / "report.html").read_text()
+
+    again = [f"--config={out / 'recipe.yaml'}", f"--log-dir={tmp_path / 'log'}", "--num-workers=0"]
+    train([*again, f"--checkpoint-dir={tmp_path / 'again'}"]).succeed()
+    repeated = read_weights(tmp_path / "again/best-mad.pth")
+    assert not changed(read_weights(out / "student.pth"), repeated)
+
+    with pytest.raises(SystemExit, match=r"holds a run with --speedup 1\.01, not 3"):
+        distill(footage=footage, speedup=3)
+
+
+@pytest.mark.slow
+def test_more_minutes_carry_the_training_on(distill, tmp_path):
+    footage, taken = write_footage(tmp_path / "footage", size=(256, 144)), []
+    for minutes in (0.01, 0.01, 2):
+        distill(footage=footage, minutes=minutes)
+        taken.append(yaml.safe_load((tmp_path / "out/recipe.yaml").read_text())["max_steps"])
+    assert taken[0] == taken[1] < taken[2]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"speedup": 1000}, "--speedup 1000 is out of reach"),
+        ({"speedup": 0.5}, "--speedup must be above 1"),
+        ({"minutes": "nan"}, "--minutes must be above 0"),
+        ({"teacher": "missing.pth"}, "missing.pth does not exist"),
+        ({"backgrounds": "missing"}, "missing is not a folder"),
+    ],
+)
+def test_a_bad_order_is_refused_and_leaves_nothing(distill, tmp_path, given, cause):
+    with pytest.raises(SystemExit, match=cause):
+        distill(**given)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("photographs", "cause"), [(0, "no pictures or videos"), (2, "too little")]
+)
+def test_too_little_footage_is_refused(distill, tmp_path, photographs, cause):
+    with pytest.raises(SystemExit, match=cause):
+        distill(footage=write_footage(tmp_path / "few", 0, photographs))
+
+
+def test_a_users_weights_in_the_output_folder_are_spared(distill, keyer, tmp_path):
+    (tmp_path / "out").mkdir()
+    own = shutil.copy(keyer, tmp_path / "out/student.pth")
+    with pytest.raises(SystemExit, match=r"student\.pth would be overwritten"):
+        distill()
+    assert own.read_bytes() == keyer.read_bytes()
