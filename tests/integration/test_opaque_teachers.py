@@ -75,7 +75,7 @@ def load(teacher, **settings):
 
 
 def labels(network, src, ratio=1):
-    return Teacher(network)(src, Call.matting(ratio), ["rgba"])["rgba"]
+    return Teacher(network)(src, Call.matting(ratio), ["rgba"])[1]["rgba"]
 
 
 def smooth_clips(height, width):

@@ -40,7 +40,7 @@ def distilled(network, teacher, terms=LAYERS):
 def losses(student, teacher, src, name="lr"):
     network, distiller = student
     pairs = [link.pair for link in distiller.links_in(name)]
-    theirs = Teacher(teacher)(src, CALLS[name], [pair.teacher for pair in pairs])
+    _, theirs = Teacher(teacher)(src, CALLS[name], [pair.teacher for pair in pairs])
     _, ours = read_taps(network, src, CALLS[name], [pair.student for pair in pairs])
     return distiller(name, ours, {"matting": theirs}, None)
 
@@ -211,10 +211,10 @@ def test_terms_are_summed_with_their_scheduled_weights(make_job, distilling):
 @torch.no_grad()
 def test_a_foundation_teachers_tokens_lie_on_the_students_grid(dinov2):
     teacher, src = Foundation(dinov2), torch.rand(2, 1, 3, 40, 64)
-    read = Teacher(teacher)(src, CALLS["lr"], ["f1", "f4"])
+    _, read = Teacher(teacher)(src, CALLS["lr"], ["f1", "f4"])
     assert read["f1"].shape == read["f4"].shape == (2, 1, 32, 3, 4)
     src[..., 30:, :16] = 5  # Its own token changes most.
-    change = (Teacher(teacher)(src, CALLS["lr"], ["f1"])["f1"] - read["f1"]).abs().sum((0, 1, 2))
+    change = (Teacher(teacher)(src, CALLS["lr"], ["f1"])[1]["f1"] - read["f1"]).abs().sum((0, 1, 2))
     assert divmod(change.argmax().item(), 4) == (2, 0)
 
 
@@ -233,7 +233,8 @@ def test_a_foundation_teacher_is_never_unpickled(dinov2, tmp_path):
 @torch.no_grad()
 def test_dinov2_comes_from_the_hub():
     teacher = Teacher(Foundation(fetch_foundation("facebook/dinov2-small")))
-    assert teacher(torch.rand(1, 1, 3, 64, 96), CALLS["lr"], ["f4"])["f4"].shape[2:] == (384, 4, 6)
+    _, read = teacher(torch.rand(1, 1, 3, 64, 96), CALLS["lr"], ["f4"])
+    assert read["f4"].shape[2:] == (384, 4, 6)
 
 
 def test_the_taps_command(capsys, dinov2):
