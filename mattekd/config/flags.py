@@ -6,9 +6,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from mattekd.config.ds_config import settings_in
 from mattekd.config.recipes import locate, read_mapping, read_recipe
 from mattekd.config.sections import flag
 from mattekd.config.settings import SECTIONS, TYPES, Settings, spread_lr
+from mattekd.config.values import convert
 from mattekd.dataset.sources.index import natural_order
 from mattekd.errors import MattekdError, suggestion
 
@@ -36,17 +38,23 @@ def parse_flags(argv: Sequence[str] | None) -> dict[str | None, Settings]:
 
 
 def settings_from(given: Mapping[str, Any]) -> dict[str | None, Settings]:
-    """Do the same for the values of flags, by name. Later wins: defaults, the recipes, flags."""
+    """Do the same for the values of flags, by name. Later wins: the JSON, recipes, flags."""
     recipe: dict[str, Any] = {}
     for path in given.get("config", []):
         recipe |= read_recipe(locate(path))
     flags = spread_lr({name: value for name, value in given.items() if name in TYPES})
     if "stages" not in given:
-        return {None: Settings(**recipe | flags)}
+        return {None: _over_json(recipe | flags)}
     if (recipe | flags).get("resume") not in (None, "auto"):
         raise MattekdError("With --stages, use --resume auto: each stage has its own checkpoints.")
     stages = _stage_files(given["stages"])
-    return {path.stem: Settings(**read_recipe(path) | recipe | flags) for path in stages}
+    return {path.stem: _over_json(read_recipe(path) | recipe | flags) for path in stages}
+
+
+def _over_json(values: dict[str, Any]) -> Settings:
+    name = "deepspeed_config"
+    path = convert(values.get(name), TYPES[name], flag(name))
+    return Settings(**(settings_in(path) if path else {}) | values)
 
 
 def as_typed(value: Any) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch.optim import SGD, Adam, Optimizer
 
 from mattekd.errors import MattekdError
+from mattekd.optimizers.lamb import Lamb
 from mattekd.optimizers.muon import Muon
 from mattekd.registry import Registry
 
@@ -74,8 +75,18 @@ def register_optimizer(
     return register
 
 
+def _adam(groups: Any, bias_correction: bool = True, **options: Any) -> Adam:
+    def skip_the_start(optimizer: Optimizer, *_: object) -> None:
+        for state in optimizer.state.values():
+            state["step"].fill_(2**24)  # By then, both corrections are 1.
+
+    optimizer = Adam(groups, fused=True, **options)
+    if not bias_correction:
+        optimizer.register_step_pre_hook(skip_the_start)
+    return optimizer
+
+
 _ADAM_STATE = ("exp_avg", "exp_avg_sq"), ("step",)
-_adam = partial(Adam, fused=True)
 OPTIMIZERS["adam"] = OptimizerSpec(_adam, *_ADAM_STATE, works_on_shards=True)
 OPTIMIZERS["adamw"] = OptimizerSpec(
     partial(_adam, weight_decay=0.01, decoupled_weight_decay=True),
@@ -85,4 +96,5 @@ OPTIMIZERS["adamw"] = OptimizerSpec(
 OPTIMIZERS["sgd"] = OptimizerSpec(
     partial(SGD, momentum=0.9, fused=True), ("momentum_buffer",), works_on_shards=True
 )
+OPTIMIZERS["lamb"] = OptimizerSpec(Lamb, *_ADAM_STATE)
 OPTIMIZERS["muon"] = OptimizerSpec(Muon, *_ADAM_STATE)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from mattekd.config.ds_config import EngineConfig, student_config, teacher_config
+from mattekd.config.ds_config import EngineConfig
 from mattekd.config.settings import Settings
 from mattekd.dataset.checks import glance
 from mattekd.dataset.loader import Loader
@@ -21,13 +21,14 @@ from mattekd.training.checkpoints.resume import Resumed, report_changes
 from mattekd.training.checkpoints.state import RunState
 from mattekd.training.data import Sets
 from mattekd.training.distributed.cluster import Cluster
-from mattekd.training.engine import check_config
+from mattekd.training.ds_config import student_config, teacher_config
 from mattekd.training.inheriting import check_inheritance, inherited_start
 from mattekd.training.labelling import Labeller, labelled_sets
 from mattekd.training.learner import Learner
 from mattekd.training.networks import download_start, resolve_network
 from mattekd.training.passes import iteration_of, open_sets
 from mattekd.training.plan import Plan
+from mattekd.training.schedule import Schedule, schedule_of
 from mattekd.training.tasks import task_of
 from mattekd.training.teachers import Teachers, labeller_of, load_teachers, teacher_sources
 
@@ -46,6 +47,7 @@ class Job:
     loader: Loader
     learner: Learner
     state: RunState
+    schedule: Schedule
 
 
 def build_job(
@@ -66,8 +68,6 @@ def build_job(
     with cluster.together("reading the DeepSpeed JSON"):
         config = student_config(settings, cluster.world_size, cluster.on_gpu)
         for_teacher = teacher_config(settings, config, cluster.on_gpu)
-        check_config(config, settings.deepspeed_config)
-        check_config(for_teacher, settings.teacher_deepspeed_config)
         sources = teacher_sources(settings)
         task_type.check(settings, sources, resuming=resumed is not None)
     with cluster.together("choosing the network"):
@@ -133,7 +133,9 @@ def build_job(
     learner.engine.loss_scale.load(state.loss_scale)
     if resumed is not None and _same_streams(resumed.state, state):
         learner.carried.load(resumed.checkpoint.optimizer)
-    return Job(settings, cluster, config, plan, loader, learner, state)
+    rates = {name: group.rate for name, group in learner.engine.groups.items()}
+    schedule = schedule_of(settings, config.scheduler, rates, state.horizon)
+    return Job(settings, cluster, config, plan, loader, learner, state, schedule)
 
 
 def _require_same_data(sizes: list[dict[str, int]]) -> None:
@@ -156,6 +158,7 @@ def _starting_state(plan: Plan, config: EngineConfig, resumed: Resumed | None) -
             "the number of ranks": plan.world_size,
             "the engine": str(config),
             "Adam's options": json.dumps(config.optimizer_options),
+            "the JSON's scheduler": json.dumps(config.scheduler),
             **{f"the size of set {name}": len(samples) for name, samples in plan.sets.items()},
         },
     )
@@ -164,7 +167,7 @@ def _starting_state(plan: Plan, config: EngineConfig, resumed: Resumed | None) -
     log.info("Resuming from %s, at step %d.", resumed.folder, resumed.state.progress.step)
     report_changes(resumed.state, fresh)
     horizon = settings.schedule_steps or resumed.state.horizon
-    if settings.lr_schedule != "constant" and horizon != fresh.horizon:
+    if (config.scheduler or settings.lr_schedule != "constant") and horizon != fresh.horizon:
         log.warning("The schedule keeps its %d iterations; --schedule-steps changes that.", horizon)
     return replace(resumed.state, horizon=horizon, settings=fresh.settings, layout=fresh.layout)
 

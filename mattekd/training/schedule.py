@@ -1,8 +1,50 @@
-"""Learning-rate schedules, as a factor on every group's rate."""
+"""Learning-rate schedules: those of --lr-schedule, and those of the DeepSpeed JSON."""
 
 import math
+from collections.abc import Callable, Mapping
 
+from mattekd.config.ds_config import PEAK_KEYS, Json, scheduler_peak
 from mattekd.config.sections.optimisation import OptimisationSettings
+from mattekd.training.engine.schedulers import Scheduler
+
+Schedule = Callable[[int], dict[str, Json]]
+"""Returns each group's `lr`, and perhaps its `betas`, in an iteration counted from 0."""
+
+
+def schedule_of(
+    settings: OptimisationSettings, section: Json, rates: Mapping[str, float], horizon: int
+) -> Schedule:
+    """Return the schedule of the JSON's "scheduler" section or, without one, of the flags."""
+    if section:
+        arguments = _arguments(settings, section, list(rates.values()), horizon)
+        return Scheduler(section["type"], arguments, rates).at
+    return lambda iteration: {
+        name: {"lr": rate_factor(settings, iteration, horizon) * rate}
+        for name, rate in rates.items()
+    }
+
+
+def _arguments(
+    settings: OptimisationSettings, section: Json, rates: list[float], horizon: int
+) -> Json:
+    """Fill in each "auto", and scale the curve to each group's own rate."""
+    given = section["params"]
+    arguments = {key: value for key, value in given.items() if value != "auto"}
+    rise = arguments.get("cycle_first_step_size", settings.warmup_steps or max(horizon // 2, 1))
+    automatic = {
+        "warmup_num_steps": max(settings.warmup_steps, 1),
+        "total_num_steps": horizon,
+        "cycle_min_lr": 0.0,
+        "cycle_first_step_size": rise,
+        "cycle_second_step_size": max(horizon - rise, 0),
+    }
+    arguments = {key: value for key, value in automatic.items() if key in given} | arguments
+    if section["type"] in PEAK_KEYS:
+        arguments[PEAK_KEYS[section["type"]]] = rates
+    if peak := scheduler_peak(section):
+        for key in arguments.keys() & {"warmup_min_lr", "cycle_min_lr"}:
+            arguments[key] = [arguments[key] * (rate / peak) for rate in rates]
+    return arguments
 
 
 def rate_factor(settings: OptimisationSettings, iteration: int, horizon: int) -> float:

@@ -19,7 +19,6 @@ from mattekd.training.passes import Pass
 from mattekd.training.reporting.logs import Logs
 from mattekd.training.reporting.monitor import Monitor
 from mattekd.training.result import Callback
-from mattekd.training.schedule import rate_factor
 from mattekd.training.tasks import StepInfo
 from mattekd.training.validation import improvements, validate
 
@@ -84,8 +83,7 @@ class Trainer:
 
     def _iterate(self) -> None:
         job, settings, progress = self._job, self._settings, self._state.progress
-        factor = rate_factor(settings, progress.iterations, self._state.horizon)
-        rates = job.learner.engine.set_rates(factor)
+        rates = job.learner.engine.set_rates(job.schedule(progress.iterations))
 
         def due(interval: int, turns: int) -> bool:
             # Passes that take turns are each logged at their first turn in an interval.

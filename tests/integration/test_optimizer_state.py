@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from mattekd import MattekdError
-from mattekd.config.ds_config import student_config
 from mattekd.config.settings import Settings
 from mattekd.storage.checkpoint import Checkpoint
+from mattekd.training.ds_config import student_config
 from mattekd.training.engine import Engine, ParameterGroup
 from mattekd.training.learner import _state_that_fits
 

@@ -11,14 +11,14 @@ from safetensors.torch import load, save
 from torch import nn
 
 from mattekd import MattekdError
-from mattekd.config.ds_config import student_config
 from mattekd.config.settings import Settings
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
 from mattekd.optimizers import OPTIMIZERS, OptimizerSpec, register_optimizer
 from mattekd.optimizers.muon import Muon, orthogonalize
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.launch import read_launch
-from mattekd.training.engine import Engine, ParameterGroup, check_config
+from mattekd.training.ds_config import student_config
+from mattekd.training.engine import Engine, ParameterGroup
 from tests.support.jobs import changed, relative_error
 from tests.support.processes import PATIENCE, Ranks, zero
 
@@ -53,6 +53,22 @@ class PlainMuon:
                 p -= RATE * (DECAY * p + 0.3 * max(update.shape) ** 0.5 * update.view_as(p))
 
 
+class PlainLamb:
+    """One tensor at a time, as DeepSpeed's kernel computes it."""
+
+    def __init__(self, parameters, lr, weight_decay):
+        self.states = dict.fromkeys(parameters, (0, 0, 0))
+
+    @torch.no_grad()
+    def step(self):
+        for p, (n, m, v) in self.states.items():
+            if p.grad is not None:
+                n, m, v = n + 1, 0.9 * m + 0.1 * p.grad, 0.999 * v + 0.001 * p.grad**2
+                self.states[p], update = (n, m, v), m / (v.sqrt() + 1e-8) + DECAY * p
+                trust = (p.norm() / update.norm()).clamp(0.01, 10) if p.any() else 1
+                p -= RATE * (1 - 0.999**n) ** 0.5 / (1 - 0.9**n) * trust * update
+
+
 @register_optimizer("counting", state=["row_var", "col_var", "variance"], counters=["step", "n"])
 class Counting(torch.optim.Adafactor):
     """A plugin whose state has other shapes than its parameters, and holds a Python number."""
@@ -70,6 +86,7 @@ PLAIN = {
     "adam": torch.optim.Adam,
     "adamw": torch.optim.AdamW,
     "sgd": partial(torch.optim.SGD, momentum=0.9),
+    "lamb": PlainLamb,
     "muon": PlainMuon,
     "counting": Counting,
 }
@@ -148,14 +165,14 @@ def configure(folder, name, content, ranks=1, on_gpu=False, **more):
     path = folder / f"{dist.get_rank()}.json"
     path.write_text(json.dumps(content))
     settings = Settings(optimizer=name, deepspeed_config=path, **{"weight_decay": DECAY} | more)
-    config = student_config(settings, ranks, on_gpu)
-    check_config(config, path)
-    return config
+    return student_config(settings, ranks, on_gpu)
 
 
 def check(cluster, folder, name, stage, precision):
     case, ranks, device = (name, stage, precision), cluster.world_size, cluster.device
-    config = configure(folder, name, zero(stage, precision), ranks, cluster.on_gpu)
+    content = zero(stage, precision)
+    content["zero_optimization"]["round_robin_gradients"] = stage == 2  # It reorders the masters.
+    config = configure(folder, name, content, ranks, cluster.on_gpu)
     first = Network().state_dict()
     whole = start(config, first, {})
     run(whole, range(2), device)
@@ -193,6 +210,7 @@ def check_on_each_rank(folder, cases):
 
 
 QUICK = [("adamw", 3, "fp32"), ("sgd", 2, "fp16"), ("muon", 0, "fp32"), ("counting", 0, "fp32")]
+QUICK += [("lamb", 0, "fp32")]
 MATRIX = [
     (name, stage, precision)
     for name in PLAIN
@@ -239,6 +257,16 @@ def test_muon_agrees_with_torchs_on_a_matrix():
         for optimizer in optimizers:
             optimizer.step()
     assert (ours - theirs).norm() < 0.03 * theirs.norm()  # torch's multiplies in bf16.
+
+
+def test_adam_without_bias_correction(cluster, tmp_path):
+    content = {"optimizer": {"type": "Adam", "params": {"bias_correction": False, "eps": 1e-15}}}
+    config = configure(tmp_path, "adam", content, weight_decay=0)
+    engine = start(config, first := Network().state_dict(), {})
+    engine.learn(engine(batch(0, 0).to(cluster.device), True), ["body", "head"])
+    moved = engine.weights()["head.2.bias"] - first["head.2.bias"]
+    assert moved.abs().item() == pytest.approx(RATE * 0.1 / 0.001**0.5, rel=1e-4)
+    engine.close()
 
 
 ADAM = {"type": "Adam", "params": {"weight_decay": 0.5}}

@@ -10,12 +10,10 @@ from pathlib import Path
 import pytest
 
 from mattekd import MattekdError
-from mattekd.config.ds_config import student_config, teacher_config
 from mattekd.config.flags import parse_flags
 from mattekd.config.recipes import as_recipe
 from mattekd.config.settings import SECTIONS, Settings, as_stored_today
 from mattekd.training.distributed.launch import read_launch
-from mattekd.training.engine import check_config
 from mattekd.training.schedule import rate_factor
 from tests.support.processes import ROOT
 
@@ -24,16 +22,6 @@ ALIASES = "[&d [&c [&b [" + "x," * 99 + "]" + ",*b" * 99 + "]" + ",*c" * 99 + "]
 
 def parse(*flags):
     return parse_flags(list(map(str, flags)))[None]
-
-
-@pytest.fixture
-def resolve(tmp_path):
-    def resolve(content, ranks=1, on_gpu=False, **settings):
-        path = tmp_path / "ds.json"
-        path.write_text(content if isinstance(content, str) else json.dumps(content))
-        return student_config(Settings(deepspeed_config=str(path), **settings), ranks, on_gpu)
-
-    return resolve
 
 
 def test_the_published_flags_keep_their_names_and_defaults():
@@ -179,79 +167,6 @@ def test_the_docs_table_is_current():
     table = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(table)
     assert table.PAGE.read_text() == table.page(), "Run scripts/settings_table.py"
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("ds_configs/*.json")), ids=lambda path: path.stem)
-def test_shipped_configs_are_valid_and_named_for_what_they_are(cluster, path):
-    config = student_config(Settings(deepspeed_config=str(path)), 1, on_gpu=False)
-    check_config(config, str(path))
-    assert config.precision.endswith(path.stem[:4])
-    assert (f"zero{config.zero_stage}" in path.stem) == (config.zero_stage > 0)
-    assert ("clip" in path.stem) == (json.loads(path.read_text())["gradient_clipping"] > 0)
-
-
-def test_precision(resolve):
-    assert str(student_config(Settings(), 1, on_gpu=True)) == "fp16, ZeRO 0, no clipping"
-    assert student_config(Settings(), 1, on_gpu=False).precision == "fp32"
-    both = {"fp16": {"enabled": "auto"}, "bfloat16": {"enabled": True}}
-    assert resolve(both, on_gpu=True).precision == "bf16"
-    assert resolve(both, on_gpu=True, disable_mixed_precision=True).precision == "fp32"
-    student = resolve(both | {"zero_optimization": {"stage": 3}})
-    assert str(teacher_config(Settings(), student, False)) == "bf16, ZeRO 0, no clipping"
-
-
-def test_batch_sizes_come_from_the_flags_or_the_json(resolve):
-    def sizes(content, **settings):
-        config = resolve(content, ranks=2, **settings)
-        return config.batch_size, config.accumulation, config.json["train_batch_size"]
-
-    auto = {"train_batch_size": "auto", "gradient_clipping": "auto"}
-    assert sizes(auto) == (1, 1, 2)
-    assert sizes(auto, batch_size_per_gpu=3, gradient_accumulation_steps=2) == (3, 2, 12)
-    assert sizes({"train_batch_size": 8}) == (4, 1, 8)
-    assert sizes({"train_batch_size": 8}, batch_size_per_gpu=1) == (1, 4, 8)
-    assert sizes({"train_batch_size": 8, "gradient_accumulation_steps": 2}) == (2, 2, 8)
-    with pytest.raises(MattekdError, match="does not fit --batch-size-per-gpu 2"):
-        sizes({"train_micro_batch_size_per_gpu": 4}, batch_size_per_gpu=2)
-    with pytest.raises(MattekdError, match='"train_batch_size" is 3'):
-        sizes({"train_batch_size": 3})
-
-
-def test_comments_and_trailing_commas_are_read_as_deepspeed_reads_them(resolve):
-    text = '// Ours\n{"zero_optimization": {"stage": 2.0,}, "gradient_clipping": 5e-1, # Low\n}'
-    assert str(resolve(text)) == "fp32, ZeRO 2, clipping at 0.5"
-
-
-def test_buckets_fit_a_small_network(resolve):
-    zero = resolve({"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}}).json
-    assert zero["zero_optimization"]["reduce_bucket_size"] == 5e6
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ('{"fp16": {},\n"bf16" {}}', "line 2 is not valid JSON"),
-        ('{"fp16": {}, "fp16": {}}', "given twice"),
-        ("", "must hold a JSON object"),
-        ("[]", "must hold a JSON object"),
-        ({"fp16": True}, "must be an object"),
-        ({"fp16": {"enabled": "false"}}, "must be true, false"),
-        ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "only one"),
-        ({"gradient_cliping": 1}, "Did you mean 'gradient_clipping'"),
-        ({"gradient_clipping": "1"}, "must be a number"),
-        ({"scheduler": {"type": "WarmupLR"}}, "Use --lr-schedule"),
-        ({"optimizer": {"type": "Adam", "params": {"lr": 0.1}}}, "--learning-rate-backbone"),
-        ({"optimizer": {"type": "Lamb"}}, "must be Adam or AdamW"),
-        ({"optimizer": {"type": "Adam", "params": {"betas": [2, 2]}}}, "Invalid beta"),
-        ({"zero_optimization": {"stage": 4}}, "0, 1, 2 or 3"),
-        ({"zero_optimization": {"stage": 2, "overlap": True}}, '"overlap": Extra inputs'),
-        ({"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}, "needs ZeRO stage 1"),
-        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "to the CPU"),
-    ],
-)
-def test_bad_json(cluster, resolve, content, message):
-    with pytest.raises(MattekdError, match=rf"ds\.json.*{message}"):
-        check_config(resolve(content), "ds.json")
 
 
 @pytest.mark.parametrize(

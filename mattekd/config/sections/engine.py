@@ -10,8 +10,9 @@ class EngineSettings(Section):
     gradient_accumulation_steps: Few | None = None
     """The number of batches that make one step. By default it is the DeepSpeed JSON's, or 1."""
     deepspeed_config: UserPath | None = None
-    """A DeepSpeed JSON file, which sets the precision, the ZeRO stage and gradient clipping.
-    Without one, training is in fp16 on a GPU and in fp32 on a CPU."""
+    """A DeepSpeed JSON file, which sets the precision, the ZeRO stage and gradient clipping, and
+    may set the optimizer, the rates and a scheduler. Without one, training is in fp16 on a GPU and
+    in fp32 on a CPU."""
     teacher_deepspeed_config: UserPath | None = None
     """A DeepSpeed JSON file for the teachers. By default they run in the student's precision."""
     disable_mixed_precision: bool = False

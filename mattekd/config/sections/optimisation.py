@@ -10,8 +10,8 @@ class OptimisationSettings(Section):
     """Optimisation"""
 
     optimizer: str = "adam"
-    """The optimizer: adam, adamw, sgd (with a momentum of 0.9), muon, or one that a --plugin
-    registers. Muon takes the same learning rates as Adam, and needs ZeRO stage 0."""
+    """The optimizer: adam, adamw, sgd (with a momentum of 0.9), lamb, muon, or one that a --plugin
+    registers. Lamb and Muon need ZeRO stage 0. Muon takes the same learning rates as Adam."""
     weight_decay: Amount | None = None
     """The optimizer's weight decay, on all trained parameters. By default it is 0.01 for adamw,
     and 0 for the others."""

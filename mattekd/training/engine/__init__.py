@@ -2,7 +2,6 @@
 
 from mattekd.training.engine.runtime import (
     DEEPSPEED_VERSION,
-    check_config,
     frozen_engine,
     own_process_groups,
 )
@@ -12,7 +11,6 @@ __all__ = [
     "DEEPSPEED_VERSION",
     "Engine",
     "ParameterGroup",
-    "check_config",
     "frozen_engine",
     "own_process_groups",
 ]

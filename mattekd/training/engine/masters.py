@@ -5,6 +5,7 @@ each parameter, and cannot reach a group that has not stepped yet.
 """
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -74,6 +75,10 @@ def _find_shards(
     shapes: Mapping[str, torch.Size],
 ) -> Iterator[tuple[str, _Shard]]:
     stage, zero = engine.zero_optimization_stage(), engine.optimizer
+    if stage in (1, 2):
+        # Not `_hp_mapping`, which forgets that `round_robin_gradients` reorders the parameters.
+        layouts = zero.round_robin_bit16_groups, zero.round_robin_bit16_offsets
+        offsets = dict(zip(*map(chain.from_iterable, layouts), strict=True))
     for group, updated in zip(groups, optimizer.param_groups, strict=True):
         for index, (name, parameter) in enumerate(group.items()):
             size = shapes[name].numel()
@@ -84,8 +89,8 @@ def _find_shards(
                 start = min(padded * zero._get_param_partition_rank(parameter), size)
                 master = zero.fp32_partitioned_groups_flat[flat]
                 yield name, _Shard(master, offset, start, min(padded, size - start))
-            elif (mapping := parameter._hp_mapping) is None:
-                yield name, _Shard(updated["params"][0], 0, 0, 0)
             else:
-                ours, whole = mapping.hp_fragment_address, mapping.lp_fragment_address
-                yield name, _Shard(updated["params"][0], ours.start, whole.start, ours.numel)
+                master = updated["params"][0]
+                first = offsets[parameter] - dist.get_rank() * master.numel()
+                start, end = (min(max(edge - first, 0), size) for edge in (0, master.numel()))
+                yield name, _Shard(master, max(first, 0), start, end - start)

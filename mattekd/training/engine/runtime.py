@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,19 +15,16 @@ if not torch.cuda.is_available():
 
 import deepspeed
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.utils import groups
 
 from mattekd.config.ds_config import EngineConfig
-from mattekd.errors import MattekdError
-from mattekd.optimizers import OPTIMIZERS
 
 DEEPSPEED_VERSION: str = deepspeed.__version__
 
 # DeepSpeed's own calls, which a user can do nothing about.
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
-# `check_config` rules on that. DeepSpeed would also take seconds to load torch's compiler for it.
+# `OptimizerSpec` rules on that. DeepSpeed would also take seconds to load torch's compiler for it.
 deepspeed.runtime.engine.is_zero_supported_optimizer = lambda _optimizer: True
 
 if get_accelerator().device_name() == "cpu":
@@ -38,33 +34,25 @@ if get_accelerator().device_name() == "cpu":
     get_accelerator().is_fp16_supported = lambda: True
 
 
-def check_config(config: EngineConfig, source: Path | None) -> None:
-    """Have DeepSpeed and the optimiser check their settings, before anything slow is done."""
-    deepspeed.init_distributed(get_accelerator().communication_backend_name(), verbose=False)
+def has_bf16() -> bool:
+    return get_accelerator().is_bf16_supported()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Silence DeepSpeed while it is only asked something, and would repeat its warnings."""
+    logger = deepspeed.utils.logger
+    before, logger.disabled = logger.disabled, True
     try:
-        DeepSpeedConfig(copy.deepcopy(config.json))
-    except Exception as error:  # Assertions, pydantic's errors and DeepSpeed's own.
-        raise MattekdError(f"{source}: {_explain(error)}") from error
-    if config.precision.endswith("bf16") and not get_accelerator().is_bf16_supported():
-        raise MattekdError(f"{source}: this GPU has no bf16. Use fp16.")
-    if config.optimizer is None:
-        return
-    spec, choice = OPTIMIZERS[config.optimizer], f"--optimizer {config.optimizer}"
-    if config.zero_stage > 0 and not spec.works_on_shards:
-        raise MattekdError(
-            f"{choice} needs whole parameters, and ZeRO stage {config.zero_stage} cuts them up. "
-            f"Set the stage to 0 in {source}."
-        )
-    try:
-        spec.try_out(config.optimizer_options)
-    except Exception as error:  # Also a plugin's.
-        where = f"{source}: " if source else ""
-        raise MattekdError(f"{where}{choice}: {_explain(error)}") from error
+        yield
+    finally:
+        logger.disabled = before
 
 
 def initialize(
     module: nn.Module, config: EngineConfig, optimizer: torch.optim.Optimizer | None
 ) -> Any:
+    deepspeed.init_distributed(get_accelerator().communication_backend_name(), verbose=False)
     engine, *_ = deepspeed.initialize(
         model=module, optimizer=optimizer, config=copy.deepcopy(config.json)
     )
@@ -93,10 +81,3 @@ def own_process_groups() -> Iterator[None]:
         yield
     finally:
         groups._WORLD_GROUP = before
-
-
-def _explain(error: Exception) -> str:
-    if hasattr(error, "errors"):
-        problems = (f'"{".".join(map(str, e["loc"]))}": {e["msg"]}.' for e in error.errors())
-        return " ".join(problems)
-    return " ".join(str(error).split()) or type(error).__name__

@@ -91,10 +91,10 @@ class Engine:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._engine(*args, **kwargs)
 
-    def set_rates(self, factor: float) -> dict[str, float]:
-        """Set each group's rate to this multiple of its base, and return the rates."""
+    def set_rates(self, options: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
+        """Set each group's `lr`, and its `betas` if it has any. Return the rates."""
         for group in self._optimizer.param_groups:
-            group["lr"] = factor * self.groups[group["name"]].rate
+            group.update({k: v for k, v in options[group["name"]].items() if k in group})
         return {group["name"]: group["lr"] for group in self._optimizer.param_groups}
 
     def learn(self, loss: Tensor, active: Sequence[str]) -> Update | None:

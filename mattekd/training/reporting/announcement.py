@@ -2,6 +2,7 @@
 
 import logging
 import platform
+from collections.abc import Iterator, Mapping
 
 import torch
 import torchvision
@@ -10,7 +11,6 @@ import mattekd
 from mattekd.config.settings import Settings, flag
 from mattekd.training.engine import DEEPSPEED_VERSION
 from mattekd.training.job import Job
-from mattekd.training.schedule import rate_factor
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,9 @@ def announce(job: Job) -> None:
     given = job.settings.as_json().items()
     changed = [f"  {flag(name)} {value}" for name, value in given if value != defaults[name]]
     log.info("Settings that differ from the defaults:\n%s", "\n".join(changed))
+    if job.settings.deepspeed_config:
+        taken = "\n".join(f"  {line}" for line in _taken_from_json(job))
+        log.info("Taken from %s, with the flags:\n%s", job.settings.deepspeed_config, taken)
     if about := job.learner.task.describe():
         log.info("%s", about)
     log.info("Samples: %s", ", ".join(f"{name} {len(found)}" for name, found in plan.sets.items()))
@@ -43,11 +46,28 @@ def announce(job: Job) -> None:
     _warn_of_zero_rates(job)
 
 
+def _taken_from_json(job: Job) -> Iterator[str]:
+    def listed(values: Mapping[str, object]) -> str:
+        return ", ".join(f"{key} {value}" for key, value in values.items()) or "its defaults"
+
+    config = job.config
+    yield str(config)
+    yield f"{config.batch_size} clip(s) a rank, {config.accumulation} batch(es) a step"
+    yield f"optimizer {config.optimizer}: {listed(config.optimizer_options)}"
+    yield f"rates: {listed({name: g.rate for name, g in job.learner.engine.groups.items()})}"
+    if config.scheduler:
+        yield f"scheduler {config.scheduler['type']}: {listed(config.scheduler['params'])}"
+
+
 def _warn_of_zero_rates(job: Job) -> None:
     settings, progress, horizon = job.settings, job.state.progress, job.state.horizon
     end = progress.iterations + job.plan.remaining(progress)
+    if any(group["lr"] for group in job.schedule(max(end - 1, 0)).values()):
+        return
     idle = end - max(horizon, settings.warmup_steps + 1, progress.iterations)
-    if idle > 0 and rate_factor(settings, end - 1, horizon) == 0:
+    if job.config.scheduler and end > progress.iterations:
+        log.warning("The JSON's scheduler has a learning rate of 0 at the end of this run.")
+    elif idle > 0:
         log.warning(
             "The schedule ends after %d iterations, so the last %d of this run have a learning "
             "rate of 0 and teach nothing. --schedule-steps %d would cover them.",
