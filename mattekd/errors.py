@@ -60,7 +60,7 @@ def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise MattekdError(_install(error.name, extra)) from error
+        raise MattekdError(how_to_install(error.name, extra)) from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -75,7 +75,7 @@ def describe(error: BaseException) -> str | None:
     if is_out_of_memory(error):
         return "Out of memory. Ask for smaller frames, or for fewer of them at once."
     if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
-        return _install(error.name, _EXTRAS[error.name])
+        return how_to_install(error.name, _EXTRAS[error.name])
     if isinstance(error, RuntimeError) and str(error).startswith("Symlink loop"):  # Path.resolve
         return f"{error}."
     if isinstance(error, OSError):
@@ -83,5 +83,5 @@ def describe(error: BaseException) -> str | None:
     return None
 
 
-def _install(package: str | None, extra: str) -> str:
+def how_to_install(package: str | None, extra: str) -> str:
     return f'This needs {package}. In mattekd\'s folder, run: pip install ".[{extra}]"'

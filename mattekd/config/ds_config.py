@@ -34,6 +34,8 @@ class EngineConfig:
     optimizer_options: Json = field(default_factory=dict)
     scheduler: Json = field(default_factory=dict)
     """The section of that name, with its "auto" values still open."""
+    monitors: dict[str, Json] = field(default_factory=dict, repr=False)
+    """The options of each one that is on. They may hold an API key, so they are never logged."""
 
     @property
     def batch_size(self) -> int:

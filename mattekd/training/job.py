@@ -18,7 +18,7 @@ from mattekd.errors import MattekdError
 from mattekd.memory import keep_compiled_kernels, reuse_freed_memory
 from mattekd.model.architectures.base import LEAN_SUFFIX
 from mattekd.training.checkpoints.resume import Resumed, report_changes
-from mattekd.training.checkpoints.state import RunState
+from mattekd.training.checkpoints.state import RUN_ID, RunState
 from mattekd.training.data import Sets
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.ds_config import student_config, teacher_config
@@ -130,6 +130,8 @@ def build_job(
     plan = Plan(settings, seed, slots, sets, config.accumulation, cluster.rank, cluster.world_size)
     state = _starting_state(plan, config, resumed)
     state.validation_due |= inherits  # Such a start may be hard to beat.
+    run_id = resumed.state.layout.get(RUN_ID) if resumed else None
+    state.layout[RUN_ID] = run_id or cluster.broadcast(secrets.token_hex(16))
     learner.engine.loss_scale.load(state.loss_scale)
     if resumed is not None and _same_streams(resumed.state, state):
         learner.carried.load(resumed.checkpoint.optimizer)

@@ -12,6 +12,8 @@ WATCHED_SCORES = {
     "miou": ("valid_seg_miou", -1),
 }
 """For each best-<name>.pth, its score, and the sign that makes lower better."""
+RUN_ID = "the run's id"
+"""The key of `layout` under which a resumed run finds its dashboards again."""
 
 
 @dataclass

@@ -101,6 +101,15 @@ def objections(config: Mapping[str, Any]) -> list[tuple[str, str]]:
     return []
 
 
+def take_monitors(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Remove the monitors' sections, and return those that are on, with their defaults."""
+    parsed = ds.get_monitor_config(config)
+    sections = {name: dict(getattr(parsed, name)) for name in type(parsed).model_fields}
+    for name in sections:
+        config.pop(name, None)
+    return {name: options for name, options in sections.items() if options["enabled"]}
+
+
 def dtype_named(name: Any) -> str | None:
     """Return fp32, fp16, bf16 or int8 for any spelling that DeepSpeed takes."""
     try:

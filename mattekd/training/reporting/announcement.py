@@ -57,6 +57,8 @@ def _taken_from_json(job: Job) -> Iterator[str]:
     yield f"rates: {listed({name: g.rate for name, g in job.learner.engine.groups.items()})}"
     if config.scheduler:
         yield f"scheduler {config.scheduler['type']}: {listed(config.scheduler['params'])}"
+    if config.monitors:
+        yield f"monitors: {', '.join(config.monitors)}"
 
 
 def _warn_of_zero_rates(job: Job) -> None:

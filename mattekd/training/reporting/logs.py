@@ -1,12 +1,9 @@
 """What a run writes under --log-dir: TensorBoard events, metrics.jsonl and its own description."""
 
-import errno
-import io
 import json
 import logging
 import math
 import os
-import socket
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -14,23 +11,21 @@ from pathlib import Path
 
 import torch.nn.functional as F
 import torchvision
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
-from torch.utils.tensorboard import summary
 
 from mattekd.config.recipes import as_recipe
-from mattekd.errors import MattekdError, first_line
+from mattekd.errors import MattekdError
 from mattekd.storage import atomic
 from mattekd.storage.outputs import check_replaceable
 from mattekd.training.job import Job
 from mattekd.training.reporting.announcement import versions
+from mattekd.training.reporting.dashboards import open_dashboards
+from mattekd.training.reporting.log_files import EVENTS, EventFile, LogFile
 
 log = logging.getLogger(__name__)
 
 _LARGEST_TILE = 512
 _METRICS, _SETTINGS, _STARTS = "metrics.jsonl", "settings.yaml", "starts.jsonl"
-_EVENTS = "events.out.tfevents"
 
 
 class Logs:
@@ -45,16 +40,13 @@ class Logs:
                 _set_other_logs_aside(job, folder)
                 check_replaceable("--log-dir", folder / _SETTINGS)
                 _describe(job, folder)
-                self._lines = cleanup.enter_context(_LogFile(folder / _METRICS))
-                # Not SummaryWriter, whose thread dies of a full disk and takes the run with it.
-                name = f"{_EVENTS}.{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
-                self._events = RecordWriter(cleanup.enter_context(_LogFile(folder / name)))
-                self._event(file_version="brain.Event:2")
+                self._lines = cleanup.enter_context(LogFile(folder / _METRICS))
+                self._boards = [EventFile(folder, cleanup), *open_dashboards(job, cleanup)]
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         if self._writes:
-            for tag, value in values.items():
-                self._event(step=step, summary=summary.scalar(tag, value))
+            for board in self._boards:
+                board.scalars(step, values)
             strict = {tag: value if math.isfinite(value) else None for tag, value in values.items()}
             self._lines.write(f"{json.dumps({'step': step, **strict})}\n".encode())
 
@@ -66,32 +58,8 @@ class Logs:
                 if (shrink := _LARGEST_TILE / max(tiles.shape[-2:])) < 1:
                     tiles = F.interpolate(tiles, scale_factor=shrink, mode="area")
                 grid = torchvision.utils.make_grid(tiles, clip.shape[1] if clip.shape[1] > 1 else 8)
-                self._event(step=step, summary=summary.image(tag, grid, dataformats="CHW"))
-
-    def _event(self, **content: object) -> None:
-        self._events.write(Event(wall_time=time.time(), **content).SerializeToString())
-
-
-class _LogFile(io.FileIO):
-    """Appends whole entries. One that the disk does not take is dropped, and training goes on."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, "a")
-        self._has_warned = False
-
-    def write(self, entry: bytes) -> int:  # type: ignore[override]
-        try:
-            if (written := super().write(entry)) < len(entry):
-                self.truncate(self.tell() - written)
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        except OSError as error:
-            if not self._has_warned:
-                log.warning(
-                    "Cannot write %s: %s. Training goes on, and the log will have a gap.",
-                    *(self.name, first_line(error)),
-                )
-            self._has_warned = True
-        return len(entry)
+                for board in self._boards:
+                    board.image(step, tag, grid)
 
 
 def _set_other_logs_aside(job: Job, folder: Path) -> None:
@@ -103,7 +71,7 @@ def _set_other_logs_aside(job: Job, folder: Path) -> None:
             )
     elif not _continues_log(job, folder):
         archive = atomic.new_archive(folder)
-        for pattern in (f"{_EVENTS}.*", _METRICS, _SETTINGS, _STARTS):
+        for pattern in (f"{EVENTS}.*", _METRICS, _SETTINGS, _STARTS):
             for file in list(folder.glob(pattern)):
                 file.rename(archive / file.name)
         log.warning("--log-dir held the logs of another run. They are now in %s.", archive)
