@@ -65,7 +65,7 @@ class OpaqueTeacher(Tappable, ABC):
                     f"(B, T, {channels}, H, W), not {tuple(clips.shape)}."
                 )
             low, high = torch.stack(clips.float().aminmax()).tolist()
-            if low < -_OVERSHOOT or high > 1 + _OVERSHOOT:
+            if not -_OVERSHOOT <= low <= high <= 1 + _OVERSHOOT:  # NaN fails too.
                 raise MattekdError(
                     f"The {what} of {self.name} runs from {low:.3g} to {high:.3g}, and not from "
                     f"0 to 1.{self.advice_on_range}"

@@ -201,6 +201,7 @@ def test_a_modules_foreground_is_used_and_the_students_frames_are_safe(plugged, 
         (lambda src: src[0, :, :1], r"alpha of the teacher 'mine' must be \(B, T, 1, H, W\)"),
         (lambda src: (src[:, :, :1], src), r"must be \(B, T, 1, H, W\), not \(1, 2, 3, 64, 96\)"),
         (lambda src: 255 * src[:, :, :1], "to 255, and not from 0 to 1"),
+        (lambda src: (src[:, :, :1] - 0.5).sqrt(), "runs from nan to nan"),
         (lambda src: {"alpha": src}, "must be `alpha` or `foreground, alpha`"),
     ],
 )
