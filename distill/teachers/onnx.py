@@ -10,9 +10,9 @@ from torch import Tensor
 from mattekd.config.sections.distillation import DistillationSettings
 from mattekd.distill.teachers.opaque import Mattes, OpaqueTeacher, resize_clips
 from mattekd.errors import MattekdError, first_line, is_out_of_memory
-from mattekd.inference.onnx_session import open_session
-from mattekd.inference.predictors import OnnxPredictor
+from mattekd.inference.onnx_session import OnnxSession, open_session
 from mattekd.model.blocks.ops import normalize
+from mattekd.model.parts import Call
 
 _MULTIPLE = 32
 """The deepest stride of most networks, some of which fail on other sides."""
@@ -37,20 +37,26 @@ class RecurrentTeacher(OpaqueTeacher):
 
     def __init__(self, path: Path, device: torch.device) -> None:
         super().__init__(str(path), torch.device("cpu"))  # ONNX Runtime is fed from the host.
-        self._predictor = OnnxPredictor(path, device)
-        if size := self._predictor.fixed_size:
+        self._session = OnnxSession(path, str(device), torch.get_num_threads())
+        if size := self._session.fixed_size:
             raise MattekdError(
                 f"{path} takes only frames of {size[0]}×{size[1]}, and training crops to many "
                 "sizes. Give its weights, or export them without --size."
             )
 
-    def matte(self, src: Tensor, ratio: float) -> Mattes:
-        results = []
-        for clip in src:
-            self._predictor.reset()
-            results.append(self._predictor(clip.contiguous(), ratio))
-        fgr, pha = map(torch.stack, zip(*results, strict=True))
-        return fgr if self._predictor.has_foreground else None, pha
+    def matte(self, src: Tensor, call: Call) -> Mattes:
+        clips = (self._matte_clip(clip, call, number) for number, clip in enumerate(src))
+        fgr, pha, *rec = (torch.from_numpy(np.concatenate(x)) for x in zip(*clips, strict=True))
+        return Mattes(fgr if self._session.has_foreground else None, pha, rec)
+
+    def _matte_clip(self, clip: Tensor, call: Call, number: int) -> list[np.ndarray]:
+        """Return the foreground, the alpha and the states, each as a batch of one."""
+        session, images = self._session, []
+        states = [x[number, None].cpu().numpy() for x in call.rec] or session.first_states()
+        for frame in clip.contiguous().numpy():
+            *pair, states = session.run(session.feed(frame[None], states, call.downsample_ratio))
+            images.append(pair)
+        return [*(np.stack(x, axis=1) for x in zip(*images, strict=True)), *states]
 
 
 class PictureTeacher(OpaqueTeacher):
@@ -78,15 +84,15 @@ class PictureTeacher(OpaqueTeacher):
             self._size = width, height
         self._is_first_call = True
 
-    def matte(self, src: Tensor, ratio: float) -> Mattes:
-        size = self._size_for(src.shape[-2], src.shape[-1], ratio)
+    def matte(self, src: Tensor, call: Call) -> Mattes:
+        size = self._size_for(src.shape[-2], src.shape[-1], call.downsample_ratio)
         frames = src.flatten(0, 1)[:, None, None]  # One by one, as many files insist.
         pha = torch.stack([self._matte_picture(resize_clips(x, *size)[0]) for x in frames])
         # Of noise, which `try_out` gives first, no network's logits all lie in so narrow a range.
         if self._logits and self._is_first_call and 0 <= pha.min() <= pha.max() <= 1:
             raise MattekdError(f"{self.name} gives values from 0 to 1. Leave --teacher-logits out.")
         self._is_first_call = False
-        return None, (pha.sigmoid() if self._logits else pha).unflatten(0, src.shape[:2])
+        return Mattes(None, (pha.sigmoid() if self._logits else pha).unflatten(0, src.shape[:2]))
 
     def _size_for(self, height: int, width: int, ratio: float) -> list[int]:
         if self._size and len(self._size) == 2:

@@ -1,7 +1,8 @@
 """Teachers that give mattes, and whose features cannot be read."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Self
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +12,17 @@ from mattekd.errors import MattekdError
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import Aliases, Call, Mode, Prediction, Tappable
 
-Mattes = tuple[Tensor | None, Tensor]
-"""A foreground, if the teacher predicts one, and an alpha. Both are clips of any size."""
-
 _OVERSHOOT = 0.5
 """An alpha that is further outside [0, 1] is on another scale."""
+
+
+class Mattes(NamedTuple):
+    """A foreground, if the teacher predicts one, and an alpha. Both are clips of any size."""
+
+    fgr: Tensor | None
+    pha: Tensor
+    rec: Sequence[Tensor] = ()
+    """The states to go on from, if the teacher hands any back."""
 
 
 class OpaqueTeacher(Tappable, ABC):
@@ -30,14 +37,14 @@ class OpaqueTeacher(Tappable, ABC):
         self.name, self.device, self._has_foreground = name, device, False
 
     @abstractmethod
-    def matte(self, src: Tensor, ratio: float) -> Mattes:
-        """Take fp32 clips, from no state. `ratio` is the student's downsample ratio."""
+    def matte(self, src: Tensor, call: Call) -> Mattes:
+        """Take fp32 clips. The call has the student's downsample ratio, and any earlier states."""
 
     @torch.no_grad()
     def try_out(self) -> Self:
         """Learn whether it has a foreground, and find before the first step what does not fit."""
         src = torch.rand(1, 2, 3, 64, 96, generator=torch.Generator().manual_seed(0))
-        self._has_foreground = self.eval()._checked(src, 1)[0] is not None
+        self._has_foreground = self.eval()._checked(src, Call(Mode.MATTING)).fgr is not None
         return self
 
     def tap_names(self) -> list[str]:
@@ -47,16 +54,16 @@ class OpaqueTeacher(Tappable, ABC):
         return frozenset({Mode.MATTING, Mode.REFINED_MATTING})
 
     def run(self, src: Tensor, call: Call) -> Prediction:
-        fgr, pha = self._checked(src, call.downsample_ratio)
+        fgr, pha, rec = self._checked(src, call)
         fgr, pha = (
             resize_clips(x.to(src), *src.shape[-2:]).clamp(0, 1)
             for x in (src if fgr is None else fgr, pha)
         )
-        return Prediction([], fgr, pha)
+        return Prediction(list(rec), fgr, pha)
 
-    def _checked(self, src: Tensor, ratio: float) -> Mattes:
-        fgr, pha = self.matte(src.to(self.device, torch.float32), ratio)
-        for what, clips, channels in (("alpha", pha, 1), ("foreground", fgr, 3)):
+    def _checked(self, src: Tensor, call: Call) -> Mattes:
+        mattes = self.matte(src.to(self.device, torch.float32), call)
+        for what, clips, channels in (("alpha", mattes.pha, 1), ("foreground", mattes.fgr, 3)):
             if clips is None:
                 continue
             if clips.ndim != 5 or clips.shape[:3] != (*src.shape[:2], channels):
@@ -70,7 +77,7 @@ class OpaqueTeacher(Tappable, ABC):
                     f"The {what} of {self.name} runs from {low:.3g} to {high:.3g}, and not from "
                     f"0 to 1.{self.advice_on_range}"
                 )
-        return fgr, pha
+        return mattes
 
 
 def resize_clips(clips: Tensor, height: int, width: int) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mattekd.distill.teachers.opaque import Mattes, OpaqueTeacher
 from mattekd.errors import MattekdError
+from mattekd.model.parts import Call
 from mattekd.registry import Registry
 
 _Builder = TypeVar("_Builder", bound=Callable[[], nn.Module])
@@ -37,10 +38,10 @@ class PluggedTeacher(OpaqueTeacher):
             raise MattekdError(f"'{name}' must be an nn.Module, not a {type(module).__name__}.")
         self.module = module.to(device)
 
-    def matte(self, src: Tensor, ratio: float) -> Mattes:
+    def matte(self, src: Tensor, call: Call) -> Mattes:
         match self.module(src.clone()):  # It may normalise in place, and the student comes next.
             case Tensor() as pha:
-                return None, pha
+                return Mattes(None, pha)
             case [Tensor() as fgr, Tensor() as pha, *_]:
-                return fgr, pha
+                return Mattes(fgr, pha)
         raise MattekdError(f"The result of {self.name} must be `alpha` or `foreground, alpha`.")

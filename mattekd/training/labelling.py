@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from mattekd.config.sections.distillation import PICTURE_TEACHER_SETTINGS
@@ -157,16 +158,16 @@ class _Labelling:
 
     def _write(self, piece: Piece) -> None:
         try:
-            frames = list(self._matted(piece))
+            pictures = list(self._store.pictures(piece))
         except MattekdError as error:
             self.problems[piece] = str(error)
         else:
-            self._store.write(piece, frames)
+            self._store.write(piece, list(self._matted(pictures)))
 
     @torch.inference_mode()
-    def _matted(self, piece: Piece) -> Iterator[Labelled]:
-        call, pictures = Call(Mode.MATTING), list(self._store.pictures(piece))
-        # An opaque teacher hands no states back, so it must see the piece at once.
+    def _matted(self, pictures: list[np.ndarray]) -> Iterator[Labelled]:
+        call = Call(Mode.MATTING)
+        # An opaque teacher may hand no states back, so it must see the piece at once.
         step = 1 if isinstance(self._teacher, MattingNetwork) else len(pictures)
         for first in range(0, len(pictures), step):
             shown = pictures[first : first + step]

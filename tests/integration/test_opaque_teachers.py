@@ -12,14 +12,17 @@ from torch import nn
 
 from mattekd import MattekdError
 from mattekd.config.settings import Settings
+from mattekd.dataset.sources.synthetic import example_clip
 from mattekd.distill.listing import list_taps
 from mattekd.distill.teachers.frozen import Teacher
 from mattekd.distill.teachers.plugged import TEACHERS
 from mattekd.inference.export.onnx import serialize_onnx
+from mattekd.inference.predictors import to_floats
 from mattekd.model import load_network
 from mattekd.model.parts import Call
 from mattekd.training.teachers import load_teachers, teacher_sources
-from tests.support.jobs import assert_same_training, iterate
+from tests.integration.test_footage_recipe import LONG_FIRST
+from tests.support.jobs import assert_same_training, iterate, latest
 from tests.support.processes import metrics, train, zero
 from tests.support.videos import counting_frames, write_video
 
@@ -35,6 +38,11 @@ class Function(nn.Module):
 
     def forward(self, *inputs):
         return self.function(*inputs)
+
+
+class OnePicture(Function):
+    def forward(self, pictures):
+        return self.function(pictures)[1]
 
 
 def red(pictures):
@@ -94,7 +102,10 @@ def test_an_export_gives_the_labels_of_its_weights(teacher, tmp_path):
         expected = labels(network, src, ratio)
         assert expected[:, :, 3].std() > 0.02
         assert (labels(recurrent, src, ratio) - expected).abs().max() < 1e-3
-    forgetful = labels(network, src[:, 2:], 0.5)
+    call = Call.matting(0.5)
+    carried_on = call._replace(rec=tuple(recurrent.run(src[:, :2], call).rec))
+    assert (recurrent.run(src[:, 2:], carried_on).pha - expected[:, 2:, 3:]).abs().max() < 1e-3
+    forgetful = labels(recurrent, src[:, 2:], 0.5)
     assert (forgetful - expected[:, 2:]).abs().max() > 1e-2
 
 
@@ -264,22 +275,36 @@ def test_footage_with_a_folder_of_mattes(make_job, distilling, tmp_path):
     assert step.scalars["train_lr_distill"] > 0
 
 
-@pytest.mark.slow
-def test_a_picture_teacher_trains_a_student(flags, exported, footage, tmp_path):
-    settings = {"teacher_checkpoint": exported(red), "unlabeled": footage, **IMAGENET}
-    settings |= {"model_variant": "mobilenetv3_small", "passes": "unlabeled", "lr": 3e-3}
-    train(flags(max_steps=80, epoch_end=20, **settings)).succeed()
-    errors = torch.tensor([row["train_unlabeled_pha_l1"] for row in metrics(tmp_path / "run")])
-    print("The error of alpha goes from", errors[:10].mean(), "to", errors[-10:].mean())
-    assert errors[-10:].mean() < errors[:10].mean() / 2
+def test_a_teachers_fault_is_not_blamed_on_the_footage(make_job, plugged, people, tmp_path):
+    name = plugged(lambda src: src[:, :, :1] * (1 if src.shape[1] == 2 else 255))
+    with pytest.raises(MattekdError, match=r"^The alpha of the teacher 'mine' .* from 0 to 1\.$"):
+        make_job(teacher_checkpoint=name, unlabeled=people, labels=tmp_path / "labels")
 
 
 @pytest.mark.slow
-def test_two_ranks_in_fp16_resume_exactly(flags, exported, footage, tmp_path):
-    settings = {"teacher_checkpoint": exported(red), "unlabeled": footage, "distill": True}
-    settings |= {"config": zero(2, "fp16"), "resume": "auto", **IMAGENET}
+def test_a_picture_teacher_trains_a_student(flags, exported, keyer, people, tmp_path):
+    network = load_network(keyer).requires_grad_(False)
+    settings = {"teacher_checkpoint": exported(OnePicture(network).eval()), "unlabeled": people}
+    settings |= {"model_variant": "tiny", "passes": "unlabeled", "lr": 0.01, **UNIT}
+    train(flags(max_steps=120, epoch_end=120, batch_size_per_gpu=2, **settings)).succeed()
+    unseen = [example_clip((64, 64), 1, seed)[0] for seed in range(200, 216)]
+    src = to_floats(unseen, torch.device("cpu"))
+    wanted, learned = network(src)[1], load_network(tmp_path / "run/ckpt")(src)[1]
+    error, of_a_constant = ((pha - wanted).abs().mean() for pha in (learned, wanted.median()))
+    print(f"The student is off by {error:.3f}, and the best constant by {of_a_constant:.3f}.")
+    assert error < of_a_constant / 2
+
+
+@pytest.mark.slow
+def test_two_ranks_in_fp16_resume_exactly(flags, exported, keyer, people, tmp_path):
+    (recurrent := tmp_path / "keyer.onnx").write_bytes(serialize_onnx(load_network(keyer)))
+    settings = {"teacher_checkpoint": recurrent, "extra_teachers": f"{{red: '{exported(red)}'}}"}
+    settings |= {"unlabeled": people, "passes": "unlabeled", "distill": True, **IMAGENET}
+    settings |= {"stream_length": 4, "seed": LONG_FIRST, "model_variant": "tiny"}
+    settings |= {"config": zero(2, "fp16"), "resume": "auto"}
     for run, steps in (("whole", 2), ("resumed", 1), ("resumed", 2)):
         output = train(flags(run, max_steps=steps, **settings), ranks=2).succeed()
     assert output.count("Changed since") == 1
     assert_same_training(tmp_path / "whole", tmp_path / "resumed")
-    assert metrics(tmp_path / "whole")[-1]["distill_unlabeled/alpha/pha"] > 0
+    assert metrics(tmp_path / "whole")[-1]["distill_unlabeled/alpha_red/pha"] > 0
+    assert any("/teacher-matting/" in key for key in latest(tmp_path / "whole").optimizer)
