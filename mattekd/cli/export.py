@@ -43,9 +43,16 @@ def add_command(add: AddCommand) -> None:
     )
     flag(
         "--precision",
-        choices=("fp32", "fp16"),
+        choices=("fp32", "fp16", "int8"),
         default="fp32",
-        help="An ONNX file computes in this precision. The default is fp32.",
+        help="An ONNX file has this precision. The default is fp32. int8 needs --footage, and "
+        "makes a file of about a third of the size.",
+    )
+    flag(
+        "--footage",
+        type=Path,
+        help="int8 is calibrated and checked on this video, or this folder of videos and "
+        "photographs. They should show people as the network will see them.",
     )
     flag(
         "--outputs",
@@ -60,17 +67,18 @@ def _run(arguments: argparse.Namespace) -> None:
     output = arguments.output
     if output.suffix.lower() not in (".onnx", ".bits"):
         raise MattekdError(f"--output: {output} must end in .onnx or .bits.")
+    from mattekd.evaluation.exports import describe_export
     from mattekd.inference import export_bits, export_onnx
 
     if output.suffix.lower() == ".onnx":
-        names = ("downsample_ratio", "precision", "outputs")
+        names = ("downsample_ratio", "precision", "outputs", "footage")
         options = {name: getattr(arguments, name) for name in names}
         size = arguments.size and tuple(arguments.size)
         error = export_onnx(arguments.checkpoint, output, size=size, **options)
     elif arguments.size or arguments.downsample_ratio or arguments.precision != "fp32":
         raise MattekdError("--size, --downsample-ratio and --precision are for ONNX only.")
-    elif arguments.outputs != "all":
-        raise MattekdError("--outputs is for ONNX only.")
+    elif arguments.outputs != "all" or arguments.footage:
+        raise MattekdError("--outputs and --footage are for ONNX only.")
     else:
         error = export_bits(arguments.checkpoint, output)
-    log.info("Wrote %s. On test frames it differs from PyTorch by %.2g.", output, error)
+    log.info("%s", describe_export(output, error, on_footage=arguments.footage is not None))

@@ -71,6 +71,8 @@ def open_session(path: Path, device: str, threads: int, content: bytes | None = 
     options = runtime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Otherwise 8-bit sums overflow on x86 processors that lack VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     beside = os.fsencode(path.absolute().parent)  # The weights may be in a second file.
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", beside)
     try:

@@ -64,10 +64,11 @@ def as_rvms_players_do(path, src, ratio):
 
 
 @pytest.mark.parametrize("variant", ["mobilenetv3", "resnet50", "bimobilenet"])
-def test_an_export_matches_pytorch_over_ten_frames_at_two_sizes(tmp_path, variant):
+def test_an_export_matches_pytorch_over_ten_frames_at_two_sizes(tmp_path, capsys, variant):
     weights, output = calibrated(variant, tmp_path), tmp_path / "model.onnx"
     cli.main(["export", f"--checkpoint={weights}", f"--output={output}"])
     onnx.checker.check_model(output)
+    assert ("ends in .bits" in "".join(capsys.readouterr())) == (variant == "bimobilenet")
     for size, ratio in (((64, 48), 1), ((131, 77), 0.5)):
         src = to_floats(example_clip(size, 10, seed=9), CPU)
         expected = in_pytorch(weights, src, ratio)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import logging
 import warnings
 from os import PathLike
 from typing import Any
@@ -16,7 +17,7 @@ from mattekd.inference.onnx_session import STATES
 from mattekd.inference.predictors import OnnxPredictor, load_for_use
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
-from mattekd.model.blocks.layers import bake_binary_weights
+from mattekd.model.blocks.layers import BinaryConv2d, bake_binary_weights
 from mattekd.model.blocks.ops import at_least_fp32, halve, rescale, resize
 from mattekd.model.network import decode, matte
 from mattekd.paths import user_path
@@ -24,9 +25,12 @@ from mattekd.ratios import RATIO_NUDGE, default_ratio
 from mattekd.storage import atomic
 from mattekd.storage.outputs import check_outputs
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 _OPSET = 17
 _LONGEST_SIDE = 8192
+_USE_BITS = "An --output that ends in .bits packs bimobilenet into real bits."
 
 
 class _Rescale(torch.autograd.Function):
@@ -106,15 +110,21 @@ def export_onnx(
     downsample_ratio: float | None = None,
     precision: str = "fp32",
     outputs: str = "all",
+    footage: str | PathLike[str] | None = None,
 ) -> float:
     """Write an ONNX file, once it has matched PyTorch. Return the error that was found.
 
     With `size`, a width and a height, all shapes and the ratio are fixed, as TensorRT needs.
+    A `precision` of "int8" is calibrated and checked on `footage`, a video or a folder.
     """
     require("onnx", "onnx")
     require("onnxruntime", "onnx")
-    if precision not in ("fp32", "fp16"):
-        raise MattekdError(f"--precision is fp32 or fp16, not {precision}.")
+    if precision not in ("fp32", "fp16", "int8"):
+        raise MattekdError(f"--precision is fp32, fp16 or int8, not {precision}.")
+    if precision == "int8" and footage is None:
+        raise MattekdError("--precision int8 needs --footage: videos of people to calibrate on.")
+    if precision != "int8" and footage is not None:
+        raise MattekdError("--footage is for --precision int8 only.")
     if outputs not in ("all", "alpha"):
         raise MattekdError(f"--outputs is all or alpha, not {outputs}.")
     if size is not None and not all(0 < side <= _LONGEST_SIDE for side in size):
@@ -129,9 +139,20 @@ def export_onnx(
         ratio = default_ratio(size, network.frame_size)
     if size is not None and ratio is not None and not (0 < ratio <= 1 and min(size) * ratio >= 16):
         raise MattekdError("--size times a --downsample-ratio of at most 1 must be at least 16.")
-    content = serialize_onnx(network, size, ratio, precision == "fp16", outputs == "alpha")
+
+    def serialize(network: MattingNetwork) -> bytes:
+        return serialize_onnx(network, size, ratio, precision == "fp16", outputs == "alpha")
+
+    if footage is not None:
+        if any(isinstance(each, BinaryConv2d) for each in network.modules()):
+            raise MattekdError(f"--precision int8 is for float networks only. {_USE_BITS}")
+        from mattekd.inference.export.int8.export import export_int8  # It imports onnx.
+
+        return export_int8(network, serialize, user_path(footage), target, size, ratio)
+    if network.variant == "bimobilenet":
+        log.warning("In ONNX, 1-bit weights are floats: large and slow. %s", _USE_BITS)
     with atomic.staged(target) as partial:
-        partial.write_bytes(content)
+        partial.write_bytes(serialize(network))
         fixed = (size, ratio) if size and ratio else None
         exported = OnnxPredictor(partial, torch.device("cpu"))
         return check_agreement(network, exported, fixed, precision == "fp16")

@@ -1,0 +1,116 @@
+"""`mattekd export --precision int8`."""
+
+import logging
+import re
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from PIL import Image
+
+from mattekd import MattekdError, cli
+from mattekd.dataset.sources.synthetic import example_clip
+from mattekd.inference import MattingStream, export_onnx
+from mattekd.inference.export.int8 import export
+from mattekd.inference.export.int8.footage import read_footage
+from mattekd.inference.export.int8.rounding import round_rows
+from mattekd.inference.predictors import to_floats
+from tests.integration.test_export import CPU, calibrated, in_pytorch
+from tests.support.videos import write_video
+
+SIZE = 64, 48
+on_tiny_networks = pytest.mark.parametrize("stand_ins", ["tiny"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def clips(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clips")
+    for seed in range(4):
+        write_video(folder / f"{seed}.mp4", example_clip(SIZE, 7, seed))
+    return folder
+
+
+@pytest.fixture
+def weights(tmp_path, stand_ins):
+    return calibrated(stand_ins["mobilenetv3"], tmp_path)
+
+
+def errors_by_frame(weights, output, clip, ratio):
+    stream = MattingStream(output, threads=1)
+    alphas = np.stack([stream.matte(frame)[1] for frame in clip]) / 255
+    expected = in_pytorch(weights, to_floats(clip, CPU), ratio)[:, 3].numpy()
+    assert expected.std() > 0.1
+    return abs(alphas - expected).mean((1, 2))
+
+
+@on_tiny_networks
+def test_an_export_stays_close_over_300_frames_and_says_so(weights, clips, tmp_path, capsys):
+    output, handlers = tmp_path / "int8.onnx", list(logging.root.handlers)
+    flags = ["--precision=int8", f"--footage={clips}"]
+    cli.main(["export", f"--checkpoint={weights}", f"--output={output}", *flags])
+    assert logging.root.handlers == handlers
+    onnx.checker.check_model(output, full_check=True)
+    nodes = onnx.load(output).graph.node
+    dequantized = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    assert sum(n.op_type == "Conv" and dequantized.issuperset(n.input) for n in nodes) == 13
+
+    errors = errors_by_frame(weights, output, [*example_clip(SIZE, 10, seed=9)] * 30, 1)
+    assert errors[-50:].mean() < 1.2 * errors[:50].mean() < 0.02
+    said = capsys.readouterr().out
+    assert f"{output.stat().st_size / 1e6:.2f} MB" in said
+    assert re.search(r"\d ms for a frame of 512×288", said)
+    stated = float(re.search(r"by ([\d.]+) MAD", said)[1])
+    assert stated == pytest.approx(1000 * errors.mean(), rel=0.5)
+
+
+def test_a_fixed_export_of_a_real_backbone_is_small(clips, tmp_path):
+    weights, output = calibrated("mobilenetv3_small_lean", tmp_path), tmp_path / "int8.onnx"
+    options = {"size": (96, 96), "downsample_ratio": 1, "outputs": "alpha"}
+    export_onnx(weights, output, precision="int8", footage=clips / "0.mp4", **options)
+    floats = sum(each.nbytes for each in torch.load(weights).values())
+    assert output.stat().st_size < 0.35 * floats
+    errors = errors_by_frame(weights, output, example_clip((96, 96), 3), 1)
+    assert errors.max() < 0.05
+
+
+def test_rounding_stays_on_the_grid_and_beats_the_nearest_level():
+    inputs, weights = 2 + torch.randn(500, 4) @ torch.randn(4, 64), torch.randn(32, 64)
+    weights[0] = 0
+    rounded = round_rows(weights, inputs.T @ inputs)
+    assert not rounded[0].any()
+    weights, rounded = weights[1:], rounded[1:]
+    steps = rounded.abs().amax(1, keepdim=True) / 127
+    torch.testing.assert_close(rounded, (rounded / steps).round() * steps)
+    nearest = (weights / steps).round() * steps
+    assert (inputs @ (rounded - weights).T).std() < 0.5 * (inputs @ (nearest - weights).T).std()
+
+
+def test_footage_may_mix_videos_frames_photographs_and_damaged_files(tmp_path):
+    write_video(tmp_path / "a.mp4", example_clip((1024, 96), 20))
+    (tmp_path / "b.mp4").write_bytes(b"no video")
+    (tmp_path / "frames").mkdir()
+    for number, frame in enumerate([*example_clip(SIZE, 1)] * 5):
+        Image.fromarray(frame).save(tmp_path / f"frames/{number}.png")
+    for name, size in (("one", (40, 50)), ("speck", (8, 8)), ("two", (50, 40))):
+        Image.new("RGB", size).save(tmp_path / f"{name}.png")
+    calibrating, checking = ([np.shape(c) for c in part] for part in read_footage(tmp_path, None))
+    assert calibrating == [(16, 48, 512, 3), (2, 50, 40, 3), (2, 40, 50, 3)]
+    assert checking == [(5, 48, 64, 3)]
+
+
+@on_tiny_networks
+def test_what_cannot_be_calibrated_is_refused(weights, clips, stand_ins, tmp_path, monkeypatch):
+    output, binary = tmp_path / "int8.onnx", calibrated(stand_ins["bimobilenet"], tmp_path)
+    monkeypatch.setattr(export, "_ALLOWED", 1e-5)
+    for source, precision, footage, message in (
+        (weights, "int8", None, "needs --footage"),
+        (weights, "fp16", clips, "for --precision int8 only"),
+        (weights, "int8", tmp_path / "none", "does not exist"),
+        (weights, "int8", tmp_path, "holds no videos or pictures"),
+        (binary, "int8", clips, r"ends in \.bits"),
+        (weights, "int8", clips / "0.mp4", "so it was not written"),
+    ):
+        with pytest.raises(MattekdError, match=message):
+            export_onnx(source, output, precision=precision, footage=footage)
+    assert not output.exists()
