@@ -51,14 +51,16 @@ class Coco:
             self.images = _clips(images, ([files[key]] for key in keys))
             self._id_maps = _clips(id_maps, ([key] for key in keys if self.is_panoptic))
             shape = (lambda s: int(s["id"])) if self.is_panoptic else (lambda s: s["segmentation"])
+            sizes = {str(image["id"]): _stated_size(image) for image in content.get("images", [])}
             self._shapes = Strings(
-                json.dumps([shape(s) for s in found[key] if _category(s) in wanted]) for key in keys
+                json.dumps([sizes.get(k), [shape(s) for s in found[k] if _category(s) in wanted]])
+                for k in keys
             )
 
     def mask(self, index: int, size: Size) -> np.ndarray:
-        shapes = json.loads(self._shapes[index])
+        stated, shapes = json.loads(self._shapes[index])
         if not self.is_panoptic:
-            return _union(shapes, size, self._path, self.images.file(index))
+            return _union(shapes, stated, size, self._path, self.images.file(index))
         colours = read_image(self._id_maps.file(index), "RGB", size)
         ids = colours @ np.array([1, 256, 256**2], dtype=np.int32)
         return np.isin(ids, shapes) * np.uint8(255)
@@ -75,21 +77,33 @@ class VideoInstances:
             for annotation in content["annotations"]:
                 if _category(annotation) in wanted:
                     tracks[str(annotation["video_id"])].append(annotation["segmentations"])
+            if unknown := sorted(tracks.keys() - {str(v["id"]) for v in content["videos"]}):
+                raise ValueError(f"video {unknown[0]} is annotated, but is not among its videos")
             videos = [v for v in content["videos"] if str(v["id"]) in tracks and v["file_names"]]
             self.videos = _clips(frames, (map(_path, v["file_names"]) for v in videos))
             self._masks = Strings(
-                json.dumps([mask for mask in masks if mask])
+                json.dumps([_stated_size(video), [mask for mask in masks if mask]])
                 for video in videos
                 for _, *masks in zip(video["file_names"], *tracks[str(video["id"])], strict=True)
             )
 
     def mask(self, video: int, number: int, size: Size) -> np.ndarray:
-        masks = json.loads(self._masks[self.videos.starts[video] + number])
-        return _union(masks, size, self._path, self.videos.frames(video, [number])[0])
+        stated, masks = json.loads(self._masks[self.videos.starts[video] + number])
+        return _union(masks, stated, size, self._path, self.videos.frames(video, [number])[0])
 
 
-def _union(shapes: list[Any], size: Size, annotations: Path, image: object) -> np.ndarray:
+def _stated_size(image: dict[str, Any]) -> list[Any] | None:
+    sides = [image.get("width"), image.get("height")]
+    return sides if all(sides) else None
+
+
+def _union(
+    shapes: list[Any], stated: list[Any] | None, size: Size, annotations: Path, image: object
+) -> np.ndarray:
     try:
+        # An outline has no size of its own, so it would miss a picture that was scaled or turned.
+        if stated and tuple(map(float, stated)) != size:
+            raise ValueError("it is for {}×{}, and the picture is {}×{}".format(*stated, *size))
         masks = [mask for shape in shapes for mask in _compressed(shape, size)]
         if not masks:
             return np.zeros(size[::-1], dtype=np.uint8)
@@ -110,7 +124,7 @@ def _compressed(shape: Any, size: Size) -> list[dict[str, Any]]:
         nested = shape if isinstance(shape[0], list) else [shape]
         polygons = [np.array(points, dtype=float) for points in nested if len(points) >= 6]
         if not all((abs(points) < 4 * max(size)).all() for points in polygons):
-            raise ValueError("an outline lies far outside the image")
+            raise ValueError("a point of an outline is no number, or lies far outside the image")
         return rle.frPyObjects([p.tolist() for p in polygons], height, width) if polygons else []
     if [int(side) for side in shape["size"]] != [height, width]:
         raise ValueError(f"its size is {shape['size']}, and the frame's is {[height, width]}")
@@ -139,8 +153,14 @@ def _category(annotation: dict[str, Any]) -> int:
     return int(annotation["category_id"])
 
 
-def _path(name: str) -> str:
-    return name.strip().replace("\\", "/")
+def _path(name: object) -> str:
+    return _text(name, "a file's name").replace("\\", "/")
+
+
+def _text(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{what} is {json.dumps(value):.40}, not text")
+    return value.strip()
 
 
 def _clips(root: Path, clips: Iterable[Iterable[str]]) -> Clips:
@@ -158,7 +178,9 @@ def _category_ids(
     path: Path, content: dict[str, Any], names: Collection[str], required: bool = True
 ) -> set[int]:
     # By name, because the ids differ between editions.
-    known = {int(c["id"]): c["name"].strip().lower() for c in content["categories"]}
+    known = {
+        int(c["id"]): _text(c["name"], "a category's name").lower() for c in content["categories"]
+    }
     for name in names:
         if required and name not in known.values():
             raise MattekdError(

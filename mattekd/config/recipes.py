@@ -86,7 +86,8 @@ def _compose(text: str, where: str) -> yaml.Node | None:
         return yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise MattekdError(f"{where}{line} is not valid YAML: {error.problem}.") from error
+        hint = " It holds a no-break space: type a plain one." if "\N{NBSP}" in text else ""
+        raise MattekdError(f"{where}{line} is not valid YAML: {error.problem}.{hint}") from error
     except RecursionError:
         raise MattekdError(f"{where} is nested more than {_MOST_LEVELS} levels deep.") from None
     except yaml.YAMLError as error:

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 import unicodedata
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from mattekd.dataset.loader import Loader
 from mattekd.dataset.sampling import Crop, Draw, Request, seeded
 from mattekd.dataset.sets.segmentation import MaskFolder
 from mattekd.dataset.sources import annotations
-from mattekd.dataset.sources.annotations import Coco, _runs
+from mattekd.dataset.sources.annotations import Coco, VideoInstances, _runs
 from mattekd.dataset.sources.foregrounds import find_foregrounds, find_splits
 from mattekd.media import images
 from mattekd.model import Prediction
@@ -301,12 +302,35 @@ def test_coco_instances_by_category_name(instances, make_job):
     assert iterate(job, 1)[0].scalars["seg_image_loss"] > 0
 
 
+def test_outlines_do_not_go_on_a_picture_of_another_size(instances):
+    root, _, path = instances
+    content, stated = json.loads(path.read_bytes()), {"width": 8, "height": "4"}
+    content["images"][0] |= stated
+    content["videos"] = [{"id": 1, "file_names": ["day 1/a.png"], **stated}]
+    cat = content["annotations"][2]
+    cat |= {"video_id": 1, "segmentations": [cat["segmentation"]]}
+    path.write_text(json.dumps(content))
+    for mask in (
+        Coco(*instances, ["cat"]).mask,
+        partial(VideoInstances(root, path, ["cat"]).mask, 0),
+    ):
+        assert (mask(0, (8, 4)) // 255).tolist() == [[0, 0, 1, 0, 0, 0, 0, 0]] * 4
+        with pytest.raises(MattekdError, match="it is for 8×4, and the picture is 4×4"):
+            mask(0, (4, 4))
+    path.write_text(json.dumps(content | {"videos": []}))
+    with pytest.raises(MattekdError, match="video 1 is annotated, but is not among"):
+        VideoInstances(root, path, ["cat"])
+
+
 def test_annotations_as_they_are_typed(instances):
     root, _, path = instances
     text = path.read_text("utf-16")
     (root / "day 1").rename(root / "été")
     path.write_text(text.replace("day 1", unicodedata.normalize("NFD", "été")), "utf-8")
     assert Coco(*instances, ["person"]).images.file(0).exists()
+    path.write_text(text.replace('"cat"', "null"))
+    with pytest.raises(MattekdError, match="a category's name is null, not text"):
+        Coco(*instances, ["person"])
     path.write_text(f"// People\n{text}")
     with pytest.raises(MattekdError, match="not valid JSON: it has '// People' at line 1"):
         Coco(*instances, ["person"])

@@ -101,6 +101,7 @@ def test_saved_settings_read_back(tmp_path, encoding):
         ("prefix:", "'prefix' is empty"),
         ("train_hr: maybe", "true or false"),
         ("seed: 1\n  a: b", "line 2 is not valid YAML"),
+        ("seed:\N{NBSP}1\nmax_steps: 2", "no-break space"),
         ("- seed", "not a recipe"),
         ("passes: []", "'passes' is empty"),
         ("passes: [mating]", "Did you mean 'matting'"),
