@@ -5,9 +5,9 @@ from mattekd.config.sections.engine import EngineSettings
 from mattekd.config.values import convert
 from mattekd.errors import MattekdError
 from mattekd.training.ds_config.findings import Findings
-from mattekd.training.ds_config.keys import check_values, sift
+from mattekd.training.ds_config.keys import check_keys, check_values, sift
 from mattekd.training.engine.runtime import has_bf16
-from mattekd.training.engine.schema import dtype_named, known_keys, objections
+from mattekd.training.engine.schema import Keys, dtype_named, known_keys, objections
 
 PRECISIONS = ("fp16", "bf16", "torch_autocast")
 BATCH_KEYS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
@@ -77,7 +77,8 @@ def _modernise(config: Json, findings: Findings) -> None:
     if isinstance(config.get("fp16"), dict):
         for key in ("opt_level", "fp16_opt_level"):
             config["fp16"].pop(key, None)
-    amp = config.pop("amp", None)
+    if isinstance(amp := config.pop("amp", None), dict):
+        check_keys(amp, Keys(enabled=False, opt_level=None), "amp.", findings)
     if (enabled := value_at(amp, "enabled")) and value_at(amp, "opt_level") != "O0":
         config.setdefault("torch_autocast", {"enabled": enabled})
         findings.notices.append('DeepSpeed has dropped "amp", so it is read as "torch_autocast".')

@@ -73,6 +73,8 @@ def check_keys(section: Json, known: Keys, where: str, findings: Findings) -> No
         elif isinstance(default, Keys) and isinstance(value, dict):
             check_keys(value, default, f"{where}{key}.", findings)
             continue
+        elif isinstance(default, Keys) and value == "auto":
+            pass  # The section is left to its defaults.
         elif expected := _misfit(value, default):
             findings.problems.append(f"{name} must be {expected}, not {value!r:.80}.")
         else:
