@@ -26,10 +26,17 @@ from mattekd.storage import atomic
 log = logging.getLogger(__name__)
 
 _SIZE = 64
+_FOOTAGE_SIZE, _PHOTOGRAPHS, _VIDEOS = (192, 128), 80, 10
+_WITH_REFINER = (
+    *("--train-hr", "--resolution-hr=128", "--seq-length-hr=1", "--downsample-ratio=0.5"),
+    "--learning-rate-refiner=4e-3",
+)
+_STEPS_TO_TEACH = 100
+"""With fewer, the teacher finds nobody in the footage."""
 
 
 def run_demo(output: Path, steps: int) -> None:
-    """Train, distil, convert, draw and matte. An interrupted demo carries on where it was."""
+    """Train a teacher, distil it in both ways, and show the results. It can be resumed."""
     _protect_other_files(output)
     data = output / "data"
     if not data.exists():
@@ -38,7 +45,7 @@ def run_demo(output: Path, steps: int) -> None:
             synthetic.generate(partial, size=_SIZE, clips=64)
     teacher, student = output / "teacher.pth", output / "student.pth"
     for weights, flags in (
-        (teacher, ["--model-variant=mobilenetv3"]),
+        (teacher, ["--model-variant=mobilenetv3", *_WITH_REFINER]),
         (student, ["--model-variant=bimobilenet", "--distill", f"--teacher-checkpoint={teacher}"]),
     ):
         run = output / weights.stem
@@ -50,6 +57,12 @@ def run_demo(output: Path, steps: int) -> None:
         _mattekd("convert", "--", str(run / "checkpoint"), str(weights))
     _draw(data, {"teacher": teacher, "student": student}, output / "result.png")
     _matte_a_clip(student, output)
+    if steps >= _STEPS_TO_TEACH and all(map(find_spec, ("av", "onnx", "onnxruntime"))):
+        _distil_from_footage(teacher, output)
+    else:
+        log.info(
+            "With %d steps and the video and onnx extras, it ends in a report.", _STEPS_TO_TEACH
+        )
 
 
 def _protect_other_files(output: Path) -> None:
@@ -72,6 +85,22 @@ def _matte_a_clip(student: Path, output: Path) -> None:
     _mattekd(
         *("infer", f"--checkpoint={student}", f"--input-source={frames}", "--input-type=frames"),
         *("--frame-rate=10", "--background=white", f"--output-composition={result}"),
+    )
+
+
+def _distil_from_footage(teacher: Path, output: Path) -> None:
+    if not (footage := output / "footage").exists():
+        with atomic.staged(footage) as partial:
+            partial.mkdir()
+            for number in range(_PHOTOGRAPHS + _VIDEOS):
+                frames = 24 if number < _VIDEOS else 1
+                first, *more = map(
+                    Image.fromarray, synthetic.example_clip(_FOOTAGE_SIZE, frames, number)
+                )
+                first.save(partial / f"{number:02d}.png", save_all=bool(more), append_images=more)
+    _mattekd(
+        *("distill", f"--teacher={teacher}", f"--footage={footage}", "--speedup=4", "--minutes=2"),
+        f"--output={output / 'distilled'}",
     )
 
 

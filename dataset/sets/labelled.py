@@ -14,7 +14,7 @@ from mattekd.media.frames import open_frames
 from mattekd.media.images import Size
 
 _VIDEO_SHARE = 0.4
-_PASTE_CHANCE = 0.5
+_PASTE_CHANCE, _MOST_ZOOM = 0.4, 1.6
 _SHAPES = ((9 / 16, 1), (9 / 16, 1), (3 / 4, 3 / 4), (7 / 8, 5 / 8))
 """Heights and widths of equal area, as shares of the long side of a wide frame."""
 
@@ -65,7 +65,8 @@ class LabelledFootage(HeldOutFootage):
     def load(self, index: int, rng: Rng, crop: Crop, frames: int | None = None) -> Sample:
         frames = frames or self._frames
         stored = self._draw_frames(self.pieces[index], rng, frames)
-        if rng.random() < _PASTE_CHANCE and stored[0].has_clear_person:
+        pastes = rng.random() < _PASTE_CHANCE or _zoom_to_fill(stored[0], crop) > _MOST_ZOOM
+        if pastes and stored[0].has_clear_person:
             fgr, pha = _pasted(rng, stored, crop)
             _vary_colour(rng, fgr)
             img, fgr, pha = self._on_a_scene(rng, fgr, pha, crop)
@@ -109,10 +110,17 @@ class LabelledFootage(HeldOutFootage):
         return _blend(fgr, pha, scene, 255 - pha), fgr, pha
 
 
+def _zoom_to_fill(frame: Labelled, crop: Crop) -> float:
+    """Return by how much a picture as high as the crop must grow to fill its width too."""
+    height, width = frame.pha.shape[:2]
+    return max(crop.width / crop.height * height / width, 1)
+
+
 def _as_filmed(rng: Rng, stored: list[Labelled], crop: Crop) -> list[np.ndarray]:
-    """Fill the crop's height. A narrower picture is mirrored at its sides, people and all."""
+    """Fill the crop. Mirrored scraps of people at its sides would teach false blobs there."""
     height, width = stored[0].pha.shape[:2]
-    scale = crop.height / height * rng.uniform(1, 1.3)
+    zoom = min(_zoom_to_fill(stored[0], crop), _MOST_ZOOM)
+    scale = crop.height / height * max(rng.uniform(1, 1.3), zoom)
     moves = rng.random() < (0.7 if stored[0] is stored[-1] else 0.2)
     matrices = _placed(rng, (width, height), crop, scale, len(stored), moves)
     return [_warp(layer, matrices, crop, cv2.BORDER_REFLECT) for layer in zip(*stored, strict=True)]

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +17,7 @@ from pydantic_core import to_jsonable_python
 import mattekd
 from mattekd.autodistill.order import Order, Workspace
 from mattekd.autodistill.shape import choose_shape
-from mattekd.config.recipes import read_recipe, shipped
+from mattekd.config.recipes import read_recipe, read_text, shipped
 from mattekd.console import ProgressBar
 from mattekd.dataset.sets.unlabeled import Footage as UnlabelledFootage
 from mattekd.dataset.sources.pieces import hold_out_footage
@@ -27,6 +28,7 @@ from mattekd.inference import export_onnx
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.architectures import architecture_of
+from mattekd.model.architectures.base import DECODER_WIDTHS
 from mattekd.model.pruning import check_can_inherit
 from mattekd.storage import atomic
 from mattekd.training.result import TrainingResult
@@ -36,8 +38,13 @@ log = logging.getLogger(__name__)
 _LABELLING_SHARE, _REPORT_SHARE = 0.2, 0.05
 """Of --minutes."""
 _FEWEST_LABELS, _FEWEST_REPORT_FRAMES = 64, 8
-_VALIDATIONS = 5
-_COST_OF_REPORTING, _COST_OF_TRAINING, _COST_OF_TIMING, _COST_OF_VALIDATING = 4, 1.5, 150, 0.5
+_VALIDATIONS = 4
+_SAMPLE_SHARE = 0.75
+"""Of the footage's long side. Larger samples cost more time in the refiner than they repay."""
+_AFTER_ASPP = DECODER_WIDTHS.keys() - {"decode4"}
+_MENDING_RATE = 1e-5
+"""For a backbone that has lost channels. One that is whole stays frozen."""
+_COST_OF_REPORTING, _COST_OF_TRAINING, _COST_OF_TIMING, _COST_OF_VALIDATING = 3, 1, 150, 0.4
 """In frames of the teacher's own time: for a frame each, and for the exports and the timing."""
 _SECONDS_TO_SET_UP = 20
 
@@ -62,7 +69,7 @@ def distill(order: Order, started: float) -> Report | None:
         if recipe is not None:
             _write_recipe(workspace.recipe, recipe)
         limits, frames = _report_limits(held_out, 60 * order.minutes / frame_seconds)
-        labelled = read_recipe(workspace.recipe)["max_labelled_frames"]
+        labelled = read_recipe(workspace.recipe).get("max_labelled_frames", math.inf)
         validated = min(labelled / 8, sum(held_out.lengths))
         cost = _COST_OF_REPORTING * frames + _COST_OF_VALIDATING * validated + _COST_OF_TIMING
         result = _train(workspace, reserve=cost * frame_seconds + _SECONDS_TO_SET_UP)
@@ -116,7 +123,7 @@ def _plan(order: Order, teacher: MattingNetwork, size: Size) -> dict[str, Any]:
         "The student is a %s that sees a long side of %d pixels. It is %.1f times as fast.",
         *(shape.variant, shape.frame_size, shape.speedup),
     )
-    recipe = read_recipe(shipped("recipes/footage.yaml"))
+    recipe = _as_written(shipped("recipes/footage.yaml"))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     frames = 60 * order.minutes / _frame_seconds(teacher, size, device)
     steps = frames / (_COST_OF_TRAINING * recipe["batch_size_per_gpu"] * recipe["seq_length_lr"])
@@ -129,10 +136,14 @@ def _plan(order: Order, teacher: MattingNetwork, size: Size) -> dict[str, Any]:
         "model_variant": shape.variant,
         "widths": widths or None,
         "frame_size": shape.frame_size,
-        "resolution_lr": max(*size, 64),
+        "resolution_lr": max(round(_SAMPLE_SHARE * max(size)), shape.frame_size, 64),
         "validation_interval": max(round(steps / _VALIDATIONS), 100),
         "seed": order.seed,
     }
+    if any(
+        teacher.widths[layer] != n for layer, n in shape.widths.items() if layer not in _AFTER_ASPP
+    ):
+        recipe |= dict.fromkeys(("learning_rate_backbone", "learning_rate_aspp"), _MENDING_RATE)
     return {name: value for name, value in chosen.items() if value is not None} | recipe
 
 
@@ -169,7 +180,7 @@ def _train(workspace: Workspace, reserve: float) -> TrainingResult:
     }
     if not torch.cuda.is_available():
         own["num_workers"] = torch.get_num_threads() // 4  # They would take the network's cores.
-    recipe = read_recipe(workspace.recipe)
+    recipe = _as_written(workspace.recipe)
     if workspace.seconds_left > reserve or "max_steps" not in recipe:
         clock = _Clock(workspace, reserve)
         try:
@@ -218,6 +229,10 @@ def _quietly() -> Iterator[None]:
         yield
     finally:
         logging.disable(disabled)
+
+
+def _as_written(recipe: Path) -> dict[str, Any]:
+    return yaml.safe_load(read_text(recipe))
 
 
 def _write_recipe(path: Path, settings: dict[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """Choosing a student's widths and frame size by timing it on this machine."""
 
-import logging
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,21 +13,33 @@ from mattekd.model import MattingNetwork
 from mattekd.model.architectures.base import DECODER_WIDTHS, LEAN_SUFFIX
 from mattekd.ratios import default_ratio
 
-log = logging.getLogger(__name__)
 
+class _Rung(NamedTuple):
+    """One step down in width."""
+
+    decoder: tuple[int, int, int, int]
+    """The most channels in decode4 to decode1."""
+    backbone: float
+    """The share of its inner channels that stay."""
+    least_gain: float
+    """The part of the speed-up that the widths must give. Smaller frames give the rest."""
+
+
+# Smaller frames cost less accuracy than a narrower backbone does, so that is the last resort.
 _LADDER = (
-    ((128, 64, 32, 32), 1),
-    ((128, 64, 32, 32), 0.75),
-    ((96, 64, 32, 32), 0.5),
-    ((64, 32, 32, 32), 0.25),
+    _Rung((128, 80, 40, 32), 1, 1.4),
+    _Rung((128, 80, 32, 32), 1, 1.1),
+    _Rung((128, 64, 32, 32), 1, 0.8),
+    _Rung((96, 64, 32, 32), 0.5, 0.8),
+    _Rung((64, 32, 32, 32), 0.25, 0.8),
 )
-"""The most channels in decode4 to decode1, and the share of the backbone's inner channels."""
 _BLOCK = 16
 """Runtimes work on so many channels at once, so a width in between saves nothing."""
-_GAIN_FROM_WIDTHS = 1.2
-"""Smaller frames cost less accuracy than fewer channels, until they give all but this factor."""
-_SMALLEST_SHARE, _SMALLEST_SIDE = 0.2, 32
-_TOLERANCE = 0.05
+_ROUND_SIDE = 32
+"""Sides that are multiples of this are both faster and more accurate than their neighbours."""
+_SMALLEST_SHARE = 0.2
+_SLOWEST, _FASTEST = 0.97, 1.08
+"""What counts as the speed-up that was asked for, as shares of it."""
 
 
 class Shape(NamedTuple):
@@ -36,25 +47,25 @@ class Shape(NamedTuple):
     widths: dict[str, int]
     frame_size: int
     speedup: float
-    teacher_seconds: float
-    """For a frame in ONNX Runtime, on one thread."""
 
 
 def choose_shape(teacher: MattingNetwork, size: Size, speedup: float) -> Shape:
     """Return the widest student that reaches the speed-up on frames that are not too small."""
     variant = teacher.variant.removesuffix(LEAN_SUFFIX) + LEAN_SUFFIX
     reference, sides = onnx_predictor(teacher), _frame_sizes(size, teacher.frame_size)
-    wanted = sides[-1] * min(_GAIN_FROM_WIDTHS / speedup, 1) ** 0.5
     found: list[Shape] = []
-    for widths in _narrower(teacher):
-        student = onnx_predictor(MattingNetwork(variant, widths=widths).eval())
-        found.append(
-            Shape(variant, widths, *_fit_frame_size(reference, student, size, sides, speedup))
-        )
-        reached = found[-1].speedup >= (1 - _TOLERANCE) * speedup
-        if reached and found[-1].frame_size >= min(wanted, sides[-1]):
-            return found[-1]
-    if fast := [each for each in found if each.speedup >= (1 - _TOLERANCE) * speedup]:
+    fast: list[Shape] = []
+    for rung in _LADDER:
+        widths = _widths(teacher, rung)
+        if not found or widths != found[-1].widths:
+            student = onnx_predictor(MattingNetwork(variant, widths=widths).eval())
+            fitted = _fit_frame_size(reference, student, size, sides, speedup)
+            found.append(Shape(variant, widths, *fitted))
+        if (shape := found[-1]).speedup >= _SLOWEST * speedup:
+            if shape.frame_size >= sides[-1] * min(rung.least_gain / speedup, 1) ** 0.5:
+                return shape
+            fast.append(shape)
+    if fast:
         # Near the limit, resizing and the refiner take most of the time, and channels little.
         largest = max(each.frame_size for each in fast)
         return next(each for each in fast if each.frame_size >= 0.85 * largest)
@@ -65,44 +76,45 @@ def choose_shape(teacher: MattingNetwork, size: Size, speedup: float) -> Shape:
     )
 
 
-def _narrower(teacher: MattingNetwork) -> Iterator[dict[str, int]]:
-    can_narrow, last = bool(teacher.backbone.channel_groups()), None
-    for decoder, share in _LADDER:
-        most = dict(zip(("decode4", "decode3", "decode2", "decode1"), decoder, strict=True))
-        for layer, width in teacher.widths.items():
-            if layer not in DECODER_WIDTHS and can_narrow and share < 1:
-                most[layer] = max(round(share * width / _BLOCK), 1) * _BLOCK
-        widths = {layer: min(most.get(layer, n), n) for layer, n in teacher.widths.items()}
-        if widths != last:
-            yield (last := widths)
+def _widths(teacher: MattingNetwork, rung: _Rung) -> dict[str, int]:
+    most = dict(zip(("decode4", "decode3", "decode2", "decode1"), rung.decoder, strict=True))
+    if rung.backbone < 1 and teacher.backbone.channel_groups():
+        for layer in teacher.widths.keys() - DECODER_WIDTHS.keys():
+            most[layer] = max(round(rung.backbone * teacher.widths[layer] / _BLOCK), 1) * _BLOCK
+    return {layer: min(most.get(layer, width), width) for layer, width in teacher.widths.items()}
 
 
 def _frame_sizes(size: Size, teachers_own: int | None) -> list[int]:
     """Return the long sides at which both sides are even, as a lean decoder halves them."""
     largest = round(max(size) * default_ratio(size, teachers_own))
-    least = min(max(round(_SMALLEST_SHARE * largest), _SMALLEST_SIDE), largest)
-    sides = range(least + least % 2, largest + 1, 2)
-    return [side for side in sides if min(size) * side // max(size) % 2 == 0] or [largest]
+    least = max(round(_SMALLEST_SHARE * largest / 2) * 2, _ROUND_SIDE)
+    sides = range(least, largest + 1, 2)
+    even = [side for side in sides if min(size) * side // max(size) % 2 == 0]
+    return even or [max(largest, _ROUND_SIDE)]
 
 
 def _fit_frame_size(
     teacher: Predictor, student: Predictor, size: Size, sides: list[int], speedup: float
-) -> tuple[int, float, float]:
-    """Return the side whose speed-up is nearest, that speed-up, and the teacher's seconds."""
+) -> tuple[int, float]:
+    """Return the side that comes nearest to the speed-up, and the speed-up that it gives."""
 
-    def measure(chosen: list[int], rounds: int) -> tuple[np.ndarray, float]:
-        cases = [(student, side / max(size)) for side in chosen]
+    def measure(wanted: Iterable[float], rounds: int) -> dict[int, float]:
+        chosen = sorted({min(sides, key=lambda side: abs(side - each)) for each in wanted})
+        cases = [(student, min(side / max(size), 1)) for side in chosen]
         teachers, *own = frame_times([(teacher, None), *cases], size, rounds)
-        return np.array(own) / teachers, teachers / 1000
-
-    def nearest(side: float) -> int:
-        return min(sides, key=lambda each: abs(each - side))
+        return {side: teachers / time for side, time in zip(chosen, own, strict=True)}
 
     # Time is nearly linear in the pixels that the network sees.
-    coarse = sorted({nearest(side) for side in np.geomspace(sides[0], sides[-1], 4)})
-    shares = np.maximum.accumulate(measure(coarse, 3)[0])
-    guess = np.interp(1 / speedup, shares, np.square(coarse)) ** 0.5
-    close = sorted({nearest(guess * factor) for factor in (0.92, 0.96, 1, 1.04, 1.08)})
-    shares, seconds = measure(close, 9)
-    best = int(np.abs(np.log(shares * speedup)).argmin())
-    return close[best], float(1 / shares[best]), seconds
+    coarse = measure(np.geomspace(sides[0], sides[-1], 4), 3)
+    times = np.maximum.accumulate([1 / each for each in coarse.values()])
+    guess = np.interp(1 / speedup, times, np.square(list(coarse))) ** 0.5
+    rounded = round(guess / _ROUND_SIDE) * _ROUND_SIDE
+    close = measure([rounded, *(guess * factor for factor in (0.92, 0.96, 1, 1.04))], 11)
+
+    def cost(side: int) -> tuple[bool, bool, float]:
+        share = close[side] / speedup
+        is_round = side % _ROUND_SIDE == 0 and share <= _FASTEST
+        return share < _SLOWEST, not is_round or share < _SLOWEST, abs(np.log(share))
+
+    best = min(close, key=cost)
+    return best, close[best]

@@ -7,7 +7,7 @@ from mattekd.cli.command import AddCommand
 
 
 def add_command(add: AddCommand) -> None:
-    demo = add("demo", "Generate data, train a teacher, and distil a binary student.", _run)
+    demo = add("demo", "Generate data, train a teacher, distil it, and write a report.", _run)
     demo.add_argument(
         "--output",
         type=Path,

@@ -6,9 +6,19 @@ inherit: true
 seq_length_lr: 2
 stream_length: 8
 batch_size_per_gpu: 2
+deepspeed_config: ds_configs/fp32_zero1_clip.json
 freeze_bn: true
-lr: 1e-4
+learning_rate_backbone: 0
+learning_rate_aspp: 0
+learning_rate_decoder: 1e-4
+learning_rate_refiner: 5e-4
 warmup_steps: 20
 ema_decay: 0.9999
 epoch_end: 1000000
 log_train_loss_interval: 10
+distill: true
+distill_terms:
+  decoder:
+    kind: l2
+    taps: ["decoder.decode[1-4]"]
+    weight: 4
