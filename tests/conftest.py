@@ -28,6 +28,7 @@ if "PYTEST_XDIST_WORKER" in os.environ and sys.platform == "linux":
     os.sched_setaffinity(
         0, _cores[_share :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or _cores
     )
+if sys.platform == "linux":  # Nor may their threads interrupt each other on a core that they share.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import pytest
