@@ -55,7 +55,7 @@ def plain_loop(job, iterations, clipping=None):
     for current, batches in steps(job, iterations):
         adam.zero_grad()
         for batch in batches:
-            mode, ratio = current.call
+            mode, ratio = current.call.mode, current.call.downsample_ratio
             options = (None,) * 4, ratio, mode is Mode.SEGMENTATION
             prediction = network.predict(current.source(batch), *options)
             (current.loss(prediction, batch)["total"] / len(batches)).backward()
