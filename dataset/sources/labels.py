@@ -1,4 +1,4 @@
-"""A teacher's mattes of footage, stored for reuse. docs/distill.md describes the format."""
+"""A teacher's mattes of footage, stored for reuse. docs/footage.md describes the format."""
 
 import hashlib
 import io

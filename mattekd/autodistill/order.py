@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from mattekd.errors import MattekdError
 from mattekd.storage import atomic
+from mattekd.storage.checkpoint import checkpoints_in
 from mattekd.storage.outputs import check_outputs
 
 FORMAT_VERSION = 1
@@ -68,13 +69,16 @@ class Workspace:
     def __init__(self, order: Order, teacher_sha256: str, started: float) -> None:
         self.folder, self._started, self._total = order.output, started, 60 * order.minutes
         self.weights, self.export, _, _, self.recipe = (self.folder / name for name in _RESULTS)
+        self.checkpoints = self.folder / "checkpoint"
         self._file = self.folder / "distill.json"
         self._record = Record(order=order.identity(), teacher_sha256=teacher_sha256)
         results = [self.folder / name for name in _RESULTS]
         check_outputs({"--output": results}, {"--teacher": order.teacher}, writes_weights=True)
+        self.carries_on = False
+        """Whether the folder has the recipe of an earlier run of this order."""
         if self._file.exists():
-            self._record = self._earlier_record()
-        elif taken := [each for each in (*results, self.folder / "checkpoint") if each.exists()]:
+            self._take_up(self._read_record())
+        elif taken := [each for each in (*results, self.checkpoints) if each.exists()]:
             raise MattekdError(f"--output: {taken[0]} would be overwritten. Choose another folder.")
         self._used_before = self._record.seconds
 
@@ -90,29 +94,36 @@ class Workspace:
         except Timeout:
             raise MattekdError(f"--output: another run is using {self.folder}.") from None
         self.note_time()
+        cleanup.callback(self.note_time)
 
     def note_time(self) -> None:
         self._record.seconds = round(self._total - self.seconds_left, 1)
         text = json.dumps(self._record.model_dump(), indent=1)
         atomic.write_file(self._file, f"{text}\n".encode())
 
-    def _earlier_record(self) -> Record:
+    def _read_record(self) -> Record:
         try:
             earlier = Record.model_validate(json.loads(self._file.read_bytes()))
-        except (ValueError, ValidationError):
+        except ValueError:
             raise MattekdError(
                 f"--output: {self._file} is not from `mattekd distill`. Choose another folder."
             ) from None
         if earlier.version > FORMAT_VERSION:
             raise MattekdError(f"--output: {self._file} is from a later release of mattekd.")
-        for name, value in self._record.order.items():
-            if (before := earlier.order.get(name)) != value:
-                raise MattekdError(
-                    f"--output: {self.folder} holds a run with --{name} {before}, not {value}. "
-                    "Choose another folder."
-                )
-        if earlier.teacher_sha256 != self._record.teacher_sha256:
-            raise MattekdError(
-                f"--teacher has changed since the run in {self.folder} began. Use a new --output."
-            )
         return earlier
+
+    def _take_up(self, earlier: Record) -> None:
+        """A run that ended before its first checkpoint left nothing to lose, and is replaced."""
+        changes = [
+            f"--{name} {earlier.order.get(name)}, not {value}"
+            for name, value in self._record.order.items()
+            if earlier.order.get(name) != value
+        ]
+        if earlier.teacher_sha256 != self._record.teacher_sha256:
+            changes.append("other weights as the --teacher")
+        if not changes:
+            self._record, self.carries_on = earlier, self.recipe.exists()
+        elif self.weights.exists() or checkpoints_in(self.checkpoints):
+            raise MattekdError(
+                f"--output: {self.folder} holds a run with {changes[0]}. Choose another folder."
+            )

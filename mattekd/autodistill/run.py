@@ -63,7 +63,7 @@ def distill(order: Order, started: float) -> Report | None:
     digest = hashlib.sha256(safetensors.torch.save(_contiguous(teacher))).hexdigest()
     workspace, held_out = Workspace(order, digest, started), _hold_out(order.footage)
     frame_seconds = _frame_seconds(teacher, held_out.size, torch.device("cpu"))
-    recipe = None if workspace.recipe.exists() else _plan(order, teacher, held_out.size)
+    recipe = None if workspace.carries_on else _plan(order, teacher, held_out.size)
     with ExitStack() as cleanup:
         workspace.open(cleanup)
         if recipe is not None:
@@ -103,11 +103,14 @@ def _contiguous(network: MattingNetwork) -> dict[str, torch.Tensor]:
 def _hold_out(folder: Path) -> HeldOutFiles:
     with blaming("--footage: "):
         clips = UnlabelledFootage(folder, 1).clips
-    if not (pieces := hold_out_footage(clips).report):
+    valid, pieces = hold_out_footage(clips)
+    if not pieces:
         raise MattekdError(
             f"--footage: {folder} has too little to hold any out. Give at least one video of 8 "
             "frames, or three photographs."
         )
+    if set(valid) & set(pieces):
+        log.warning("There are so few files that the report repeats some of the validation's.")
     paths = [clips.file(piece.clip) for piece in pieces]
     size = Footage(paths, None, Limits(), "photos").commonest_size
     return HeldOutFiles(paths, [len(piece.numbers) for piece in pieces], size)
@@ -173,7 +176,7 @@ def _report_limits(held_out: HeldOutFiles, frames_in_all: float) -> tuple[Limits
 def _train(workspace: Workspace, reserve: float) -> TrainingResult:
     """Train until only `reserve` seconds are left, and write the steps taken into the recipe."""
     own: dict[str, Any] = {
-        "checkpoint_dir": workspace.folder / "checkpoint",
+        "checkpoint_dir": workspace.checkpoints,
         "log_dir": workspace.folder / "log",
         "resume": "auto",
         "disable_progress_bar": True,

@@ -1,5 +1,5 @@
 # What `mattekd distill` trains with. It adds the teacher, the footage, the student's shape and the
-# number of steps. docs/distill.md gives the reasons for these values.
+# number of steps. docs/footage.md gives the reasons for these values.
 version: 1
 passes: unlabeled
 inherit: true

@@ -11,6 +11,7 @@ from mattekd.dataset.loader import Loader, to_device
 from mattekd.dataset.sampling import Request, SampleSet, seeded, shuffled
 from mattekd.errors import MattekdError, blaming
 from mattekd.model import MattingNetwork
+from mattekd.model.blocks.refiners import DeepGuidedFilter
 from mattekd.model.parts import Mode, Tappable
 from mattekd.model.pruning import check_can_inherit, inherit
 from mattekd.storage.checkpoint import Checkpoint
@@ -53,6 +54,10 @@ def check_inheritance(settings: Settings, teachers: Mapping[str, Tappable]) -> N
     teacher = parent_of(teachers)[1]
     with blaming("--inherit: "):
         check_can_inherit(_student(settings), teacher)
+    if isinstance(teacher.refiner, DeepGuidedFilter) and teacher.refiner.is_untrained():
+        log.warning(
+            "The teacher's refiner was never trained, so the student's starts from nothing."
+        )
 
 
 def inherited_start(
@@ -60,9 +65,8 @@ def inherited_start(
     teachers: Mapping[str, Tappable],
     first: Pass,
     samples: SampleSet,
-    device: torch.device,
 ) -> Checkpoint:
-    """Prune and refit on samples of the first pass. The result has no optimizer and no state."""
+    """Prune and refit on the CPU, on the first pass's samples. The result has no run's state."""
     if first.call.mode not in (Mode.MATTING, Mode.REFINED_MATTING):
         raise MattekdError("--inherit needs the matting pass, or --unlabeled, to refit on.")
     assert settings.seed is not None
@@ -75,11 +79,10 @@ def inherited_start(
     draws = shuffled(settings.seed, "inherit", len(samples), range(count))
     loader = Loader({first.name: samples}, 0, most_unreadable=settings.max_unreadable_share)
     (batch,) = loader.load([Request(first.name, settings.seed, draws, crop, frames=2)])
-    student, teacher = _student(settings).to(device), parent_of(teachers)[1].to(device).eval()
-    kept = inherit(student, teacher, first.source(to_device(batch, device)), ratio)
-    teacher.cpu()
-    extras = {_KEPT + tap.replace(".", "/"): channels.cpu() for tap, channels in kept.items()}
-    return Checkpoint(student.cpu().state_dict(), extras, {}, {})
+    student, clips = _student(settings), first.source(to_device(batch, torch.device("cpu")))
+    kept = inherit(student, parent_of(teachers)[1].eval(), clips, ratio)
+    extras = {_KEPT + tap.replace(".", "/"): channels for tap, channels in kept.items()}
+    return Checkpoint(student.state_dict(), extras, {}, {})
 
 
 def _student(settings: Settings) -> MattingNetwork:

@@ -114,7 +114,7 @@ def build_job(
         start = saved
         if inherits:
             first = passes[0]
-            start = inherited_start(settings, teachers, first, sets[first.name], cluster.device)
+            start = inherited_start(settings, teachers, first, sets[first.name])
         task = task_type(settings, passes, teachers, start)
     for module in (task, *teachers.values()):
         # DeepSpeed shares neither buffers nor fp32 values, and the nodes' files may differ.

@@ -54,9 +54,12 @@ def rehearse(
             if task.is_done(settings, cluster):
                 continue
             with blaming("" if stage is None else f"Stage {stage}: "):
-                if trained := [each for each in unfinished if task_of(each).trains_network]:
+                trained = [each for each in unfinished if task_of(each).trains_network]
+                if trained and not settings.inherit:  # That makes its own stand-in.
                     with cluster.together("writing stand-in weights"):
-                        network = MattingNetwork(trained[-1].model_variant)
+                        network = MattingNetwork(
+                            trained[-1].model_variant, widths=trained[-1].widths
+                        )
                         write_weights(stand_in, network.state_dict())
                     settings = replace(settings, checkpoint=stand_in, backbone_weights=None)
                 if any(cluster.gather(any(_waits_for(settings, each) for each in unfinished))):

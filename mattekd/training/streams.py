@@ -1,7 +1,7 @@
 """--stream-length: long clips that are learned from over several steps, with the states carried.
 
 A recurrent network that has only ever begun from nothing drifts once it is past the length of a
-training clip. See docs/distill.md.
+training clip. See docs/footage.md.
 """
 
 from collections.abc import Mapping

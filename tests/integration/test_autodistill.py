@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import yaml
+from PIL import Image
 
 from mattekd import cli
 from mattekd.storage.weights import read_weights
@@ -73,6 +74,17 @@ def test_a_bad_order_is_refused_and_leaves_nothing(distill, tmp_path, given, cau
 def test_too_little_footage_is_refused(distill, tmp_path, photographs, cause):
     with pytest.raises(SystemExit, match=cause):
         distill(footage=write_footage(tmp_path / "few", 0, photographs))
+
+
+def test_footage_with_no_people_is_refused_and_does_not_claim_the_folder(distill, tmp_path):
+    for name in ("empty", "still empty"):
+        (tmp_path / name).mkdir()
+        for number in range(3):
+            Image.new("RGB", (256, 144), (20, 120 + number, 200)).save(
+                tmp_path / name / f"{number}.png"
+            )
+        with pytest.raises(SystemExit, match=f"finds a person in only 0 of 2 samples of .*/{name}"):
+            distill(footage=tmp_path / name)
 
 
 def test_a_users_weights_in_the_output_folder_are_spared(distill, keyer, tmp_path):

@@ -14,6 +14,7 @@ from mattekd.distill.taps import read_taps
 from mattekd.errors import MattekdError
 from mattekd.model import load_network
 from mattekd.model.parts import Call
+from mattekd.storage.checkpoint import newest_checkpoint
 from mattekd.training.streams import place_of
 from tests.support.jobs import assert_same_training, changed, latest, steps
 from tests.support.processes import metrics, train, zero
@@ -160,12 +161,15 @@ def test_weights_that_did_not_inherit_cannot_claim_to(make_job, settings, keyer)
         make_job(**settings | {"checkpoint": keyer, "model_variant": "tiny", "widths": None})
 
 
-def test_footage_with_no_people_is_refused(make_job, settings, tmp_path):
-    (empty := tmp_path / "empty").mkdir()
-    for number in range(6):
-        Image.new("RGB", (96, 64), (20, 120 + number, 200)).save(empty / f"{number}.png")
-    with pytest.raises(MattekdError, match="finds a person in only 0 of 4"):
-        make_job(**settings | {"unlabeled": empty})
+def test_a_later_stage_keeps_the_inherited_channels(flags, settings, tmp_path):
+    for stage in "ab":
+        (tmp_path / f"{stage}.yaml").write_text("max_steps: 1")
+    stages = ["--stages", str(tmp_path / "a.yaml"), str(tmp_path / "b.yaml")]
+    output = train([*flags(**settings, distill=True, distill_terms=LAYERS), *stages]).succeed()
+    assert output.count("Refitting") == 1
+    first, second = (newest_checkpoint(tmp_path / "run/ckpt" / stage)[1] for stage in "ab")
+    assert not changed(first.adapters, second.adapters)
+    assert changed(first.weights, second.weights)
 
 
 def test_a_stop_while_labelling_ends_the_run_cleanly(flags, settings, tmp_path):
