@@ -37,15 +37,11 @@ import torch
 from mattekd.config.flags import parse_flags
 from mattekd.dataset.sources import synthetic
 from mattekd.model import MattingNetwork
-from mattekd.model.architectures import ARCHITECTURES
-from mattekd.registry import load_plugin
 from mattekd.storage.weights import write_weights
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.launch import read_launch
 from mattekd.training.job import build_job
-from tests.support import processes, videos
-
-TINY = str(Path(__file__).parent / "support/tiny.py")
+from tests.support import processes, tiny, videos
 
 
 def pytest_collection_finish():
@@ -94,11 +90,8 @@ def pytest_generate_tests(metafunc):
 def stand_ins(request):
     """In a test marked `tiny`, the variants that `flags` names in place of the real ones."""
     if getattr(request, "param", "full") == "full":
-        yield {}
-        return
-    load_plugin(TINY)
-    yield {"mobilenetv3": "tiny", "bimobilenet": "tiny_binary"}
-    del ARCHITECTURES["tiny"], ARCHITECTURES["tiny_binary"]
+        return {}
+    return {"mobilenetv3": "tiny", "bimobilenet": "tiny_binary"}
 
 
 @pytest.fixture(scope="session")
@@ -123,10 +116,7 @@ def _teachers(tmp_path_factory):
 @pytest.fixture(scope="session")
 def teacher(_teachers, request):
     """A mobilenetv3 file, or a tiny one, whose BatchNorm statistics fit its random weights."""
-    if getattr(request, "param", "full") == "full":
-        return _teachers("mobilenetv3")
-    load_plugin(TINY)
-    return _teachers("tiny")
+    return _teachers("tiny" if getattr(request, "param", "full") == "tiny" else "mobilenetv3")
 
 
 @pytest.fixture(scope="session")
@@ -158,7 +148,7 @@ def flags(data, tmp_path, stand_ins):
     def flags_of(run="run", **settings):
         if stand_ins:
             variant = stand_ins[settings.get("model_variant", "mobilenetv3")]
-            settings |= {"model_variant": variant, "plugin": TINY}
+            settings |= {"model_variant": variant, "plugin": tiny.__file__}
         return processes.tiny_flags(data, tmp_path / run, **settings)
 
     return flags_of
