@@ -12,6 +12,7 @@ from tests.support.jobs import assert_same_training, changed, latest, section
 from tests.support.processes import metrics, train
 
 
+@pytest.mark.tiny
 def test_the_average_is_validated_saved_converted_and_resumed(flags, make_job, cluster, tmp_path):
     settings = {"optimizer": "muon", "lr": 1e-3, "ema_decay": 0.9, "passes": "matting"}
     settings |= {"resume": "auto", "disable_validation": False}

@@ -63,7 +63,9 @@ def as_rvms_players_do(path, src, ratio):
     return torch.from_numpy(np.concatenate(images))
 
 
-@pytest.mark.parametrize("variant", ["mobilenetv3", "resnet50", "bimobilenet"])
+@pytest.mark.parametrize(
+    "variant", ["mobilenetv3", "bimobilenet", pytest.param("resnet50", marks=pytest.mark.slow)]
+)
 def test_an_export_matches_pytorch_over_ten_frames_at_two_sizes(tmp_path, capsys, variant):
     weights, output = calibrated(variant, tmp_path), tmp_path / "model.onnx"
     cli.main(["export", f"--checkpoint={weights}", f"--output={output}"])

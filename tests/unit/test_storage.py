@@ -178,6 +178,7 @@ def trusting_the_mirror(folder, arguments):
     cli.main(arguments)
 
 
+@pytest.mark.tiny
 def test_distill_alone_downloads_the_teacher_once_a_node(mirror, flags, teacher):
     folder, asked, environment = mirror
     (folder / "rvm_mobilenetv3.pth").symlink_to(teacher)
