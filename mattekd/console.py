@@ -69,6 +69,17 @@ def notices_last() -> Iterator[None]:
                 handler.handle(record)
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Drop the block's messages and notices."""
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(disabled)
+
+
 def abort(message: str, rank: int | None = None) -> NoReturn:
     """Exit at once: an orderly shutdown would wait for ranks that may never answer."""
     with suppress(OSError, ValueError):

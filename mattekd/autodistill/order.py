@@ -73,7 +73,8 @@ class Workspace:
         self._file = self.folder / "distill.json"
         self._record = Record(order=order.identity(), teacher_sha256=teacher_sha256)
         results = [self.folder / name for name in _RESULTS]
-        check_outputs({"--output": results}, {"--teacher": order.teacher}, writes_weights=True)
+        written = {"--output": [*results, self._file]}
+        check_outputs(written, {"--teacher": order.teacher}, writes_weights=True)
         self.carries_on = False
         """Whether the folder has the recipe of an earlier run of this order."""
         if self._file.exists():

@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from mattekd.config.settings import Settings
+from mattekd.console import silenced
 from mattekd.dataset.checks import glance
 from mattekd.errors import MattekdError, blaming
 from mattekd.model import MattingNetwork
@@ -34,12 +35,8 @@ def check_later_stages(stages: Stages, cluster: Cluster) -> None:
                 build_job(settings, cluster, None, cleanup)
 
     log.info("Checking that the later stages can start.")
-    disabled = logging.root.manager.disable
-    logging.disable(max(disabled, logging.WARNING))  # Each stage gives its notices when it runs.
-    try:
+    with silenced():  # Each stage gives its notices when it runs.
         rehearse(stages, cluster, build)
-    finally:
-        logging.disable(disabled)
 
 
 def rehearse(
