@@ -75,6 +75,14 @@ def without_ssh(nodes, tmp_path):
     return [[*node, *common, f"--node_rank={rank}"] for rank, node in enumerate(nodes)]
 
 
+def by_hand(nodes, tmp_path):
+    job = ["WORLD_SIZE=2", "LOCAL_RANK=0", f"MASTER_ADDR={ADDRESSES[0]}"]
+    return [
+        [*node, "env", *job, f"RANK={rank}", f"GROUP_RANK={rank}", "python"]
+        for rank, node in enumerate(nodes)
+    ]
+
+
 def through_ssh(nodes, tmp_path):
     if not (Path(SSHD).exists() and shutil.which("pdsh")):
         pytest.skip("sshd and pdsh are not installed")
@@ -113,7 +121,7 @@ def through_ssh(nodes, tmp_path):
 
 @pytest.mark.parametrize("how", [without_ssh, pytest.param(through_ssh, marks=pytest.mark.slow)])
 @pytest.mark.tiny
-def test_two_nodes_train_stop_and_resume(nodes, flags, distilling, tmp_path, how):
+def test_two_nodes_train_stop_and_resume(nodes, flags, stand_ins, distilling, tmp_path, how):
     flags("config", config=zero(2))
     settings = {
         "model_variant": "bimobilenet",
@@ -139,6 +147,8 @@ def test_two_nodes_train_stop_and_resume(nodes, flags, distilling, tmp_path, how
     assert_same_training(first, second)
 
     shutil.rmtree(first / "ckpt")  # As if rank 0 had come back on another machine.
+    if stand_ins:  # A launcher takes longer to start than these runs take.
+        launchers = by_hand(nodes, tmp_path)
     train_on_both()
     assert [len(checkpoints_in(node / "ckpt")) for node in (first, second)] == [2, 2]
     assert [row["step"] for row in metrics(first)] == [0, 1]
