@@ -17,7 +17,7 @@ from mattekd.console import show_messages
 from mattekd.storage.checkpoint import read_manifest, require_checkpoint, update_state
 from mattekd.storage.weights import read_weights
 from mattekd.training.distributed.stopping import Stopper
-from mattekd.training.reporting.logs import _LogFile
+from mattekd.training.reporting.log_files import LogFile
 from mattekd.training.stages import run_stages
 from tests.support.jobs import changed
 from tests.support.processes import ROOT, metrics, wait_until, zero
@@ -108,9 +108,9 @@ def test_a_step_that_fp16_skips_is_said(run):
 
 def test_a_full_log_disk_drops_whole_entries_and_says_so_once(tmp_path, monkeypatch):
     said, limits = [], resource.getrlimit(resource.RLIMIT_FSIZE)
-    logger = logging.getLogger(_LogFile.__module__)
+    logger = logging.getLogger(LogFile.__module__)
     monkeypatch.setattr(logger, "filters", [said.append])
-    with _LogFile(tmp_path / "log") as file:
+    with LogFile(tmp_path / "log") as file:
         resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
         try:
             for entry in (b"first\n", b"second\n", b"third\n"):
