@@ -8,8 +8,10 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -25,6 +27,12 @@ PATIENCE = 240
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
+_gpu_server = forkserver.ForkServer()
+_gpu_server.set_forkserver_preload(["tests.support.simulated_gpu.preload"])
+# multiprocessing has no public way to a second server.
+_from_gpu_server = mock.patch.object(
+    forkserver, "connect_to_new_process", _gpu_server.connect_to_new_process
+)
 _started = []
 
 
@@ -104,7 +112,15 @@ def metrics(run):
 class Ranks:
     """Calls `target(*arguments)` on each rank, in a process group of its own."""
 
-    def __init__(self, target, *arguments, ranks=1, only=None, environment=lambda rank: {}):
+    def __init__(
+        self,
+        target,
+        *arguments,
+        ranks=1,
+        only=None,
+        environment=lambda rank: {},
+        simulated_gpu=False,
+    ):
         self._logs = tempfile.TemporaryDirectory()
         job = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         self.processes = {}
@@ -115,7 +131,8 @@ class Ranks:
             process = _context.Process(
                 target=_run_rank, args=(target, arguments, variables | environment(rank), output)
             )
-            process.start()
+            with _from_gpu_server if simulated_gpu else nullcontext():
+                process.start()
             self.processes[rank] = process
             _remember(process.pid)
 

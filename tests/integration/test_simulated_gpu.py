@@ -1,0 +1,141 @@
+"""What only a GPU runs, on a simulated one. See tests/support/simulated_gpu."""
+
+import math
+import os
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from PIL import Image
+
+from mattekd import cli
+from mattekd.training.passes.matting import MattingPass
+from tests.integration.test_footage_recipe import LAYERS, LONG_FIRST, settings  # noqa: F401
+from tests.support import processes, tiny
+from tests.support.jobs import assert_same_training, iterate
+from tests.support.processes import ROOT, metrics, zero
+from tests.support.simulated_gpu import counts
+
+Ranks = partial(processes.Ranks, simulated_gpu=True)
+with_job = partial(processes.with_job, simulated_gpu=True)
+slow = partial(pytest.param, marks=pytest.mark.slow)
+SIMULATED_TORCH = "2.14"
+EVERY_PASS = {"train_hr": True, "learning_rate_refiner": 2e-4}
+
+
+def _add_up():
+    assert (torch.ones(2, device="cuda", requires_grad=True) + 1).sum().item() == 4
+    torch.ones(2, device="cuda", requires_grad=True).sum().backward()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _simulation():
+    if torch.version.cuda is None:
+        pytest.skip("The simulated GPU needs torch's CUDA wheel.")
+    try:
+        Ranks(_add_up).succeed()
+    except (AssertionError, EOFError, OSError):
+        if torch.__version__.startswith(f"{SIMULATED_TORCH}."):
+            raise
+        pytest.skip(f"The simulated GPU uses private names of torch {SIMULATED_TORCH}.")
+
+
+def _on_the_gpu(words):
+    cli.main(words)
+    assert counts.calls["convolution"]
+
+
+def train(flags, **options):
+    return Ranks(_on_the_gpu, ["train", *flags], **options)
+
+
+def logged(run):
+    return {tag: value for row in metrics(run) for tag, value in row.items()}
+
+
+@pytest.mark.parametrize("validating", [False, slow(True)])
+def test_every_pass_distils_as_on_a_cpu(flags, keyer, tmp_path, validating):
+    given = {"model_variant": "tiny", "distill": True, "teacher_checkpoint": keyer, **EVERY_PASS}
+    given |= {"max_steps": 1, "disable_validation": not validating, "plugin": tiny.__file__}
+    train(flags("gpu", **given)).succeed()
+    processes.train(flags("cpu", **given)).succeed()
+    ours, theirs = logged(tmp_path / "gpu"), logged(tmp_path / "cpu")
+    compared = [tag for tag in theirs if tag.startswith(("train_", "distill_", "valid_", "grad_"))]
+    assert {"train_hr_total", "grad_norm/lr"} <= set(compared)
+    assert ("valid_pha_mad" in compared) == validating
+    for tag in compared:
+        assert ours[tag] == pytest.approx(theirs[tag], rel=0.01, abs=1e-5), tag
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("config", sorted(path.name for path in (ROOT / "ds_configs").iterdir()))
+def test_a_shipped_config_distils_and_validates(flags, keyer, tmp_path, config, ranks):
+    given = {"deepspeed_config": ROOT / "ds_configs" / config, "disable_validation": False}
+    given |= {"model_variant": "tiny_binary", "plugin": tiny.__file__, "ema_decay": 0.9}
+    given |= {"distill": True, "teacher_checkpoint": keyer, "max_steps": 1}
+    train(flags(**given), ranks=ranks).succeed()
+    assert math.isfinite(logged(tmp_path / "run")["valid_pha_mad"])
+
+
+@pytest.fixture
+def recipe(settings):  # noqa: F811
+    given = {"distill": True, "distill_terms": LAYERS, "ema_decay": 0.9, "plugin": tiny.__file__}
+    return settings | given | {"resume": "auto", "seed": LONG_FIRST}
+
+
+def test_the_footage_recipe_validates_and_resumes_on_two_ranks(flags, recipe, tmp_path):
+    recipe |= {"config": zero(2, "fp16")}
+    train(flags(**recipe, max_steps=1), ranks=2).succeed()
+    output = train(flags(**recipe, max_steps=2, disable_validation=False), ranks=2).succeed()
+    assert "Resuming" in output
+    assert logged(tmp_path / "run")["skipped_steps"] == 0
+    assert math.isfinite(logged(tmp_path / "run")["valid_clips_pha_dtssd"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "stage"), [(1, 0), (2, 2)])
+def test_the_footage_recipe_resumes_to_the_bit(flags, recipe, tmp_path, ranks, stage):
+    recipe |= {"config": zero(stage, "fp16")}
+    train(flags("whole", **recipe, max_steps=3, disable_validation=False), ranks=ranks).succeed()
+    for steps in (2, 3):
+        train(flags("parts", **recipe, max_steps=steps), ranks=ranks).succeed()
+    assert_same_training(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_infer_takes_the_gpu_and_gives_the_mattes_of_a_cpu(keyer, people, tmp_path):
+    def words(folder):
+        given = ["infer", "--checkpoint", keyer, "--input-source", people / "0.mp4"]
+        given += ["--output-alpha", tmp_path / folder, "--output-type", "png_sequence"]
+        return list(map(str, [*given, "--plugin", tiny.__file__, "--downsample-ratio", 0.5]))
+
+    Ranks(_on_the_gpu, words("gpu")).succeed()
+    processes.Ranks(cli.main, words("cpu")).succeed()
+    ours, theirs = (
+        np.stack([Image.open(path) for path in sorted((tmp_path / name).iterdir())]).astype(int)
+        for name in ("gpu", "cpu")
+    )
+    assert len(ours) == 12
+    assert np.ptp(theirs) > 100
+    assert np.abs(ours - theirs).max() <= 1
+
+
+def _plant_in_a_loss(job):
+    loss = MattingPass.loss
+    MattingPass.loss = lambda *a, **k: {"total": (loss(*a, **k)["total"] * torch.ones(1)).sum()}
+    with pytest.raises(RuntimeError, match="on the same device"):
+        iterate(job, 1)
+
+
+def _plant_in_a_collective(job):
+    assert job.cluster.any(os.environ["RANK"] == "1")  # The group for messages takes them.
+    for group in (None, job.cluster.batchnorm_group("all")):
+        with pytest.raises(RuntimeError, match="device type cpu"):
+            dist.all_reduce(torch.ones(1), group=group)
+
+
+@pytest.mark.parametrize(("plant", "ranks"), [(_plant_in_a_loss, 1), (_plant_in_a_collective, 2)])
+def test_a_planted_cpu_tensor_is_refused(flags, plant, ranks):
+    with_job(plant, flags(model_variant="tiny", passes="matting"), ranks=ranks).succeed()
