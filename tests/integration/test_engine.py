@@ -11,6 +11,7 @@ from mattekd.model import MattingNetwork
 from mattekd.model.parts import Mode
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
 from mattekd.storage.weights import read_weights, write_weights
+from mattekd.training.engine import trainable
 from mattekd.training.networks import split_weights
 from tests.support.jobs import changed, iterate, relative_error, section, steps
 from tests.support.processes import zero
@@ -198,6 +199,23 @@ def test_the_binary_network_learns_in_16_bits(make_job, distilling, stage, preci
     before = network_weights(job)
     assert not iterate(job, 1)[0].skipped
     assert "backbone.feature.1.binary_3x3.weight" in changed(before, network_weights(job))
+
+
+@pytest.mark.parametrize(
+    ("stage", "precision"), [(0, "fp16"), (0, "bf16"), (1, "fp32"), (2, "fp16")]
+)
+@pytest.mark.tiny
+def test_the_batched_step_is_deepspeeds_to_the_bit(make_job, monkeypatch, stage, precision):
+    def train():
+        job = make_job(config=zero(stage, precision, gradient_clipping=0.25))
+        results, engine = iterate(job, 1), job.learner.engine
+        assert not any(result.skipped for result in results)
+        scalars = {tag: value for result in results for tag, value in result.scalars.items()}
+        return engine.weights() | engine.optimizer_state() | scalars
+
+    batched = train()
+    monkeypatch.setattr(trainable, "batch_the_step", lambda _engine: None)
+    assert not changed(batched, train())
 
 
 @pytest.mark.parametrize(("stage", "precision"), HALF)

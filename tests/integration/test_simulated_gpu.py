@@ -12,9 +12,10 @@ from PIL import Image
 
 from mattekd import cli
 from mattekd.training.passes.matting import MattingPass
+from mattekd.training.reporting.monitor import Monitor
 from tests.integration.test_footage_recipe import LAYERS, LONG_FIRST, settings  # noqa: F401
 from tests.support import processes, tiny
-from tests.support.jobs import assert_same_training, iterate
+from tests.support.jobs import assert_same_training, changed, iterate, steps
 from tests.support.processes import ROOT, metrics, zero
 from tests.support.simulated_gpu import counts
 
@@ -100,8 +101,8 @@ def test_the_footage_recipe_validates_and_resumes_on_two_ranks(flags, recipe, tm
 def test_the_footage_recipe_resumes_to_the_bit(flags, recipe, tmp_path, ranks, stage):
     recipe |= {"config": zero(stage, "fp16")}
     train(flags("whole", **recipe, max_steps=3, disable_validation=False), ranks=ranks).succeed()
-    for steps in (2, 3):
-        train(flags("parts", **recipe, max_steps=steps), ranks=ranks).succeed()
+    for last in (2, 3):
+        train(flags("parts", **recipe, max_steps=last), ranks=ranks).succeed()
     assert_same_training(tmp_path / "whole", tmp_path / "parts")
 
 
@@ -120,6 +121,77 @@ def test_infer_takes_the_gpu_and_gives_the_mattes_of_a_cpu(keyer, people, tmp_pa
     assert len(ours) == 12
     assert np.ptp(theirs) > 100
     assert np.abs(ours - theirs).max() <= 1
+
+
+def _count_a_step(job):
+    engine, monitor = job.learner.engine._engine, Monitor(job)
+    step, calls = engine.step, []
+
+    def counted_step():
+        counts.calls.clear()
+        step()
+        calls.append(counts.calls.copy())
+
+    engine.step = counted_step
+    engine.tput_timer.start_step = 0  # Otherwise a timer would only wait from the third step on.
+    counts.waits.clear()
+    current, batches = next(steps(job, 1))
+    result = job.learner.step(current, batches)
+    print("waits", counts.waits, "calls", calls[0].total())
+    assert not result.skipped
+    assert 1 <= counts.waits.total() <= 3, counts.waits
+    assert calls[0]["_fused_adam_"]
+    assert calls[0].total() <= 300, calls
+
+    counts.waits.clear()
+    with monitor.timing("iteration"):
+        monitor.count({current: result})
+    assert monitor.losses({current: result}) | monitor.health({})
+    print("logging", counts.waits)
+    assert counts.waits.total() <= 4, counts.waits
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize(("variant", "frames"), [("tiny_binary", 2), slow("bimobilenet", 15)])
+def test_a_step_seldom_waits_and_its_optimizer_makes_few_calls(
+    flags, request, stage, variant, frames
+):
+    teacher = request.getfixturevalue("teacher" if variant == "bimobilenet" else "keyer")
+    config = zero(stage, "fp16", gradient_clipping=0.25)
+    config["fp16"]["initial_scale_power"] = 0
+    given = {"model_variant": variant, "seq_length_lr": frames, "passes": "matting"}
+    given |= {"config": config, "distill": True, "teacher_checkpoint": teacher}
+    print(with_job(_count_a_step, flags(**given)).succeed())
+
+
+def _spoil_one_gradient_on_the_last_rank(job):
+    engine, step = job.learner.engine, next(steps(job, 1))
+    parameter = job.learner.task.network.project_mat.conv.bias
+    before = engine.weights() | engine.optimizer_state()
+    for value in (math.inf, math.nan):
+        added = value if job.cluster.rank == job.cluster.world_size - 1 else 0
+        with parameter.register_hook(partial(torch.add, other=added)):
+            assert job.learner.step(*step).skipped
+    assert not changed(before, engine.weights() | engine.optimizer_state())
+    assert not job.learner.step(*step).skipped
+
+
+@pytest.mark.parametrize(
+    ("stage", "precision", "offload"),
+    [
+        (2, "fp16", "none"),
+        *(slow(stage, "fp16", "none") for stage in (0, 1, 3)),
+        *(slow(stage, "fp16", "cpu") for stage in (2, 3)),
+        slow(0, "bf16", "none"),
+        slow(1, "bf16", "none"),
+        slow(1, "autocast", "none"),
+    ],
+)
+def test_all_ranks_skip_a_gradient_that_is_not_finite(flags, stage, precision, offload):
+    config = zero(stage, precision)
+    config["zero_optimization"]["offload_optimizer"] = {"device": offload}
+    given = flags(model_variant="tiny", passes="matting", config=config, sync_bn="off")
+    with_job(_spoil_one_gradient_on_the_last_rank, given, ranks=2).succeed()
 
 
 def _plant_in_a_loss(job):

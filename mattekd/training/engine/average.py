@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mattekd.training.engine.masters import Masters
+from mattekd.training.transfers import copies_on_cpu
 
 
 class Average:
@@ -33,5 +34,5 @@ class Average:
 
     def weights(self) -> dict[str, Tensor]:
         """Return the averages in full, on the CPU. A collective."""
-        buffers = {name: self._of[b].to("cpu", copy=True) for name, b in self._buffers.items()}
+        buffers = copies_on_cpu({name: self._of[b] for name, b in self._buffers.items()})
         return buffers | self._masters.gather(self._of)

@@ -53,9 +53,10 @@ def initialize(
     module: nn.Module, config: EngineConfig, optimizer: torch.optim.Optimizer | None
 ) -> Any:
     deepspeed.init_distributed(get_accelerator().communication_backend_name(), verbose=False)
-    engine, *_ = deepspeed.initialize(
-        model=module, optimizer=optimizer, config=copy.deepcopy(config.json)
-    )
+    json = copy.deepcopy(config.json)
+    # This timer waits for the GPU twice in each step, and only `steps_per_print` shows it.
+    json.setdefault("timers", {"throughput": {"enabled": "steps_per_print" in json}})
+    engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=json)
     return engine
 
 

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from mattekd.config.ds_config import EngineConfig
 from mattekd.optimizers import OPTIMIZERS
 from mattekd.training.engine.average import Average
+from mattekd.training.engine.batching import batch_the_step
 from mattekd.training.engine.masters import Masters
 from mattekd.training.engine.optimizer_state import OptimizerState
 from mattekd.training.engine.runtime import initialize, overwrite
 from mattekd.training.engine.scaling import LossScale
+from mattekd.training.transfers import copies_on_cpu
 
 _TRAINED = "trained/"
 """With an average, a checkpoint's weights are the average, and the trained ones have this key."""
@@ -72,6 +74,7 @@ class Engine:
         )
         self._engine = initialize(module, config, self._optimizer)
         self._engine.clip_fp32_gradients = lambda: None  # `_bare_step` has the norm, and clips.
+        batch_the_step(self._engine)
         self.loss_scale = LossScale(self._engine, config)
         shapes = {name: value.shape for name, value in weights.items()}
         self._masters = Masters(
@@ -113,7 +116,7 @@ class Engine:
 
     def weights(self) -> dict[str, Tensor]:
         """Return the module's state dict, on the CPU, with fp32 master weights. A collective."""
-        buffers = {name: b.to("cpu", copy=True) for name, b in self.module.named_buffers()}
+        buffers = copies_on_cpu(dict(self.module.named_buffers()))
         state = self._frozen | buffers | self._masters.gather()
         return {key: state[key] for key in self._keys}
 

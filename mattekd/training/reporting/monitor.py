@@ -14,6 +14,7 @@ from mattekd.model.blocks.layers import BinaryConv2d
 from mattekd.training.job import Job
 from mattekd.training.learner import StepResult
 from mattekd.training.passes import Pass
+from mattekd.training.transfers import copies_on_cpu
 
 
 class Monitor:
@@ -41,7 +42,8 @@ class Monitor:
 
     def losses(self, outcomes: Mapping[Pass, StepResult]) -> dict[str, float]:
         """Return each scalar's mean over the ranks, and each rank's own total."""
-        own = {tag: float(v) for outcome in outcomes.values() for tag, v in outcome.scalars.items()}
+        scalars = {tag: v for outcome in outcomes.values() for tag, v in outcome.scalars.items()}
+        own = {tag: float(value) for tag, value in copies_on_cpu(scalars).items()}
         ranks = self._job.cluster.gather(own)
         means = {tag: fmean(values[tag] for values in ranks) for tag in own}
         return means | {
