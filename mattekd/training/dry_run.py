@@ -6,7 +6,7 @@ from statistics import fmean
 
 import torch
 
-from mattekd.dataset.loader import to_device
+from mattekd.dataset.loader import Batch, to_device
 from mattekd.dataset.sampling import Crop
 from mattekd.memory import peak_memory
 from mattekd.training.job import Job
@@ -16,16 +16,17 @@ log = logging.getLogger(__name__)
 
 
 def dry_run(job: Job) -> None:
-    """Take each pass once at its largest crop for memory, and once at a middling one for time."""
+    """Take each pass at its largest crop for memory, and at a middling one for time."""
     seconds = 0.0
     for slot in job.plan.slots:
         for current in slot:
             sides = Crop.sides(job.plan.sets[current.name].size)
-            _timed_step(job, current, max(sides))
+            _time_a_whole_step(job, current, _load(job, current, max(sides)))
             memory = max(job.cluster.gather(peak_memory(job.cluster.device)))
-            # Only now, since a pass's first step also pays for warming up.
             middling = sides[len(sides) // 2]
-            typical = _timed_step(job, current, middling) * (fmean(sides) / middling) ** 2
+            batches = _load(job, current, middling)
+            _step(job, current, batches)  # The first step at a shape also chooses its kernels.
+            typical = _time_a_whole_step(job, current, batches) * (fmean(sides) / middling) ** 2
             seconds += typical / len(slot)
             log.info(
                 "%s pass: peak memory %.0f MiB after its largest crop, %d×%d; %.2f s a step",
@@ -38,18 +39,36 @@ def dry_run(job: Job) -> None:
     )
 
 
-def _timed_step(job: Job, current: Pass, side: int) -> float:
+def _load(job: Job, current: Pass, side: int) -> list[Batch]:
+    job.cluster.watchdog.note(f"loading data for the {current.name} pass of the dry run")
+    requests = job.plan.requests(job.state.progress, current)
+    square = (r._replace(crop=Crop(side, side), frames=None, window=None) for r in requests)
+    return list(job.loader.load(square))
+
+
+def _time_a_whole_step(job: Job, current: Pass, batches: list[Batch]) -> float:
+    """A skipped step leaves out the optimizer, so fp16 goes on until its loss scale fits."""
+    while True:
+        curable = job.learner.engine.loss_scale.can_fall
+        seconds, skipped = _step(job, current, batches)
+        if skipped and curable:
+            continue
+        if skipped:
+            log.warning(
+                "The %s pass had a non-finite loss or gradient. Its step was skipped, so its "
+                "figures leave out the optimizer.",
+                current.name,
+            )
+        return seconds
+
+
+def _step(job: Job, current: Pass, batches: list[Batch]) -> tuple[float, bool]:
+    """Return the slowest rank's seconds, and whether the step was skipped."""
     cluster = job.cluster
     cluster.watchdog.note(f"running the {current.name} pass of the dry run")
-    requests = job.plan.requests(job.state.progress, current)
-    batches = list(
-        job.loader.load(
-            r._replace(crop=Crop(side, side), frames=None, window=None) for r in requests
-        )
-    )
     cluster.any(False)
     start = time.perf_counter()
-    job.learner.step(current, (to_device(batch, cluster.device) for batch in batches))
+    result = job.learner.step(current, (to_device(batch, cluster.device) for batch in batches))
     if cluster.on_gpu:
         torch.cuda.synchronize()
-    return max(cluster.gather(time.perf_counter() - start))
+    return max(cluster.gather(time.perf_counter() - start)), result.skipped

@@ -2,6 +2,8 @@
 
 import math
 import os
+import sys
+from datetime import timedelta
 from functools import partial
 
 import numpy as np
@@ -11,12 +13,14 @@ import torch.distributed as dist
 from PIL import Image
 
 from mattekd import cli
+from mattekd.training.distributed.cluster import _groups
+from mattekd.training.dry_run import dry_run
 from mattekd.training.passes.matting import MattingPass
 from mattekd.training.reporting.monitor import Monitor
 from tests.integration.test_footage_recipe import LAYERS, LONG_FIRST, settings  # noqa: F401
 from tests.support import processes, tiny
 from tests.support.jobs import assert_same_training, changed, iterate, steps
-from tests.support.processes import ROOT, metrics, zero
+from tests.support.processes import PATIENCE, ROOT, metrics, zero
 from tests.support.simulated_gpu import counts
 
 Ranks = partial(processes.Ranks, simulated_gpu=True)
@@ -192,6 +196,58 @@ def test_all_ranks_skip_a_gradient_that_is_not_finite(flags, stage, precision, o
     config["zero_optimization"]["offload_optimizer"] = {"device": offload}
     given = flags(model_variant="tiny", passes="matting", config=config, sync_bn="off")
     with_job(_spoil_one_gradient_on_the_last_rank, given, ranks=2).succeed()
+
+
+def _train_without_kernels(flags):
+    def refuse(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available\nCompile with...")
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("fill_.Scalar", refuse, "CUDA", allow_override=True)
+    cli.main(["train", *flags])
+
+
+def test_a_card_that_torch_has_no_kernels_for_is_an_error(flags):
+    message = Ranks(_train_without_kernels, flags()).fail()
+    assert "cannot use GPU 0: CUDA error: no kernel image is available. Install" in message
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="It needs a machine with no driver.")
+def test_a_gpu_without_a_working_driver_is_an_error(flags, tmp_path):
+    program = "import torch, mattekd.cli; torch.cuda.device_count = lambda: 1; mattekd.cli.main()"
+    variables = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"}
+    words = sys.executable, "-c", program, "train", *flags(max_steps=1)
+    process = processes.launch(*words, log=tmp_path / "log", env=variables)
+    assert process.wait(PATIENCE) == 1
+    assert "cannot use GPU 0: Found no NVIDIA driver" in (tmp_path / "log").read_text()
+
+
+def _check_the_timeouts(job):
+    limits = [group._get_backend(torch.device("cpu")).options._timeout for group in _groups()]
+    # The default group, and those for messages, for BatchNorm and for DeepSpeed.
+    assert limits == 4 * [timedelta(seconds=PATIENCE + 30)]
+    assert dist.distributed_c10d._get_default_timeout("nccl") == limits[0]
+
+
+def test_every_group_has_the_jobs_timeout(flags):
+    with_job(_check_the_timeouts, flags(model_variant="tiny"), ranks=2).succeed()
+
+
+def _watch_a_dry_run(job):
+    step, skipped = job.learner.step, []
+    job.learner.step = lambda *given: skipped.append((result := step(*given)).skipped) or result
+    job.learner.engine.loss_scale._scaler.scale_factor = 2**20
+    dry_run(job)
+    # At scales of 2⁴⁰, 2²⁰ and 1, and then twice at the middling crop.
+    assert skipped == [True, True, False, False, False]
+
+
+def test_a_dry_run_times_a_whole_step_at_a_shape_that_it_has_seen(flags):
+    config = zero(0, "fp16")
+    config["fp16"]["initial_scale_power"] = 40
+    given = flags(model_variant="tiny", passes="matting", config=config)
+    with_job(_watch_a_dry_run, given).succeed()
 
 
 def _plant_in_a_loss(job):

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -38,6 +38,8 @@ class Cluster:
         self.watchdog = Watchdog(store, self.rank, self.world_size, timeout, guest)
         # On the CPU, so that a message never waits for the GPU's queue.
         self._control = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=limit))
+        self._undo = ExitStack()
+        self._undo.enter_context(_default_timeout(limit))
         nodes = self.gather(launch.node)
         self.nodes = [
             [r for r, node in enumerate(nodes) if node == n] for n in dict.fromkeys(nodes)
@@ -104,6 +106,7 @@ class Cluster:
     def leave(self) -> None:
         """Drop the groups made since joining, without waiting for the other ranks."""
         self.watchdog.close()
+        self._undo.close()
         for group in reversed(_groups()):  # The default group, which takes all with it, is last.
             if group not in self._earlier_groups:
                 dist.destroy_process_group(group)
@@ -114,9 +117,21 @@ def _groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map)
 
 
+@contextmanager
+def _default_timeout(limit: timedelta) -> Iterator[None]:
+    """A new group does not inherit its parent's timeout, and DeepSpeed gives its own none."""
+    defaults = vars(dist.distributed_c10d)
+    before = {name: defaults[name] for name in ("default_pg_timeout", "default_pg_nccl_timeout")}
+    defaults.update(dict.fromkeys(before, limit))
+    try:
+        yield
+    finally:
+        defaults.update(before)
+
+
 def _claim_device(launch: Launch) -> torch.device:
-    usable = os.environ.get("DS_ACCELERATOR") != "cpu" and torch.cuda.is_available()
-    gpus = torch.cuda.device_count() if usable else 0
+    # Not `is_available`, which an old driver makes false: the job would train on the CPU.
+    gpus = 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
     # With --gpus-per-task, Slurm shows each rank its own GPU only.
     index = 0 if gpus == 1 and "SLURM_LOCALID" in os.environ else launch.local_rank
     os.environ["LOCAL_RANK"] = str(index)  # DeepSpeed reads its device from here.
@@ -126,5 +141,14 @@ def _claim_device(launch: Launch) -> torch.device:
         raise MattekdError(f"Local rank {index} has no GPU: this node shows {gpus}.")
     if gpus > 1 and not launch.launched:
         log.warning("Plain python uses 1 of %d GPUs. `deepspeed train_ds.py …` uses all.", gpus)
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    device = torch.device("cuda", index)
+    try:
+        torch.cuda.set_device(index)
+        torch.ones(1, device=device).item()  # Fails if torch has no kernels for this card.
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        raise MattekdError(
+            f"torch {torch.__version__}, built for CUDA {torch.version.cuda}, cannot use GPU "
+            f"{index}: {first_line(error).rstrip('.')}. Install a torch that fits the driver and "
+            "the card, or set DS_ACCELERATOR=cpu to train on the CPU."
+        ) from error
+    return device

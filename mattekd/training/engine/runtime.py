@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-if not torch.cuda.is_available():
+if not torch.cuda.device_count():  # It also counts the GPUs that the driver cannot run.
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 import deepspeed
