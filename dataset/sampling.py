@@ -26,13 +26,17 @@ class Crop(NamedTuple):
     width: int
 
     @staticmethod
-    def sides(size: int) -> list[int]:
-        """Return the equally likely sides of a random crop: [size/2, size), to multiples of 16."""
-        return [side // 16 * 16 for side in range(size // 2, size)]
+    def sides(size: int, few: bool = False) -> list[int]:
+        """Return the equally likely sides of a random crop: [size/2, size), to multiples of 16.
+
+        `few` keeps the middle one of each quarter of them.
+        """
+        sides = [side // 16 * 16 for side in range(size // 2, size)]
+        return [sides[len(sides) * eighths // 8] for eighths in (1, 3, 5, 7)] if few else sides
 
     @classmethod
-    def draw(cls, rng: Rng, size: int) -> "Crop":
-        return cls(*rng.choice(cls.sides(size), 2).tolist())
+    def draw(cls, rng: Rng, size: int, few: bool = False) -> "Crop":
+        return cls(*rng.choice(cls.sides(size, few), 2).tolist())
 
 
 class SampleSet(Protocol):

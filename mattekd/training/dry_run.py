@@ -20,7 +20,7 @@ def dry_run(job: Job) -> None:
     seconds = 0.0
     for slot in job.plan.slots:
         for current in slot:
-            sides = Crop.sides(job.plan.sets[current.name].size)
+            sides = Crop.sides(job.plan.sets[current.name].size, job.plan.few_crops)
             _time_a_whole_step(job, current, _load(job, current, max(sides)))
             memory = max(job.cluster.gather(peak_memory(job.cluster.device)))
             middling = sides[len(sides) // 2]

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
@@ -40,7 +41,7 @@ class Job:
     """All that training needs, apart from places to write."""
 
     settings: Settings
-    """With the network, the seed and the batch size filled in."""
+    """With the network, the seed, the crops' shapes and the batch size filled in."""
     cluster: Cluster
     config: EngineConfig
     plan: Plan
@@ -81,6 +82,7 @@ def build_job(
     settings = replace(
         settings,
         seed=seed,
+        crop_shapes=settings.crop_shapes or _default_crop_shapes(cluster, resumed),
         batch_size_per_gpu=config.batch_size,
         gradient_accumulation_steps=config.accumulation,
     )
@@ -140,6 +142,13 @@ def build_job(
     return Job(settings, cluster, config, plan, loader, learner, state, schedule)
 
 
+def _default_crop_shapes(cluster: Cluster, resumed: Resumed | None) -> Literal["few", "published"]:
+    if resumed:  # A run keeps its draw. One that is older than the setting had the published one.
+        return resumed.state.settings.get("crop_shapes", "published")
+    # cuDNN chooses kernels for each new shape, and its cache cannot hold the published shapes'.
+    return "few" if cluster.on_gpu else "published"
+
+
 def _require_same_data(sizes: list[dict[str, int]]) -> None:
     # Ranks that disagree about the passes, or an epoch's length, would wait for each other.
     for rank, own in enumerate(sizes):
@@ -178,6 +187,7 @@ def _same_streams(before: RunState, now: RunState) -> bool:
     """Whether the carried states still belong to the clips that come next."""
     shaping = ["seed", "stream_length", "frame_size", "resolution_lr", "seq_length_lr", "labels"]
     shaping += ["batch_size_per_gpu", "gradient_accumulation_steps", "teacher_checkpoint"]
+    shaping += ["crop_shapes"]
     same_settings = all(before.settings.get(name) == now.settings[name] for name in shaping)
     return same_settings and now.layout.items() <= before.layout.items()
 

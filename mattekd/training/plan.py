@@ -40,6 +40,10 @@ class Plan:
         main = self.slots[0][0]
         return math.ceil(len(self.sets[main.name]) / self._samples_per_step(main))
 
+    @property
+    def few_crops(self) -> bool:
+        return self.settings.crop_shapes == "few"
+
     def start(self) -> Progress:
         epoch = self.settings.epoch_start
         return Progress(epoch * self.iterations_per_epoch, 0, epoch, {})
@@ -61,7 +65,8 @@ class Plan:
             frames = place.length * current.frames
             window = range(place.part * current.frames, (place.part + 1) * current.frames)
         # All ranks draw the same shape, so that none waits for another.
-        crop = current.draw_crop(seeded(self.seed, name, "crop", place.stream), samples.size)
+        rng = seeded(self.seed, name, "crop", place.stream)
+        crop = current.draw_crop(rng, samples.size, self.few_crops)
         requests = []
         for turn in range(self.accumulation):
             offset = (turn * self.world_size + self.rank) * current.batch_size

@@ -1,11 +1,14 @@
 import random
 from collections import Counter
+from itertools import islice
 
 import pytest
 
 from mattekd.config.settings import Settings
 from mattekd.training.passes import iteration_of
 from mattekd.training.plan import Plan
+from tests.support.jobs import latest
+from tests.support.processes import train
 
 
 class Sized:
@@ -75,3 +78,20 @@ def test_segmentation_passes_take_turns_unless_one_is_missing():
     assert order("lr", "seg_video", "seg_image") == ["lr", "seg_video", "lr", "seg_image"]
     assert order("lr", "hr", "seg_image") == ["lr", "hr", "seg_image"] * 2
     assert order("lr") == ["lr", "lr"]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "sides"), [("few", {288, 352, 416, 480}), ("published", set(range(256, 512, 16)))]
+)
+def test_crops_have_few_sides_or_the_published_ones(monkeypatch, shapes, sides):
+    monkeypatch.setattr(Sized, "size", 512)
+    (plan,) = plans(100, crop_shapes=shapes)
+    crops = [request.crop for request in islice(plan.requests_from(plan.start()), 200)]
+    assert {crop.height for crop in crops} == {crop.width for crop in crops} == sides
+
+
+def test_a_resumed_run_keeps_its_crop_shapes(flags, tmp_path):
+    given = {"model_variant": "tiny", "passes": "matting", "resume": "auto"}
+    train(flags(**given, max_steps=1, crop_shapes="few")).succeed()
+    assert "--crop-shapes" not in train(flags(**given, max_steps=2)).succeed()
+    assert latest(tmp_path / "run").state["settings"]["crop_shapes"] == "few"

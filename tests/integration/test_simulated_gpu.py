@@ -19,7 +19,7 @@ from mattekd.training.passes.matting import MattingPass
 from mattekd.training.reporting.monitor import Monitor
 from tests.integration.test_footage_recipe import LAYERS, LONG_FIRST, settings  # noqa: F401
 from tests.support import processes, tiny
-from tests.support.jobs import assert_same_training, changed, iterate, steps
+from tests.support.jobs import assert_same_training, changed, iterate, latest, steps
 from tests.support.processes import PATIENCE, ROOT, metrics, zero
 from tests.support.simulated_gpu import counts
 
@@ -65,7 +65,8 @@ def test_every_pass_distils_as_on_a_cpu(flags, keyer, tmp_path, validating):
     given = {"model_variant": "tiny", "distill": True, "teacher_checkpoint": keyer, **EVERY_PASS}
     given |= {"max_steps": 1, "disable_validation": not validating, "plugin": tiny.__file__}
     train(flags("gpu", **given)).succeed()
-    processes.train(flags("cpu", **given)).succeed()
+    assert latest(tmp_path / "gpu").state["settings"]["crop_shapes"] == "few"
+    processes.train(flags("cpu", **given, crop_shapes="few")).succeed()
     ours, theirs = logged(tmp_path / "gpu"), logged(tmp_path / "cpu")
     compared = [tag for tag in theirs if tag.startswith(("train_", "distill_", "valid_", "grad_"))]
     assert {"train_hr_total", "grad_norm/lr"} <= set(compared)

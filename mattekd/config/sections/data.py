@@ -53,6 +53,9 @@ class DataSettings(Section):
     """The number of frames in each clip of the high-resolution pass."""
     downsample_ratio: Share = 0.25
     """In the high-resolution pass, all but the refiner works on frames scaled by this factor."""
+    crop_shapes: Literal["few", "published"] | None = None
+    """Draw the sides of a random crop from four lengths, or from every multiple of 16 as published.
+    By default a new run takes `few` on a GPU and `published` on a CPU."""
     num_workers: Whole = 8
     """The number of processes that load data for each rank, up to one for each core."""
     max_unreadable_share: Annotated[float, Field(ge=0, lt=1)] = 0.01

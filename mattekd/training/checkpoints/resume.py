@@ -91,7 +91,8 @@ def find_resumed(settings: Settings, cluster: Cluster) -> Resumed | None:
 
 def report_changes(before: RunState, now: RunState) -> None:
     """Say what differs from the run that wrote the checkpoint."""
-    defaults = Settings().as_json()  # For settings that are newer than the checkpoint.
+    # For settings that are newer than the checkpoint.
+    defaults = Settings(crop_shapes="published").as_json()
     for name, value in now.settings.items():
         old = as_stored_today(name, before.settings.get(name, defaults[name]))
         if old != value and name != "resume":

@@ -40,8 +40,8 @@ class Pass(ABC):
     def slots(cls, settings: Settings, batch_size: int, sets: Sets, has_labeller: bool) -> Slots:
         """Return the family's passes. Those that have no set are dropped afterwards."""
 
-    def draw_crop(self, rng: Rng, size: int) -> Crop:
-        return Crop.draw(rng, size)
+    def draw_crop(self, rng: Rng, size: int, few: bool = False) -> Crop:
+        return Crop.draw(rng, size, few)
 
     def longest_stream(self, settings: Settings) -> int:
         """Return the most steps that one of its clips lasts."""

@@ -71,7 +71,7 @@ class StoredLabelPass(MattingPass):
 
     family = FootagePass.family
 
-    def draw_crop(self, rng: Rng, size: int) -> Crop:
+    def draw_crop(self, rng: Rng, size: int, few: bool = False) -> Crop:
         return draw_whole_frame(rng, size)
 
     def measure(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
