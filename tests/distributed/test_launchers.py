@@ -104,7 +104,8 @@ def test_which_gpu_a_rank_takes(monkeypatch):
     notices = []
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(cluster.log, "warning", lambda text, *values: notices.append(text % values))
-    for name, value in (("is_available", True), ("device_count", 4), ("set_device", None)):
+    monkeypatch.setattr(torch, "ones", lambda *size, device: torch.zeros(*size))
+    for name, value in (("device_count", 4), ("set_device", None)):
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
 
     def device(**variables):

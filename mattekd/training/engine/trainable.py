@@ -114,10 +114,13 @@ class Engine:
         bare = self._engine.optimizer is self._optimizer
         return self._bare_step() if bare else self._wrapped_step()
 
+    def parameters(self) -> dict[str, Tensor]:
+        """Return `weights` without the buffers. A collective."""
+        return self._frozen | self._masters.gather()
+
     def weights(self) -> dict[str, Tensor]:
         """Return the module's state dict, on the CPU, with fp32 master weights. A collective."""
-        buffers = copies_on_cpu(dict(self.module.named_buffers()))
-        state = self._frozen | buffers | self._masters.gather()
+        state = copies_on_cpu(dict(self.module.named_buffers())) | self.parameters()
         return {key: state[key] for key in self._keys}
 
     def output_weights(self) -> dict[str, Tensor]:

@@ -73,5 +73,5 @@ class Monitor:
     def _read_bits(self) -> Tensor:
         if not self._binary:
             return torch.empty(0)
-        weights = self._job.learner.engine.weights()
+        weights = self._job.learner.engine.parameters()
         return torch.cat([centre(weights[key]).flatten() > 0 for key in self._binary])
