@@ -16,17 +16,20 @@ set -u
 export MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
 
 # Three minutes before the limit, have the ranks save and exit; then queue the job again.
-# On pre-emption Slurm sends them SIGTERM, and requeues the job itself.
 out_of_time=false
 trap 'out_of_time=true; kill -USR1 "$step"' USR1
 trap : TERM
 
+# From Slurm 22.05 to 23.11, srun does not inherit --cpus-per-task.
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 srun --kill-on-bad-exit=1 python train_ds.py --resume auto "$@" &
 step=$!
 # A signal ends `wait` early, while the ranks are still saving.
 while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done
 
-if $out_of_time; then
+# On pre-emption the ranks get SIGTERM. If they end within the grace time, Slurm counts the job as
+# complete, and does not requeue it.
+if $out_of_time || scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]'; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"
