@@ -69,6 +69,13 @@ def add_command(add: AddCommand) -> None:
     )
     flag("--device", help=DEVICE_HELP)
     flag(
+        "--precision",
+        choices=("fp32", "fp16", "bf16"),
+        default="fp32",
+        help="Run a weights file's network in this precision. 16 bits are meant for a GPU. The "
+        "default is fp32.",
+    )
+    flag(
         "--variant",
         help="Refuse the checkpoint unless it holds this architecture. By default any is taken.",
     )

@@ -9,17 +9,24 @@ from mattekd.inference.bits.native import check_device
 from mattekd.inference.bits.predictor import BitsPredictor
 from mattekd.inference.predictors import OnnxPredictor, Predictor, TorchPredictor, load_for_use
 
+_HALVES = {"fp32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
+
 
 def load_predictor(
-    checkpoint: Path, device: str | None = None, variant: str | None = None
+    checkpoint: Path, device: str | None = None, variant: str | None = None, precision: str = "fp32"
 ) -> Predictor:
+    if precision not in _HALVES:
+        raise MattekdError(f"--precision is one of {', '.join(_HALVES)}, not {precision}.")
+    if _HALVES[precision] and checkpoint.suffix.lower() in (".onnx", ".bits"):
+        raise MattekdError(f"{checkpoint} has its precision built in, so leave out --precision.")
     match checkpoint.suffix.lower():
         case ".onnx":
             return OnnxPredictor(checkpoint, _choose_device(device or "cpu"))
         case ".bits":
             check_device(device)
             return BitsPredictor(checkpoint)
-    return TorchPredictor(load_for_use(checkpoint, variant), _choose_device(device))
+    network = load_for_use(checkpoint, variant)
+    return TorchPredictor(network, _choose_device(device), _HALVES[precision])
 
 
 def _choose_device(name: str | None) -> torch.device:

@@ -3,6 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -75,8 +76,11 @@ class Predictor(ABC):
 
 
 class TorchPredictor(Predictor):
-    def __init__(self, network: MattingNetwork, device: torch.device) -> None:
-        self.network, self.device = network.to(device), device
+    def __init__(
+        self, network: MattingNetwork, device: torch.device, half: torch.dtype | None = None
+    ) -> None:
+        """With `half`, the network but for its refiner computes in that type."""
+        self.network, self.device, self._half = network.to(device), device, half
         self.reset()
 
     def default_ratio(self, size: Size) -> float:
@@ -92,8 +96,9 @@ class TorchPredictor(Predictor):
     def begin(self, src: Tensor, ratio: float | None) -> DeferredMatte:
         ratio = ratio or self.default_ratio((src.shape[3], src.shape[2]))
         base = src if ratio == 1 else rescale(src, ratio)
-        hidden, _, self._states = decode(self.network, base, self._states, len(src))
-        return partial(torch.inference_mode()(matte), self.network, src, base, hidden)
+        with torch.autocast(self.device.type, self._half) if self._half else nullcontext():
+            hidden, _, self._states = decode(self.network, base, self._states, len(src))
+        return partial(torch.inference_mode()(matte), self.network, src, base, hidden.float())
 
 
 class OnnxPredictor(Predictor):

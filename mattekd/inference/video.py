@@ -77,6 +77,7 @@ def matte_video(
     fusion_checkpoint: File | None = None,
     num_workers: int = 0,
     progress: bool = True,
+    precision: str = "fp32",
 ) -> list[Path]:
     """Matte a video, a picture or a folder of either, and return the paths written.
 
@@ -116,7 +117,7 @@ def matte_video(
         for each in clip.destinations:
             each.check_namesakes(clip.source, is_named=clip.source.path == root)
     with blaming("--checkpoint: "):
-        predictor = load_predictor(weights, device, variant)
+        predictor = load_predictor(weights, device, variant, precision)
     if "foreground" in outputs and not predictor.has_foreground:
         raise MattekdError(f"--output-foreground: {weights} was exported with --outputs alpha.")
     corrector = _corrector(
