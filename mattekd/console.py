@@ -11,7 +11,12 @@ from typing import NoReturn
 from tqdm import tqdm
 
 # These speak of one node's disk, which rank 0 may not see.
-_LOCAL = ("mattekd.storage", "mattekd.dataset.loader", "mattekd.training.checkpoints.run_folder")
+_LOCAL = (
+    "mattekd.storage",
+    "mattekd.dataset.loader",
+    "mattekd.training.checkpoints.run_folder",
+    "mattekd.training.distributed.watchdog",
+)
 
 
 def show_messages(rank: int = 0) -> None:

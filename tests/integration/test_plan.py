@@ -93,5 +93,8 @@ def test_crops_have_few_sides_or_the_published_ones(monkeypatch, shapes, sides):
 def test_a_resumed_run_keeps_its_crop_shapes(flags, tmp_path):
     given = {"model_variant": "tiny", "passes": "matting", "resume": "auto"}
     train(flags(**given, max_steps=1, crop_shapes="few")).succeed()
-    assert "--crop-shapes" not in train(flags(**given, max_steps=2)).succeed()
+    output = train(flags(**given, max_steps=2)).succeed()
+    assert [line for line in output.splitlines() if "crop" in line and "/" not in line] == [
+        "  --crop-shapes few"
+    ]
     assert latest(tmp_path / "run").state["settings"]["crop_shapes"] == "few"

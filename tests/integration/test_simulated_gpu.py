@@ -2,7 +2,9 @@
 
 import math
 import os
+import re
 import sys
+import time
 from datetime import timedelta
 from functools import partial
 
@@ -14,6 +16,7 @@ from PIL import Image
 
 from mattekd import cli
 from mattekd.training.distributed.cluster import _groups
+from mattekd.training.distributed.failures import explain
 from mattekd.training.dry_run import dry_run
 from mattekd.training.passes.matting import MattingPass
 from mattekd.training.reporting.monitor import Monitor
@@ -111,13 +114,16 @@ def test_the_footage_recipe_resumes_to_the_bit(flags, recipe, tmp_path, ranks, s
     assert_same_training(tmp_path / "whole", tmp_path / "parts")
 
 
-def test_infer_takes_the_gpu_and_gives_the_mattes_of_a_cpu(keyer, people, tmp_path):
+@pytest.mark.parametrize(("precision", "levels"), [("fp32", 1), ("fp16", 3), ("bf16", 24)])
+def test_infer_takes_the_gpu_and_gives_the_mattes_of_a_cpu(
+    keyer, people, tmp_path, precision, levels
+):
     def words(folder):
         given = ["infer", "--checkpoint", keyer, "--input-source", people / "0.mp4"]
         given += ["--output-alpha", tmp_path / folder, "--output-type", "png_sequence"]
         return list(map(str, [*given, "--plugin", tiny.__file__, "--downsample-ratio", 0.5]))
 
-    Ranks(_on_the_gpu, words("gpu")).succeed()
+    Ranks(_on_the_gpu, [*words("gpu"), f"--precision={precision}"]).succeed()
     processes.Ranks(cli.main, words("cpu")).succeed()
     ours, theirs = (
         np.stack([Image.open(path) for path in sorted((tmp_path / name).iterdir())]).astype(int)
@@ -125,7 +131,8 @@ def test_infer_takes_the_gpu_and_gives_the_mattes_of_a_cpu(keyer, people, tmp_pa
     )
     assert len(ours) == 12
     assert np.ptp(theirs) > 100
-    assert np.abs(ours - theirs).max() <= 1
+    assert np.abs(ours - theirs).max() <= levels
+    assert precision == "fp32" or (ours != theirs).any()
 
 
 def _count_a_step(job):
@@ -268,3 +275,35 @@ def _plant_in_a_collective(job):
 @pytest.mark.parametrize(("plant", "ranks"), [(_plant_in_a_loss, 1), (_plant_in_a_collective, 2)])
 def test_a_planted_cpu_tensor_is_refused(flags, plant, ranks):
     with_job(plant, flags(model_variant="tiny", passes="matting"), ranks=ranks).succeed()
+
+
+def _leave_the_other_rank_waiting(job, how):
+    if job.cluster.rank == 0:
+        time.sleep(PATIENCE)  # As in a collective of NCCL. The simulation's gloo would raise.
+    job.cluster.watchdog.note("reading its last batch")
+    time.sleep(1)
+    if how == "fails":
+        job.cluster.watchdog.report_failure("Out of memory.")
+    os._exit(1)
+
+
+def test_a_rank_that_fails_ends_those_that_wait_for_it(flags):
+    ranks = with_job(_leave_the_other_rank_waiting, flags(model_variant="tiny"), "fails", ranks=2)
+    assert re.search(r"Rank 1 on \S+ failed: Out of memory\.", ranks.fail())
+
+
+def test_a_rank_that_dies_is_named_to_those_that_wait_for_it(flags):
+    ranks = with_job(_leave_the_other_rank_waiting, flags(model_variant="tiny"), "dies", ranks=2)
+    named = r"Rank 1 on \S+ has been silent for seconds, while reading its last batch"
+    processes.wait_until(lambda: re.search(named, ranks.output()), PATIENCE / 2)
+    assert ranks.processes[0].is_alive()
+
+
+def test_the_cause_of_an_error_in_nccl_is_kept(cluster):
+    error = dist.DistBackendError(
+        "NCCL error in: ProcessGroupNCCL.cpp:3356, unhandled system error\nncclSystemError: "
+        "System call failed.\nLast error:\nsocketStartConnect: Connect to node2 failed\n"
+    )
+    assert explain(error, cluster.watchdog).endswith(
+        "(socketStartConnect: Connect to node2 failed)"
+    )

@@ -36,6 +36,8 @@ class Cluster:
         if not self._earlier_groups:
             dist.init_process_group(backend, None, limit, self.world_size, self.rank, store)
         self.watchdog = Watchdog(store, self.rank, self.world_size, timeout, guest)
+        if self.on_gpu:
+            self.watchdog.look_after_peers()
         # On the CPU, so that a message never waits for the GPU's queue.
         self._control = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=limit))
         self._undo = ExitStack()

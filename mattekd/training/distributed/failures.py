@@ -28,7 +28,9 @@ def explain(error: Exception, watchdog: Watchdog, print_faults: bool = True) -> 
             "lower --num-workers."
         )
     elif isinstance(error, dist.DistError) or any(sign in text for sign in _LOST_CONTACT):
-        return f"{watchdog.explain_lost_contact()} ({first_line(error)[-200:]})"
+        # NCCL's first line is the place in torch's source, and its last is the cause.
+        cause = text.strip().splitlines()[-1] if "Last error:\n" in text else first_line(error)
+        return f"{watchdog.explain_lost_contact()} ({cause[-200:]})"
     elif isinstance(error, OSError):
         message = f"{error.filename or 'A file'}: {first_line(error)}, while {watchdog.activity}."
     elif known := describe(error):

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
 _SILENT_SECONDS = 2.5
+_LOOK_SECONDS = 4.0
 
 
 class Watchdog:
@@ -53,6 +54,12 @@ class Watchdog:
             time.sleep(_SILENT_SECONDS + _TICK_SECONDS)
         return f"Lost contact with another rank. {early or self._blame()}"
 
+    def look_after_peers(self) -> None:
+        """For NCCL, whose collectives go on waiting for a rank that has gone. gloo's raise."""
+        if self._world_size > 1:
+            self._threads.append(threading.Thread(target=self._look, daemon=True))
+            self._threads[-1].start()
+
     def close(self) -> None:
         self._closed.set()
         for thread in self._threads:
@@ -78,6 +85,26 @@ class Watchdog:
                 message = f"{limit}. {self._blame()}"
                 self.report_failure(message)
                 abort(message, self._rank)
+
+    def _look(self) -> None:
+        seen, before, named = self._notes, dict[str, float](), set[str]()
+        while not self._closed.wait(_LOOK_SECONDS):
+            waiting, seen = seen == self._notes and self._failure is None, self._notes
+            statuses = self._statuses() if waiting else []
+            if failed := [status for status in statuses if status["failure"]]:
+                cause = f"Rank {failed[0]['who']} failed: {failed[0]['failure']}"
+                abort(f"Lost contact with another rank. {cause}", self._rank)
+            silent = {
+                f"Rank {each['who']} has been silent for seconds, while {each['activity']}."
+                for each in statuses
+                if before.get(each["who"]) == each["time"]
+            }
+            if waiting and not statuses and not self._closed.is_set():
+                silent = {"Rank 0 does not answer."}
+            # Only a notice: a rank is also silent while a long call holds Python's lock.
+            for text in sorted(silent - named):
+                log.warning("%s If it has died, the job ends at --distributed-timeout.", text)
+            before, named = {each["who"]: each["time"] for each in statuses}, silent
 
     def _tell(self) -> None:
         host = socket.gethostname()
