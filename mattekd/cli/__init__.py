@@ -13,6 +13,7 @@ from mattekd.cli import (
     convert,
     demo,
     distill,
+    doctor,
     evaluate,
     export,
     fetch,
@@ -31,6 +32,8 @@ _LOAD_WEIGHTS = ("distill", "infer", "evaluate", "compare", "convert", "export",
 @one_line_failures()
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
+    if argv and argv[0].startswith("--local_rank="):  # `deepspeed --module` puts it first.
+        del argv[0]
     if argv[:1] == ["train"]:
         from mattekd.training.command import main as train
 
@@ -76,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
             )
         return command
 
-    for module in (distill, demo, check_data):
+    for module in (distill, demo, doctor, check_data):
         module.add_command(add)
     add("train", "Train in one process, with the flags of train_ds.py.", None)
     for module in (infer, evaluate, compare, compose, convert, export, fetch, taps):

@@ -1,0 +1,1 @@
+"""`mattekd doctor`: whether the machines of a job can train, and how fast."""
