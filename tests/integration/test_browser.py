@@ -104,20 +104,22 @@ def pictures(folder):
 
 
 @pytest.mark.parametrize(
-    ("source", "flags", "allowed"),
+    ("source", "flags"),
     [
-        ("camera", "", 1),
-        ("video", "--outputs alpha", 1),
-        ("camera", f"--size {WIDTH} {HEIGHT} --precision fp16", 4),
+        ("camera", ""),
+        ("video", "--outputs alpha"),
+        ("camera", f"--size {WIDTH} {HEIGHT} --precision fp16"),
     ],
 )
-def test_the_page_gives_the_matte_of_infer(page, weights, tmp_path, source, flags, allowed):
+def test_the_page_gives_the_matte_of_infer(page, weights, tmp_path, source, flags):
     model = tmp_path / "student.onnx"
     cli.main(["export", f"--checkpoint={weights}", f"--output={model}", *flags.split()])
-    page.set_input_files("#model", model)
     if source == "camera":
+        # A camera is black at first, and on black this untrained network magnifies each rounding.
         page.click("#camera")
-    else:
+        page.wait_for_function("() => document.querySelector('video').currentTime > 1")
+    page.set_input_files("#model", model)
+    if source == "video":
         # So long that it does not begin again, which would clear the states.
         write_video(tmp_path / "clip.webm", [*CLIP] * 18, "libvpx-vp9", rate=1)
         page.set_input_files("#clip", tmp_path / "clip.webm")
@@ -129,25 +131,18 @@ def test_the_page_gives_the_matte_of_infer(page, weights, tmp_path, source, flag
 
     (frames := tmp_path / "frames").mkdir()
     for number, frame in enumerate(taken[..., :3]):
-        is_starting = number < FRAMES // 2 and not frame.any()  # A camera is black at first.
-        assert is_starting or min(abs(frame - original).mean() for original in CLIP) < 8
+        assert min(abs(frame - original).mean() for original in CLIP) < 8
         Image.fromarray(frame.astype(np.uint8)).save(frames / f"{number}.png")
     outputs = [f"--output-alpha={tmp_path}/pha", f"--output-composition={tmp_path}/com"]
-    cli.main(
-        [
-            "infer",
-            f"--checkpoint={weights}",
-            f"--input-source={frames}",
-            "--input-type=frames",
-            *outputs,
-        ]
-    )
+    network = model if "fp16" in flags else weights  # The export's own rounding is not the page's.
+    inputs = [f"--checkpoint={network}", f"--input-source={frames}", "--input-type=frames"]
+    cli.main(["infer", *inputs, *outputs])
     expected = pictures(tmp_path / "pha")
     assert expected.std() > 10
-    assert abs(shown[..., 3] - expected).max() <= allowed
+    assert abs(shown[..., 3] - expected).max() <= 1
     # A canvas keeps colours multiplied by their alpha, which costs a rounding.
     colours = taken if "alpha" in flags else pictures(tmp_path / "com")
-    assert (abs(shown - colours)[..., :3] * expected[..., None] / 255).max() <= allowed + 1
+    assert (abs(shown - colours)[..., :3] * expected[..., None] / 255).max() <= 2
 
 
 def test_the_page_explains_a_wrong_file(page, weights):
