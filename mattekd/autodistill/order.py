@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
@@ -30,6 +30,7 @@ class Order:
     output: Path
     labels: Path | None = None
     seed: int = 0
+    precision: Literal["fp32", "int8"] = "fp32"
 
     def __post_init__(self) -> None:
         if not 1 < self.speedup < float("inf"):
@@ -50,7 +51,7 @@ class Order:
         """Return what must stay the same for a run to be carried on."""
         paths = {"teacher": self.teacher, "footage": self.footage, "backgrounds": self.backgrounds}
         places = {name: path and str(path.resolve()) for name, path in paths.items()}
-        return places | {"speedup": self.speedup, "seed": self.seed}
+        return places | {"speedup": self.speedup, "seed": self.seed, "precision": self.precision}
 
 
 class Record(BaseModel):

@@ -54,6 +54,7 @@ def plan(order: Order, teacher: MattingNetwork, size: Size) -> dict[str, Any]:
         "model_variant": shape.variant,
         "widths": widths or None,
         "frame_size": shape.frame_size,
+        "quantize": "int8" if order.precision == "int8" else None,
         "resolution_lr": max(round(_SAMPLE_SHARE * max(size)), shape.frame_size, 64),
         "validation_interval": max(round(steps / _VALIDATIONS), 100),
         "seed": order.seed,

@@ -51,7 +51,8 @@ def distill(order: Order, started: float) -> Report | None:
         assert best is not None
         atomic.write_file(workspace.weights, best.read_bytes())
         log.info("Exporting the student.")
-        export_onnx(workspace.weights, workspace.export)
+        footage = order.footage if order.precision == "int8" else None
+        export_onnx(workspace.weights, workspace.export, precision=order.precision, footage=footage)
         models = [str(order.teacher), _as_compared(workspace, held_out)]
         return compare(models, held_out.paths, order.output, limits=limits, input_type="photos")
 

@@ -43,6 +43,13 @@ def add_command(add: AddCommand) -> None:
         "of this machine. The default is 6.",
     )
     flag(
+        "--precision",
+        choices=("fp32", "int8"),
+        default="fp32",
+        help="With int8, the student trains with 8-bit roundings, and student.onnx is an 8-bit "
+        "file. --speedup still counts the float file's time. The default is fp32.",
+    )
+    flag(
         "--minutes",
         type=float,
         default=60,

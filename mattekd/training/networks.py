@@ -39,6 +39,8 @@ def resolve_network(settings: Settings, resumed: Checkpoint | None) -> Settings:
             widths = saved.widths | widths
     with blaming("--model-variant: "):
         architecture = architecture_of(variant)
+    if settings.quantize and architecture.binary:
+        raise MattekdError(f"--quantize is for float networks, and {variant} is a binary one.")
     with blaming("--widths: "):
         widths, defaults = architecture.all_widths(widths), architecture.all_widths({})
     changed = {layer: width for layer, width in widths.items() if width != defaults[layer]}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from mattekd.model import MattingNetwork
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
+from mattekd.model.transforms.quantize import simulate_int8
 from mattekd.model.transforms.recompute import recompute_blocks
 from mattekd.registry import Registry
 from mattekd.training.tasks import Task
@@ -12,6 +13,13 @@ TRANSFORMS = Registry[Callable[[Task, BatchNormPolicy], None]]("transform")
 """All run, in order. Each finds in the task's settings whether it is wanted."""
 
 TRANSFORMS["batchnorm"] = convert_batchnorm
+
+
+@TRANSFORMS.register("quantize")
+def _quantize(task: Task, _: BatchNormPolicy) -> None:
+    for network in task.children():
+        if task.settings.quantize and isinstance(network, MattingNetwork):
+            simulate_int8(network)
 
 
 @TRANSFORMS.register("recompute")

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import onnx
 import pytest
 import yaml
 from PIL import Image
@@ -41,6 +42,17 @@ def test_one_video_gives_a_student_a_report_and_a_recipe_that_repeats_it(distill
 
     with pytest.raises(SystemExit, match=r"holds a run with --speedup 1\.01, not 3"):
         distill(footage=footage, speedup=3)
+
+
+@pytest.mark.slow
+def test_int8_trains_with_roundings_and_reports_on_the_8_bit_file(distill, tmp_path):
+    distill(footage=write_footage(tmp_path / "footage", size=(256, 144)), precision="int8")
+    out = tmp_path / "out"
+    assert yaml.safe_load((out / "recipe.yaml").read_text())["quantize"] == "int8"
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load(out / "student.onnx").graph.node}
+    rows = json.loads((out / "report.json").read_text())["rows"]
+    assert rows[1]["file_bytes"] == (out / "student.onnx").stat().st_size
+    assert rows[1]["mad"] < rows[-1]["mad"] / 2
 
 
 @pytest.mark.slow

@@ -48,9 +48,14 @@ def settings(keyer, people, tmp_path):
     }
 
 
-def test_it_resumes_to_the_bit_on_two_ranks_in_fp16_zero_2(flags, settings, tmp_path):
+@pytest.mark.parametrize(
+    ("stage", "quantize"),
+    [(2, None), *(pytest.param(stage, "int8", marks=pytest.mark.slow) for stage in (2, 3))],
+)
+def test_it_resumes_to_the_bit_on_two_ranks_in_fp16(flags, settings, tmp_path, stage, quantize):
     settings |= {
-        "config": zero(2, "fp16"),
+        "config": zero(stage, "fp16"),
+        "quantize": quantize,
         "distill": True,
         "distill_terms": LAYERS,
         "disable_validation": False,
@@ -118,6 +123,15 @@ def test_kept_channels_are_compared_with_no_adapter(make_job, settings, keyer):
     assert "network.refiner.conv.0.weight" in changed(before, job.learner.engine.weights())
 
 
+def test_quantize_changes_the_loss_a_little(make_job, settings):
+    losses = []
+    for quantize in (None, "int8"):
+        job = make_job(**settings, quantize=quantize)
+        current, (batch,) = next(steps(job, 1))
+        losses.append(job.learner.step(current, [batch]).scalars[current.tag("total")].item())
+    assert 0 < abs(losses[1] / losses[0] - 1) < 0.2
+
+
 def test_stored_labels_are_the_teachers_mattes(make_job, settings, keyer):
     held_out = make_job(**settings, disable_validation=False).plan.sets["valid"]
     for index in range(len(held_out)):
@@ -147,6 +161,7 @@ def test_a_changed_file_is_labelled_again_and_a_moved_one_is_not(settings, peopl
     ("changes", "cause"),
     [
         ({"model_variant": "mobilenetv3"}, "cannot inherit the weights of a tiny"),
+        ({"model_variant": "tiny_binary", "quantize": "int8"}, "is for float networks"),
         ({"widths": "{decode1: 12}"}, "the teacher's only 8"),
         ({"unlabeled": None, "passes": None}, "--labels needs the footage"),
     ],

@@ -1,4 +1,4 @@
-"""`mattekd export --precision int8`."""
+"""`mattekd export --precision int8`, and training with its roundings."""
 
 import logging
 import re
@@ -16,7 +16,10 @@ from mattekd.inference.export.int8 import export
 from mattekd.inference.export.int8.footage import read_footage
 from mattekd.inference.export.int8.rounding import round_rows
 from mattekd.inference.predictors import to_floats
+from mattekd.model import load_network
+from mattekd.model.transforms.quantize import simulate_int8
 from tests.integration.test_export import CPU, calibrated, in_pytorch
+from tests.support.jobs import changed
 from tests.support.videos import write_video
 
 SIZE = 64, 48
@@ -62,6 +65,24 @@ def test_an_export_stays_close_over_300_frames_and_says_so(weights, clips, tmp_p
     assert re.search(r"\d ms for a frame of 512×288", said)
     stated = float(re.search(r"by ([\d.]+) MAD", said)[1])
     assert stated == pytest.approx(1000 * errors.mean(), rel=0.5)
+
+
+@on_tiny_networks
+def test_training_rounds_about_as_much_as_the_export_does(weights, clips, tmp_path):
+    export_onnx(weights, output := tmp_path / "int8.onnx", precision="int8", footage=clips)
+    clip = example_clip(SIZE, 7, seed=9)
+    plain, rounding = load_network(weights), load_network(weights)
+    simulate_int8(rounding)
+    assert not changed(plain.state_dict(), rounding.state_dict())
+    alphas = [network(to_floats(clip, CPU)[None])[1] for network in (plain, rounding)]
+    exported = errors_by_frame(weights, output, clip, 1).mean()
+    assert 0.3 * exported < (alphas[0] - alphas[1]).abs().mean() < 3 * exported
+
+    exact, rounded = (
+        torch.autograd.grad(alpha.sum(), next(network.parameters()))[0].flatten()
+        for alpha, network in zip(alphas, (plain, rounding), strict=True)
+    )
+    assert torch.cosine_similarity(exact, rounded, dim=0) > 0.9
 
 
 def test_a_fixed_export_of_a_real_backbone_is_small(clips, tmp_path):

@@ -96,7 +96,7 @@ def recipe(settings):  # noqa: F811
 
 
 def test_the_footage_recipe_validates_and_resumes_on_two_ranks(flags, recipe, tmp_path):
-    recipe |= {"config": zero(2, "fp16")}
+    recipe |= {"config": zero(2, "fp16"), "quantize": "int8"}
     train(flags(**recipe, max_steps=1), ranks=2).succeed()
     output = train(flags(**recipe, max_steps=2, disable_validation=False), ranks=2).succeed()
     assert "Resuming" in output

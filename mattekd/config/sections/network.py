@@ -35,5 +35,8 @@ class NetworkSettings(Section):
     """Normalise with BatchNorm's stored statistics, and never update them."""
     bn_momentum: Share | None = None
     """The momentum of every BatchNorm layer. By default each layer keeps its own."""
+    quantize: Literal["int8"] | None = None
+    """Train and validate a float network with the roundings of an 8-bit export in its decoder. The
+    saved weights stay floats, and `mattekd export --precision int8` writes the 8-bit file."""
     activation_checkpointing: bool = False
     """Save memory by running each block of the network again in the backward pass."""

@@ -11,11 +11,9 @@ from onnx import numpy_helper
 from onnx.helper import make_node
 from onnxruntime import quantization
 
-from mattekd.inference.export.int8.rounding import LARGEST, is_worth_storing
+from mattekd.inference.export.int8.rounding import is_worth_storing
 from mattekd.inference.onnx_session import Feed
-
-# Beyond these a gate is shut or open. Its input reaches 100, which would leave it few levels.
-_SATURATION = {"Sigmoid": 8, "Tanh": 4}
+from mattekd.model.transforms.quantize import LARGEST, SATURATION
 
 
 class _Feeds(quantization.CalibrationDataReader):
@@ -54,7 +52,7 @@ def _with_integer_convolutions(
     ranges = {
         node.input[0]: [{"rmin": np.float32(-limit), "rmax": np.float32(limit)}]
         for node in readers
-        if (limit := _SATURATION.get(node.op_type))
+        if (limit := SATURATION.get(node.op_type))
     }
     chosen = [*convolutions, *(node for node in readers if node.op_type == "Relu")]
     # The library logs advice through the root logger, which would give that one a handler.

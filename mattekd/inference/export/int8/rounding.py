@@ -13,14 +13,13 @@ from mattekd.inference.predictors import to_floats
 from mattekd.model import MattingNetwork
 from mattekd.model.blocks.ops import rescale
 from mattekd.model.network import decode
+from mattekd.model.transforms.quantize import LARGEST, evening_gains, reads_joined_maps
 from mattekd.ratios import default_ratio
 
-LARGEST = 127
 _FEWEST_WEIGHTS = 2048
 _FRAMES_APART = 5
 _PATCHES_A_FRAME = 128
 _DAMPING = 0.01
-_LARGEST_GAIN = 16
 _CPU = torch.device("cpu")
 
 
@@ -88,10 +87,8 @@ def round_weights(
     for path, (conv, inputs) in layers.items():
         if not inputs.peaks.any():
             continue
-        if path.startswith("decoder.") and path.endswith(".0"):
-            # It reads joined maps of unlike ranges, such as 70 and 1, which must share one grid.
-            # A state can grow to 1 in a longer clip than these, so no channel gets less room.
-            gain = 1 / inputs.peaks.clamp(min=max(inputs.peaks.max().item() / _LARGEST_GAIN, 1))
+        if reads_joined_maps(path):
+            gain = evening_gains(inputs.peaks)
             conv.weight /= gain.view(1, -1, 1, 1)
             gains = gain.repeat_interleave(conv.weight[0, 0].numel())
             inputs.moments *= gains.outer(gains)
