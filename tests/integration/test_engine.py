@@ -206,6 +206,9 @@ def test_the_binary_network_learns_in_16_bits(make_job, distilling, stage, preci
 )
 @pytest.mark.tiny
 def test_the_batched_step_is_deepspeeds_to_the_bit(make_job, monkeypatch, stage, precision):
+    if stage == 0:
+        pytest.importorskip("deepspeed", minversion="0.20.4")  # 0.20.3 sums in another order.
+
     def train():
         job = make_job(config=zero(stage, precision, gradient_clipping=0.25))
         results, engine = iterate(job, 1), job.learner.engine

@@ -1,7 +1,7 @@
 """DeepSpeed's step with a few calls for all parameters, where it makes several for each.
 
 On a GPU those calls, and the waits for their results, take longer than the arithmetic. The sums
-keep DeepSpeed's order and precision, so on a CPU every bit of the result is the same.
+keep the order and precision of DeepSpeed 0.20.4, so on a CPU every bit of the result is the same.
 """
 
 import math
@@ -9,10 +9,10 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.utils import get_global_norm
 from deepspeed.runtime.zero.utils import get_norm_dtype
 from torch import Tensor
 
@@ -53,7 +53,7 @@ class _HalfStep:
         self._weights = list(chain.from_iterable(wrapper.fp16_groups))
         self._masters = list(chain.from_iterable(wrapper.fp32_groups))
         self._gradients = [torch.zeros_like(master) for master in self._masters]
-        self._group_starts = np.cumsum([len(group) for group in wrapper.fp16_groups])[:-1]
+        self._group_sizes = [len(group) for group in wrapper.fp16_groups]
 
     @torch.no_grad()
     def __call__(self) -> None:
@@ -73,7 +73,6 @@ class _HalfStep:
         torch._foreach_copy_(self._weights, self._masters)
 
     def _norm(self) -> float:
-        squares = torch.stack(torch._foreach_norm(self._gradients)).square().cpu().numpy()
-        with np.errstate(over="ignore"):
-            sums = [float(each.cumsum()[-1]) for each in np.split(squares, self._group_starts)]
-        return math.sqrt(np.cumsum([(total**0.5) ** 2.0 for total in sums])[-1])
+        squares = torch.stack(torch._foreach_norm(self._gradients)).square().cpu()
+        norms = [group.sum().pow(0.5).item() for group in squares.split(self._group_sizes)]
+        return get_global_norm(norms)
