@@ -11,7 +11,9 @@ import torch
 from PIL import Image
 
 from mattekd import MattekdError, cli
+from mattekd.dataset.sources import synthetic
 from mattekd.dataset.sources.synthetic import example_clip
+from mattekd.evaluation.comparison import compare
 from mattekd.inference import MattingStream, export_bits, matte_video
 from mattekd.inference.bits.building import built_library
 from mattekd.inference.bits.format import encode, fold
@@ -65,6 +67,18 @@ def assert_agrees(predictor, clips):
     for src, ratio, expected in clips:
         predictor.reset()
         torch.testing.assert_close(torch.cat(predictor(src, ratio), 1), expected, rtol=0, atol=1e-4)
+
+
+def test_compare_keeps_a_memory_for_each_ratio_of_one_file(files, tmp_path):
+    flags = ["--clips=1", "--frames=4", "--size", "96", "64", f"--output={tmp_path / 'set'}"]
+    synthetic.generate(tmp_path / "data", size=64, clips=1, frames=4)
+    people, scenes = (tmp_path / "data" / n for n in ("VideoMatte240K_JPEG_SD", "Backgrounds"))
+    cli.main(["compose", f"--foregrounds={people}", f"--backgrounds={scenes}", *flags])
+    scoring = [f"--true-dir={tmp_path / 'set'}", f"--json={tmp_path / 'alone.json'}"]
+    cli.main(["evaluate", f"--checkpoint={files[1]}", "--metrics=pha_mad", *scoring])
+    alone = json.loads((tmp_path / "alone.json").read_text())["pha_mad"]
+    report = compare([files[1]], tmp_path / "set", tmp_path, true_dir=tmp_path / "set")
+    assert report.rows[0].mad == pytest.approx(alone, rel=1e-4)
 
 
 @pytest.mark.parametrize("kernels", ["portable", "avx2", "avx512", "neon"])

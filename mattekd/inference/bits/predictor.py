@@ -19,7 +19,11 @@ from mattekd.storage.outputs import check_outputs
 
 class BitsPredictor(Predictor):
     def __init__(self, path: Path) -> None:
-        self._model = BitsModel(path)
+        self._path, self._model = path, BitsModel(path)
+
+    def __copy__(self) -> "BitsPredictor":
+        """The library keeps the states, so a copy needs a model of its own."""
+        return BitsPredictor(self._path)
 
     def default_ratio(self, size: Size) -> float:
         return self._model.default_ratio(size)
