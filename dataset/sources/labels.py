@@ -35,6 +35,10 @@ class Labelled(NamedTuple):
     pha: np.ndarray
 
     @property
+    def has_person(self) -> bool:
+        return bool(np.count_nonzero(self.pha > 127) > 0.01 * self.pha.size)
+
+    @property
     def has_clear_person(self) -> bool:
         """Whether the teacher found someone, and was sure of the outline."""
         solid = np.count_nonzero(self.pha > 240)

@@ -88,7 +88,7 @@ def labelled_sets(
 
     first = labeller.label(train[:_FIRST_LOOK], "Looking for people in")
     with cluster.together("reading labels"):
-        peopled = sum(store.read(piece, [0])[0].has_clear_person for piece in first)
+        peopled = sum(store.read(piece, [0])[0].has_person for piece in first)
         if first and peopled < _LEAST_PEOPLED * len(first):
             raise MattekdError(
                 f"The teacher finds a person in only {peopled} of {len(first)} samples of "

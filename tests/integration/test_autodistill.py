@@ -3,12 +3,14 @@
 import json
 import shutil
 
+import numpy as np
 import onnx
 import pytest
 import yaml
 from PIL import Image
 
 from mattekd import cli
+from mattekd.dataset.sources.labels import Labelled
 from mattekd.storage.weights import read_weights
 from tests.support.jobs import changed
 from tests.support.keyer import write_footage
@@ -97,6 +99,21 @@ def test_footage_with_no_people_is_refused_and_does_not_claim_the_folder(distill
             )
         with pytest.raises(SystemExit, match=f"finds a person in only 0 of 2 samples of .*/{name}"):
             distill(footage=tmp_path / name)
+
+
+def test_a_soft_matte_shows_a_person_who_is_not_clear_enough_to_paste():
+    pha = np.zeros((40, 40, 1), np.uint8)
+    pha[10:30, 10:30] = 200
+    soft, faint = (Labelled(None, None, matte) for matte in (pha, pha // 2))
+    assert (soft.has_person, soft.has_clear_person, faint.has_person) == (True, False, False)
+
+
+@pytest.mark.slow
+def test_the_whole_demo_ends_in_a_report(tmp_path):
+    cli.main(["demo", f"--output={tmp_path}"])
+    rows = json.loads((tmp_path / "distilled/report.json").read_text())["rows"]
+    assert rows[1]["mad"] < rows[-1]["mad"] / 2
+    assert "student.onnx" in (tmp_path / "distilled/report.html").read_text()
 
 
 def test_a_users_weights_in_the_output_folder_are_spared(distill, keyer, tmp_path):
