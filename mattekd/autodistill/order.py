@@ -16,7 +16,6 @@ from mattekd.storage.checkpoint import checkpoints_in
 from mattekd.storage.outputs import check_outputs
 
 FORMAT_VERSION = 1
-_RESULTS = ("student.pth", "student.onnx", "report.html", "report.json", "recipe.yaml")
 _MOST_MINUTES = 60 * 24 * 30
 
 
@@ -30,7 +29,7 @@ class Order:
     output: Path
     labels: Path | None = None
     seed: int = 0
-    precision: Literal["fp32", "int8"] = "fp32"
+    precision: Literal["fp32", "int8", "1bit"] = "fp32"
 
     def __post_init__(self) -> None:
         if not 1 < self.speedup < float("inf"):
@@ -46,6 +45,10 @@ class Order:
         for flag, folder in (("--footage", self.footage), ("--backgrounds", self.backgrounds)):
             if folder is not None and not folder.is_dir():
                 raise MattekdError(f"{flag}: {folder} is not a folder.")
+
+    @property
+    def is_binary(self) -> bool:
+        return self.precision == "1bit"
 
     def identity(self) -> dict[str, Any]:
         """Return what must stay the same for a run to be carried on."""
@@ -69,11 +72,13 @@ class Workspace:
 
     def __init__(self, order: Order, teacher_sha256: str, started: float) -> None:
         self.folder, self._started, self._total = order.output, started, 60 * order.minutes
-        self.weights, self.export, _, _, self.recipe = (self.folder / name for name in _RESULTS)
+        self.weights, self.recipe = self.folder / "student.pth", self.folder / "recipe.yaml"
+        self.export = self.weights.with_suffix(".bits" if order.is_binary else ".onnx")
         self.checkpoints = self.folder / "checkpoint"
         self._file = self.folder / "distill.json"
         self._record = Record(order=order.identity(), teacher_sha256=teacher_sha256)
-        results = [self.folder / name for name in _RESULTS]
+        reports = self.folder / "report.html", self.folder / "report.json"
+        results = [self.weights, self.export, *reports, self.recipe]
         written = {"--output": [*results, self._file]}
         check_outputs(written, {"--teacher": order.teacher}, writes_weights=True)
         self.carries_on = False

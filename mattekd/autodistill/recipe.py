@@ -10,7 +10,7 @@ import yaml
 from pydantic_core import to_jsonable_python
 
 from mattekd.autodistill.order import Order
-from mattekd.autodistill.shape import choose_shape
+from mattekd.autodistill.shape import Shape, choose_binary_shape, choose_shape
 from mattekd.config.recipes import read_text, shipped
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
@@ -28,42 +28,86 @@ _SAMPLE_SHARE = 0.75
 _AFTER_ASPP = DECODER_WIDTHS.keys() - {"decode4"}
 _MENDING_RATE = 1e-5
 """For a backbone that has lost channels. One that is whole stays frozen."""
+_BINARY_STEPS = 4000
+"""A 1-bit student gets larger frames than its recipe's only if there is time for so many."""
+_COST_OF_BINARY_TRAINING = 20
+"""For a pixel, as a multiple of what the teacher takes to matte one."""
 
 
 def plan(order: Order, teacher: MattingNetwork, size: Size) -> dict[str, Any]:
     """Return the recipe: the shipped one, and what depends on the order and on this machine."""
     log.info("Timing students at %d×%d.", *size)
-    shape = choose_shape(teacher, size, order.speedup)
-    defaults = architecture_of(shape.variant).all_widths({})
-    widths = {layer: width for layer, width in shape.widths.items() if width != defaults[layer]}
-    log.info(
-        "The student is a %s that sees a long side of %d pixels. It is %.1f times as fast.",
-        *(shape.variant, shape.frame_size, shape.speedup),
-    )
-    recipe = as_written(shipped("recipes/footage.yaml"))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     frames = 60 * order.minutes / seconds_a_frame(teacher, size, device)
-    # Training on a frame takes about as long as labelling one.
-    steps = frames / (recipe["batch_size_per_gpu"] * recipe["seq_length_lr"])
+    student = (_binary_student if order.is_binary else _float_student)(order, teacher, size, frames)
     chosen = {
         "teacher_checkpoint": order.teacher.resolve(),
         "unlabeled": order.footage.resolve(),
         "background_images_dir": order.backgrounds and order.backgrounds.resolve(),
         "labels": (order.labels or order.output / "labels").resolve(),
         "max_labelled_frames": max(round(_LABELLING_SHARE * frames), _FEWEST_LABELS),
+        "seed": order.seed,
+    }
+    return {name: value for name, value in (chosen | student).items() if value is not None}
+
+
+def _float_student(
+    order: Order, teacher: MattingNetwork, size: Size, frames: float
+) -> dict[str, Any]:
+    """`frames` is how many the teacher could matte in --minutes."""
+    shape = choose_shape(teacher, size, order.speedup)
+    _announce(shape)
+    defaults = architecture_of(shape.variant).all_widths({})
+    widths = {layer: width for layer, width in shape.widths.items() if width != defaults[layer]}
+    recipe = as_written(shipped("recipes/footage.yaml"))
+    if any(
+        teacher.widths[layer] != n for layer, n in shape.widths.items() if layer not in _AFTER_ASPP
+    ):
+        recipe |= dict.fromkeys(("learning_rate_backbone", "learning_rate_aspp"), _MENDING_RATE)
+    # Training on a frame takes about as long as labelling one.
+    steps = frames / _frames_a_step(recipe)
+    return {
         "model_variant": shape.variant,
         "widths": widths or None,
         "frame_size": shape.frame_size,
         "quantize": "int8" if order.precision == "int8" else None,
         "resolution_lr": max(round(_SAMPLE_SHARE * max(size)), shape.frame_size, 64),
-        "validation_interval": max(round(steps / _VALIDATIONS), 100),
-        "seed": order.seed,
+        "validation_interval": _validation_interval(steps),
+    } | recipe
+
+
+def _binary_student(
+    order: Order, teacher: MattingNetwork, size: Size, frames: float
+) -> dict[str, Any]:
+    """It learns from nothing, so its frames are kept small enough to leave time for many steps."""
+    recipe = as_written(shipped("recipes/footage-1bit.yaml"))
+    steps_at_full_size = frames / (_COST_OF_BINARY_TRAINING * _frames_a_step(recipe))
+    affordable = max(size) * (steps_at_full_size / _BINARY_STEPS) ** 0.5
+    longest = max(round(affordable / 32) * 32, recipe["frame_size"])
+    shape = choose_binary_shape(teacher, size, order.speedup, longest)
+    _announce(shape)
+    enlarged = shape.frame_size * recipe["resolution_lr"] // recipe["frame_size"]
+    steps = steps_at_full_size * (max(size) / shape.frame_size) ** 2
+    return recipe | {
+        "frame_size": shape.frame_size,
+        "resolution_lr": max(min(enlarged, max(size)), 64),
+        "validation_interval": _validation_interval(steps),
     }
-    if any(
-        teacher.widths[layer] != n for layer, n in shape.widths.items() if layer not in _AFTER_ASPP
-    ):
-        recipe |= dict.fromkeys(("learning_rate_backbone", "learning_rate_aspp"), _MENDING_RATE)
-    return {name: value for name, value in chosen.items() if value is not None} | recipe
+
+
+def _announce(shape: Shape) -> None:
+    log.info(
+        "The student is a %s that sees a long side of %d pixels. It is %.1f times as fast.",
+        *(shape.variant, shape.frame_size, shape.speedup),
+    )
+
+
+def _frames_a_step(recipe: dict[str, Any]) -> int:
+    return recipe["batch_size_per_gpu"] * recipe["seq_length_lr"]
+
+
+def _validation_interval(steps: float) -> int:
+    return max(round(steps / _VALIDATIONS), 100)
 
 
 @torch.inference_mode()

@@ -16,7 +16,7 @@ from mattekd.autodistill.recipe import plan, seconds_a_frame, write_recipe
 from mattekd.config.recipes import read_recipe
 from mattekd.errors import MattekdError, blaming
 from mattekd.evaluation.comparison import Report, compare
-from mattekd.inference import export_onnx
+from mattekd.inference import export_bits, export_onnx
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.pruning import check_can_inherit
 from mattekd.ratios import default_ratio
@@ -31,7 +31,7 @@ _SECONDS_TO_SET_UP = 20
 
 def distill(order: Order, started: float) -> Report | None:
     """Return the report, or None if the run was stopped. `started` is when the command was."""
-    teacher = _load_teacher(order.teacher)
+    teacher = _load_teacher(order.teacher, inherits=not order.is_binary)
     digest = hashlib.sha256(safetensors.torch.save(_contiguous(teacher))).hexdigest()
     workspace, held_out = Workspace(order, digest, started), hold_out(order.footage)
     frame_seconds = seconds_a_frame(teacher, held_out.size, torch.device("cpu"))
@@ -50,11 +50,18 @@ def distill(order: Order, started: float) -> Report | None:
         best = result.best_weights.get("valid_pha_mad", result.weights)
         assert best is not None
         atomic.write_file(workspace.weights, best.read_bytes())
-        log.info("Exporting the student.")
-        footage = order.footage if order.precision == "int8" else None
-        export_onnx(workspace.weights, workspace.export, precision=order.precision, footage=footage)
+        _export(order, workspace)
         models = [str(order.teacher), _as_compared(workspace, held_out)]
         return compare(models, held_out.paths, order.output, limits=limits, input_type="photos")
+
+
+def _export(order: Order, workspace: Workspace) -> None:
+    log.info("Exporting the student.")
+    if order.precision == "1bit":
+        export_bits(workspace.weights, workspace.export)
+    else:
+        footage = order.footage if order.precision == "int8" else None
+        export_onnx(workspace.weights, workspace.export, precision=order.precision, footage=footage)
 
 
 def _as_compared(workspace: Workspace, held_out: HeldOutFiles) -> str:
@@ -65,15 +72,16 @@ def _as_compared(workspace: Workspace, held_out: HeldOutFiles) -> str:
     return f"{workspace.export}@{ratio:.8g}"
 
 
-def _load_teacher(path: Path) -> MattingNetwork:
+def _load_teacher(path: Path, inherits: bool) -> MattingNetwork:
     if path.suffix.lower() in (".onnx", ".bits"):
         raise MattekdError(
-            f"--teacher: the student inherits the teacher's weights, so give those, not {path}. "
+            f"--teacher: the student needs the teacher's weights, so give those, not {path}. "
             "The trainer can also learn from an export: see docs/distillation.md."
         )
     with blaming("--teacher: "):
         teacher = load_network(path)
-        check_can_inherit(teacher, teacher)
+        if inherits:
+            check_can_inherit(teacher, teacher)
     return teacher
 
 

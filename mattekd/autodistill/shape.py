@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mattekd.errors import MattekdError
-from mattekd.evaluation.timing import frame_times, onnx_predictor
+from mattekd.evaluation.timing import bits_predictor, frame_times, onnx_predictor
 from mattekd.inference.predictors import Predictor
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
@@ -69,10 +69,26 @@ def choose_shape(teacher: MattingNetwork, size: Size, speedup: float) -> Shape:
         # Near the limit, resizing and the refiner take most of the time, and channels little.
         largest = max(each.frame_size for each in fast)
         return next(each for each in fast if each.frame_size >= 0.85 * largest)
-    raise MattekdError(
+    raise _out_of_reach(speedup, size, max(each.speedup for each in found))
+
+
+def choose_binary_shape(
+    teacher: MattingNetwork, size: Size, speedup: float, longest_side: int
+) -> Shape:
+    """Return the 1-bit student on the largest frames, up to that side, that reach the speed-up."""
+    variant, sides = "bimobilenet", _frame_sizes(size, None)
+    sides = [side for side in sides if side <= longest_side] or sides[:1]
+    reference, student = onnx_predictor(teacher), bits_predictor(MattingNetwork(variant).eval())
+    shape = Shape(variant, {}, *_fit_frame_size(reference, student, size, sides, speedup))
+    if shape.speedup < _SLOWEST * speedup:
+        raise _out_of_reach(speedup, size, shape.speedup)
+    return shape
+
+
+def _out_of_reach(speedup: float, size: Size, reached: float) -> MattekdError:
+    return MattekdError(
         f"--speedup {speedup:g} is out of reach. On frames of {size[0]}×{size[1]}, the smallest "
-        f"student is {max(each.speedup for each in found):.1f} times as fast as the teacher on "
-        "this machine."
+        f"student is {reached:.1f} times as fast as the teacher on this machine."
     )
 
 

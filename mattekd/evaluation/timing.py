@@ -5,10 +5,14 @@ import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
+from mattekd.console import silenced
 from mattekd.dataset.sources import synthetic
+from mattekd.inference.bits.format import encode, fold
+from mattekd.inference.bits.predictor import BitsPredictor
 from mattekd.inference.export.onnx import serialize_onnx
 from mattekd.inference.pipeline import sharing_threads
 from mattekd.inference.predictors import OnnxPredictor, Predictor, to_floats
@@ -31,6 +35,13 @@ def onnx_predictor(network: MattingNetwork) -> Predictor:
     """Return a network in eval mode as ONNX Runtime runs its export, on one thread."""
     with one_thread():
         return OnnxPredictor(Path(network.variant), _CPU, serialize_onnx(network))
+
+
+def bits_predictor(network: MattingNetwork) -> Predictor:
+    """Return a `bimobilenet` as the 1-bit kernels run it. It need not have been trained."""
+    with TemporaryDirectory(prefix="mattekd-") as folder, silenced():
+        (file := Path(folder, "network.bits")).write_bytes(encode(fold(network), None))
+        return BitsPredictor(file)
 
 
 def frame_times(cases: Sequence[Case], size: Size, rounds: int = ROUNDS) -> list[float]:

@@ -10,7 +10,10 @@ import yaml
 from PIL import Image
 
 from mattekd import cli
+from mattekd.autodistill.order import Order
+from mattekd.autodistill.recipe import plan
 from mattekd.dataset.sources.labels import Labelled
+from mattekd.model import load_network
 from mattekd.storage.weights import read_weights
 from tests.support.jobs import changed
 from tests.support.keyer import write_footage
@@ -55,6 +58,28 @@ def test_int8_trains_with_roundings_and_reports_on_the_8_bit_file(distill, tmp_p
     rows = json.loads((out / "report.json").read_text())["rows"]
     assert rows[1]["file_bytes"] == (out / "student.onnx").stat().st_size
     assert rows[1]["mad"] < rows[-1]["mad"] / 2
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
+@pytest.mark.parametrize(("minutes", "side"), [(1, 128), (40000, 256)])
+def test_a_binary_students_frames_grow_with_the_time(teacher, tmp_path, minutes, side):
+    places = {"teacher": teacher, "footage": tmp_path, "output": tmp_path}
+    order = Order(**places, speedup=1.01, minutes=minutes, precision="1bit")
+    recipe = plan(order, load_network(teacher), (256, 144))
+    assert (recipe["model_variant"], recipe["frame_size"]) == ("bimobilenet", side)
+    assert side <= recipe["resolution_lr"] <= 256
+
+
+@pytest.mark.slow
+def test_1bit_gives_a_packed_student_that_has_learnt(distill, tmp_path):
+    footage, out = write_footage(tmp_path / "footage", size=(256, 144)), tmp_path / "out"
+    with pytest.raises(SystemExit, match="--speedup 1000 is out of reach"):
+        distill(footage=footage, precision="1bit", speedup=1000)
+    distill(footage=footage, precision="1bit", minutes=2)
+    rows = json.loads((out / "report.json").read_text())["rows"]
+    assert rows[1]["file_bytes"] == (out / "student.bits").stat().st_size
+    assert rows[1]["mad"] < rows[-1]["mad"] / 2
+    assert load_network(out / "student.pth").variant == "bimobilenet"
 
 
 @pytest.mark.slow
