@@ -126,6 +126,8 @@ def _fit_frame_size(
     guess = np.interp(1 / speedup, times, np.square(list(coarse))) ** 0.5
     rounded = round(guess / _ROUND_SIDE) * _ROUND_SIDE
     close = measure([rounded, *(guess * factor for factor in (0.92, 0.96, 1, 1.04))], 11)
+    if close.get(sides[-1], 0) >= speedup:  # Else noise could choose a smaller side for no gain.
+        return sides[-1], close[sides[-1]]
 
     def cost(side: int) -> tuple[bool, bool, float]:
         share = close[side] / speedup
