@@ -1,48 +1,25 @@
-"""Data as it comes: every form trains, and an untidy file gives what its clean twin gives."""
+"""Matting data as it comes: every form trains, and an untidy file gives what a clean one does."""
 
-import json
 import math
-import shutil
 import unicodedata
-from functools import partial
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
-from pycocotools import mask as rle
 
-from mattekd import MattekdError, cli
+from mattekd import MattekdError
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Loader
-from mattekd.dataset.sampling import Crop, Draw, Request, seeded
-from mattekd.dataset.sets.segmentation import MaskFolder
+from mattekd.dataset.sampling import Crop, Draw, Request
 from mattekd.dataset.sources import annotations
-from mattekd.dataset.sources.annotations import Coco, VideoInstances, _runs
+from mattekd.dataset.sources.annotations import Coco
 from mattekd.dataset.sources.foregrounds import find_foregrounds, find_splits
 from mattekd.media import images
-from mattekd.model import Prediction
 from mattekd.training.passes import open_sets
 from mattekd.training.validation import validate
-from tests.support.jobs import changed, iterate
-from tests.support.processes import metrics, train
+from tests.support.jobs import iterate
+from tests.support.pictures import ALPHA, COLOUR, FRAMES, RGBA, save
 from tests.support.videos import write_video
-
-FRAMES = 11
-COLOUR = np.broadcast_to(
-    np.arange(FRAMES)[:, None, None, None] * 20 + np.array([30, 20, 10]), (FRAMES, 32, 48, 3)
-).astype(np.uint8)
-ALPHA = np.zeros((FRAMES, 32, 48, 1), np.uint8)
-for _t in range(FRAMES):
-    ALPHA[_t, 8:, 2 * _t : 2 * _t + 20] = 255
-RGBA = np.concatenate([COLOUR, ALPHA], axis=3)
-
-
-def save(pattern, clip, convert=lambda image: image, **options):
-    for number, frame in enumerate(clip):
-        path = pattern.parent / pattern.name.format(number)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        convert(Image.fromarray(frame.squeeze())).save(path, **options)
 
 
 def pair(root, fgr="fgr/a/{:04d}.png", pha="pha/a/{:04d}.png", **alpha_options):
@@ -247,166 +224,8 @@ def test_unreadable_samples_are_replaced_up_to_a_share(own_data):
         list(batches)
 
 
-def test_a_rare_class_is_not_taken_for_empty_labels(make_job, tmp_path):
-    masks = np.zeros((40, 32, 48), np.uint8)
-    masks[1, 8:] = 15
-    save(tmp_path / "own/img/{}.png", [COLOUR[0]] * 40)
-    save(tmp_path / "own/seg/{}.png", masks)
-    job = make_job(passes="segmentation", segmentation_dir=tmp_path / "own", prefix=None)
-    assert len(job.plan.sets["seg_image"]) == 36
-
-
 def test_a_run_refuses_empty_mattes_at_its_start(make_job, own_data):
     for path in own_data.glob("VideoMatte*/train/pha/*/*"):
         Image.new("L", (64, 64)).save(path)
     with pytest.raises(MattekdError, match="In the lr set, no label that was read goes above 0"):
         make_job(prefix=own_data)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_compressed_run_lengths_read_as_pycocotools_wrote_them(seed):
-    mask = np.repeat(seeded(seed).random((9, 7)) < 0.4, seed * 9 + 1, axis=0).astype(np.uint8)
-    runs = _runs(rle.encode(np.asfortranarray(mask))["counts"].decode())
-    assert (np.repeat(np.arange(len(runs)) % 2, runs) == mask.T.ravel()).all()
-
-
-@pytest.fixture
-def instances(tmp_path):
-    shapes = [
-        [[0, 0, 2, 0, 2, 4, 0, 4]],
-        {"size": [4, 4], "counts": "<22"},
-        [[2, 0, 3, 0, 3, 4, 2, 4]],
-    ]
-    content = {
-        "images": [{"id": 7, "file_name": "day 1\\a.png"}, {"id": 8, "file_name": "b.png"}],
-        "categories": [{"id": 5, "name": "Person"}, {"id": 1, "name": "cat"}],
-        "annotations": [
-            {"image_id": 7, "category_id": category, "segmentation": shape}
-            for category, shape in zip((5, 5, 1), shapes, strict=True)
-        ],
-    }
-    (tmp_path / "coco.json").write_text(json.dumps(content), "utf-16")
-    save(tmp_path / "day 1/a.png", COLOUR[:1, :4, :4])
-    return tmp_path, tmp_path, tmp_path / "coco.json"
-
-
-def test_coco_instances_by_category_name(instances, make_job):
-    people = Coco(*instances, ["person"])
-    assert people.images.file(0) == instances[0] / "day 1/a.png"
-    assert (people.mask(0, (4, 4)) // 255).tolist() == [[1, 1, 0, 1]] * 2 + [[1, 1, 0, 0]] * 2
-    assert (Coco(*instances, ["cat"]).mask(0, (4, 4)) // 255).tolist() == [[0, 0, 1, 0]] * 4
-    with pytest.raises(MattekdError, match=r"no category 'cats'\. Did you mean 'cat'"):
-        Coco(*instances, ["cats"])
-    paths = {"coco_images_dir": instances[0], "coco_annotations": instances[2], "prefix": None}
-    job = make_job(passes="segmentation", segmentation_categories="cat, person", **paths)
-    assert iterate(job, 1)[0].scalars["seg_image_loss"] > 0
-
-
-def test_outlines_do_not_go_on_a_picture_of_another_size(instances):
-    root, _, path = instances
-    content, stated = json.loads(path.read_bytes()), {"width": 8, "height": "4"}
-    content["images"][0] |= stated
-    content["videos"] = [{"id": 1, "file_names": ["day 1/a.png"], **stated}]
-    cat = content["annotations"][2]
-    cat |= {"video_id": 1, "segmentations": [cat["segmentation"]]}
-    path.write_text(json.dumps(content))
-    for mask in (
-        Coco(*instances, ["cat"]).mask,
-        partial(VideoInstances(root, path, ["cat"]).mask, 0),
-    ):
-        assert (mask(0, (8, 4)) // 255).tolist() == [[0, 0, 1, 0, 0, 0, 0, 0]] * 4
-        with pytest.raises(MattekdError, match="it is for 8×4, and the picture is 4×4"):
-            mask(0, (4, 4))
-    path.write_text(json.dumps(content | {"videos": []}))
-    with pytest.raises(MattekdError, match="video 1 is annotated, but is not among"):
-        VideoInstances(root, path, ["cat"])
-
-
-def test_annotations_as_they_are_typed(instances):
-    root, _, path = instances
-    text = path.read_text("utf-16")
-    (root / "day 1").rename(root / "été")
-    path.write_text(text.replace("day 1", unicodedata.normalize("NFD", "été")), "utf-8")
-    assert Coco(*instances, ["person"]).images.file(0).exists()
-    path.write_text(text.replace('"cat"', "null"))
-    with pytest.raises(MattekdError, match="a category's name is null, not text"):
-        Coco(*instances, ["person"])
-    path.write_text(f"// People\n{text}")
-    with pytest.raises(MattekdError, match="not valid JSON: it has '// People' at line 1"):
-        Coco(*instances, ["person"])
-
-
-@pytest.mark.parametrize(
-    ("labels", "ignored", "expected"),
-    [
-        ((), 255, [0, 255, 255, 128]),
-        ((15,), None, [0, 0, 255, 0]),
-        ((15, 3), 0, [128, 255, 255, 0]),
-    ],
-)
-def test_numbered_masks(tmp_path, labels, ignored, expected):
-    save(tmp_path / "images/a.jpg", COLOUR[:1, :2, :4])
-    save(tmp_path / "masks/a.png", np.uint8([[[0, 3, 15, 255]] * 2]))
-    assert MaskFolder(tmp_path, labels, ignored).mask(0, (4, 2))[0].ravel().tolist() == expected
-
-
-def test_ignored_pixels_teach_nothing(make_job, tmp_path):
-    save(tmp_path / "own/img/{}.png", COLOUR)
-    save(tmp_path / "own/seg/{}.png", np.where(ALPHA > 0, 1, 9).astype(np.uint8))
-    settings = {"segmentation_dir": tmp_path / "own", "ignore_label": 9, "prefix": None}
-    job = make_job(passes="segmentation", auxiliary_weights="0.5,0,0.25", **settings)
-    (current,), before = job.plan.slots[0], job.learner.engine.weights()
-    (outcome,) = iterate(job, 1)
-    assert {"seg_image_decode1", "seg_image_decode3"} < outcome.scalars.keys()
-    assert {"auxiliary.decode1.weight", "auxiliary.decode3.bias"} < changed(
-        before, job.learner.engine.weights()
-    )
-
-    logits = torch.tensor([2.0, -2, 2, -2, 2, 2]).view(1, 1, 1, 1, 6).requires_grad_()
-    batch = {"seg": torch.tensor([255, 255, 0, 0, 128, 255]).view_as(logits) / 255}
-    measured = current.measure(Prediction([], seg=logits), batch)
-    measured["loss"].backward()
-    assert (logits.grad.flatten() == 0).tolist() == [False] * 4 + [True, False]
-    scores = current.scores({name: value.item() for name, value in measured.items()})
-    assert (scores["seg_iou"], scores["seg_miou"]) == pytest.approx((50, (50 + 100 / 3) / 2))
-
-
-def test_a_segmenter_trains_with_no_matting_data(flags, data, tmp_path):
-    folder = tmp_path / "own"
-    shutil.copytree(data / "SuperviselyPersonDataset", folder / "train")
-    shutil.copytree(data / "SuperviselyPersonDataset", folder / "val")
-    settings = {"segmentation_dir": folder, "prefix": None, "passes": "segmentation"}
-    settings |= {"learning_rate_decoder": 5e-3, "bn_momentum": 0.3, "auxiliary_weights": "0.4"}
-    train(
-        flags(disable_validation=False, max_steps=30, validation_interval=15, **settings)
-    ).succeed()
-    assert max(row.get("valid_seg_iou", 0) for row in metrics(tmp_path / "run")) > 70
-    assert (tmp_path / "run/ckpt/best-miou.pth").exists()
-
-
-def check_data(prefix, tmp_path):
-    cli.main(["check-data", "--prefix", str(prefix), f"--sheet={tmp_path}/sheet.png"])
-
-
-def test_check_data_passes_clean_data(data, tmp_path, capsys):
-    check_data(data, tmp_path)
-    output = capsys.readouterr().out
-    assert "SD/train/fgr: 24 frames read, 0 problems" in output
-    assert "only 8 backgrounds" in output
-    assert "also in training" not in output
-    assert np.asarray(Image.open(tmp_path / "sheet.png")).std() > 20
-
-
-def test_check_data_lists_every_problem(own_data, tmp_path, capsys):
-    cut = own_data / "BackgroundVideos/train/0002/00005.jpg"
-    cut.write_bytes(cut.read_bytes()[:700])
-    (own_data / "YouTubeVIS/train/JPEGImages/0001/00003.jpg").unlink()
-    shutil.copy(own_data / "Backgrounds/train/0001.jpg", own_data / "Backgrounds/valid/new.jpg")
-    for number in range(4):
-        name = f"ImageMatte/train/pha/000{number}.png"
-        Image.new("L", (64, 64), 3).save(own_data / name)
-    with pytest.raises(SystemExit, match="3 problem"):
-        check_data(own_data, tmp_path)
-    output = capsys.readouterr().out
-    for expected in (f"{cut}: ", "0001/00003.jpg: No such", "goes above 3", "new.jpg (as in"):
-        assert expected in output

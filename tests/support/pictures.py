@@ -1,0 +1,20 @@
+"""A tiny clip with its matte, and a way to save it as numbered pictures."""
+
+import numpy as np
+from PIL import Image
+
+FRAMES = 11
+COLOUR = np.broadcast_to(
+    np.arange(FRAMES)[:, None, None, None] * 20 + np.array([30, 20, 10]), (FRAMES, 32, 48, 3)
+).astype(np.uint8)
+ALPHA = np.zeros((FRAMES, 32, 48, 1), np.uint8)
+for _t in range(FRAMES):
+    ALPHA[_t, 8:, 2 * _t : 2 * _t + 20] = 255
+RGBA = np.concatenate([COLOUR, ALPHA], axis=3)
+
+
+def save(pattern, clip, convert=lambda image: image, **options):
+    for number, frame in enumerate(clip):
+        path = pattern.parent / pattern.name.format(number)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        convert(Image.fromarray(frame.squeeze())).save(path, **options)
