@@ -38,7 +38,10 @@ def onnx_predictor(network: MattingNetwork) -> Predictor:
 
 
 def bits_predictor(network: MattingNetwork) -> Predictor:
-    """Return a `bimobilenet` as the 1-bit kernels run it. It need not have been trained."""
+    """Return a `bimobilenet` as the 1-bit kernels run it. It need not have been trained.
+
+    Its file is gone once it is open, so the predictor cannot be copied.
+    """
     with TemporaryDirectory(prefix="mattekd-") as folder, silenced():
         (file := Path(folder, "network.bits")).write_bytes(encode(fold(network), None))
         return BitsPredictor(file)
