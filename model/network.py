@@ -15,7 +15,7 @@ from mattekd.model.architectures.base import LEAN_SUFFIX
 from mattekd.model.blocks.aspp import ASPP
 from mattekd.model.blocks.decoder import Decoder
 from mattekd.model.blocks.layers import FloatConv2d
-from mattekd.model.blocks.ops import halve, rescale, resize
+from mattekd.model.blocks.ops import blend, halve, rescale, resize
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.description import Description
 from mattekd.model.parts import PARTS, Aliases, Call, Mode, Prediction, Tappable, part_of
@@ -208,11 +208,22 @@ def matte(
     """Return the foreground and the alpha of `full`, refined unless that is `base` itself."""
     output = network.project_mat(hidden)
     if network.decoder.lean:
-        base = halve(base)
+        return _lean_matte(network, full, halve(base), output, hidden)
     if base is not full:
         output = network.refiner(full, base, output, hidden)
     fgr, pha = foreground_and_alpha(output, full)
-    return fgr, _revivable(pha, output[:, 3:]) if output.requires_grad else pha
+    return fgr, _revivable(pha, output[:, 3:])
+
+
+def _lean_matte(
+    network: MattingNetwork, full: Tensor, small: Tensor, output: Tensor, hidden: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Only the alpha is refined. Where it is solid, the frame itself is the foreground."""
+    unclamped = network.refiner.alpha(full, small, output, hidden).to(full.dtype)
+    pha = unclamped.clamp(0, 1)
+    estimate = resize(foreground_and_alpha(output, small)[0], full.shape[-2:])
+    solid = pha.detach() * pha.detach()
+    return blend(estimate, full, solid * solid), _revivable(pha, unclamped)
 
 
 def _revivable(alpha: Tensor, unclamped: Tensor) -> Tensor:
@@ -220,6 +231,8 @@ def _revivable(alpha: Tensor, unclamped: Tensor) -> Tensor:
 
     Otherwise a network that once predicts only such frames has no gradient, and never recovers.
     """
+    if not alpha.requires_grad:
+        return alpha
     values = alpha.detach()
     stuck = (values.amax((2, 3), keepdim=True) == 0) | (values.amin((2, 3), keepdim=True) == 1)
     return alpha.addcmul(unclamped - unclamped.detach(), stuck.to(alpha.dtype))

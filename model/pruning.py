@@ -9,25 +9,29 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mattekd.errors import BadValueError
 from mattekd.model.architectures.base import LEAN_SUFFIX
 from mattekd.model.blocks.refiners import DeepGuidedFilter
+from mattekd.model.least_squares import MOST_PLACES, choose_channels, factorise, refit
 from mattekd.model.network import MattingNetwork
 
 Channels = dict[str, Tensor]
 """Numbers of the teacher's channels, by the path of a layer."""
 
-_RIDGE = 1e-3
-"""The pull towards the teacher's own weights, as a share of the inputs' mean variance."""
-_MOST_PLACES = 60_000
 _FRESH_EVERY = 4
 """One clip in so many starts from no state, as a video's first frame does."""
+
+
+class _Moments(NamedTuple):
+    """Of the channels that a convolution reads."""
+
+    mean: Tensor
+    covariance: Tensor
 
 
 def check_can_inherit(student: MattingNetwork, teacher: MattingNetwork) -> None:
@@ -41,7 +45,7 @@ def check_can_inherit(student: MattingNetwork, teacher: MattingNetwork) -> None:
     if not isinstance(teacher.refiner, DeepGuidedFilter):
         raise BadValueError("The teacher has no refiner to hand on.")
     for layer, width in student.widths.items():
-        if width > teacher.widths[layer]:
+        if width > teacher.widths.get(layer, width):
             raise BadValueError(
                 f"The student's {layer} has {width} channels, and the teacher's only "
                 f"{teacher.widths[layer]}."
@@ -69,15 +73,19 @@ def inherit(
     def run_teacher() -> None:
         teacher.predict(clips[:, -1], states, ratio)
 
-    wiring = _Wiring(student, teacher, _input_covariances(student, teacher, run_teacher))
-    _copy_kept(student, teacher, wiring.outputs, wiring.inputs)
+    moments = _input_moments(student, teacher, run_teacher)
+    wiring = _Wiring(student, teacher, moments)
+    weights = _kept_weights(teacher, wiring.outputs, wiring.inputs)
+    if student.variant != teacher.variant:
+        _make_lean(student, weights, moments, wiring.inputs)
+    student.load_state_dict(weights | student.markers())
     targets = _targets(student, teacher, wiring.outputs, run_teacher)
     kept_states = [state[:, wiring.taps[f"r{n}"]] for n, state in enumerate(states, start=1)]
     norms = _norms(student)
     with ExitStack() as hooks:
         for path, target in targets.items():
-            refit = partial(_refit, target, norms.get(path))
-            hooks.enter_context(student.get_submodule(path).register_forward_pre_hook(refit))
+            hook = partial(refit, target, norms.get(path))
+            hooks.enter_context(student.get_submodule(path).register_forward_pre_hook(hook))
         student.predict(clips[:, -1], kept_states, ratio)
     student.train(was_training)
     return wiring.outputs | wiring.taps
@@ -87,10 +95,10 @@ class _Wiring:
     """Chooses the channels to keep, and works out what that means for each convolution."""
 
     def __init__(
-        self, student: MattingNetwork, teacher: MattingNetwork, covariances: Mapping[str, Tensor]
+        self, student: MattingNetwork, teacher: MattingNetwork, moments: Mapping[str, _Moments]
     ) -> None:
         self._ours, self._theirs = _convolutions(student), _convolutions(teacher)
-        self._covariances, self._norms = covariances, _norms(teacher)
+        self._moments, self._norms = moments, _norms(teacher)
         self.outputs: Channels = {}
         self.inputs: Channels = {}
         self.taps: Channels = {}
@@ -103,7 +111,11 @@ class _Wiring:
         writers = ["aspp.aspp1.0", "aspp.aspp2.1"]
         for n in (4, 3, 2, 1):
             stage, reader = f"decoder.decode{n}", f"decoder.decode{n - 1}.conv.0"
-            kept = self.taps[stage] = self._connect(writers, [reader], halves=True)
+            squeeze = f"decoder.decode{n - 1}.squeeze"
+            first = squeeze if squeeze in self._theirs else reader
+            kept = self.taps[stage] = self._connect(writers, [first], halves=True)
+            if first == squeeze:
+                self._connect([squeeze], [reader])
             half = teacher.widths[f"decode{n}"] // 2
             state = self.taps[f"r{n}"] = self.outputs[f"{stage}.gru.hh.0"] = kept.chunk(2)[1] - half
             both = self.outputs[f"{stage}.gru.ih.0"] = torch.cat([state, state + half])
@@ -128,37 +140,20 @@ class _Wiring:
                 weight = weight * (norm.weight / (norm.running_var + norm.eps).sqrt()).view(
                     -1, 1, 1, 1
                 )
-            covariance = self._covariances[readers[0]][:width, :width]
-            kept = _choose(covariance, weight, count, 2 if halves else 1)
+            covariance = self._moments[readers[0]].covariance[:width, :width]
+            kept = choose_channels(covariance, weight, count, 2 if halves else 1)
         self.outputs |= dict.fromkeys(writers, kept)
         for reader in readers:
-            skips = torch.arange(self._ours[reader].in_channels - count) + width
+            squeeze = self._ours.get(reader.removesuffix(".conv.0") + ".squeeze")
+            before_skips = squeeze.out_channels if squeeze else count
+            skips = torch.arange(self._ours[reader].in_channels - before_skips) + width
             self.inputs[reader] = torch.cat([kept, skips])
         return kept
 
 
-def _choose(covariance: Tensor, weight: Tensor, count: int, parts: int) -> Tensor:
-    """Take, again and again, the channel that explains most of what the reader still misses.
-
-    Each of so many equal parts of the channels gives an equal number.
-    """
-    columns = weight.transpose(0, 1).flatten(1).double()
-    left = covariance + 1e-6 * covariance.diagonal().mean() * torch.eye(len(covariance)) + 1e-12
-    read = columns @ columns.T @ left
-    kept = torch.zeros(parts, len(left) // parts, dtype=torch.bool)
-    for _ in range(count):
-        closed = kept | (kept.sum(1, keepdim=True) == count // parts)
-        gains = (left * read).sum(0) / left.diagonal().clamp(min=1e-18)
-        best = int(gains.masked_fill(closed.flatten(), -torch.inf).argmax())
-        kept.view(-1)[best] = True
-        explained = left[best] / left[best, best].clamp(min=1e-18)
-        read, left = read - read[:, best].outer(explained), left - left[:, best].outer(explained)
-    return kept.flatten().nonzero()[:, 0]
-
-
-def _copy_kept(
-    student: MattingNetwork, teacher: MattingNetwork, outputs: Channels, inputs: Channels
-) -> None:
+def _kept_weights(
+    teacher: MattingNetwork, outputs: Channels, inputs: Channels
+) -> dict[str, Tensor]:
     norms = _norms(teacher)
     paths = {module: path for path, module in teacher.named_modules()}
     outputs = outputs | {
@@ -170,19 +165,44 @@ def _copy_kept(
         if path in outputs and value.ndim > 0:
             value = value[outputs[path]]
         weights[key] = value[:, inputs[path]] if path in inputs and value.ndim > 1 else value
-    student.load_state_dict(weights | student.markers())
+    return weights
 
 
-def _input_covariances(
+def _make_lean(
+    student: MattingNetwork,
+    weights: dict[str, Tensor],
+    moments: Mapping[str, _Moments],
+    inputs: Channels,
+) -> None:
+    """Change a full decoder's weights into a lean one's."""
+    for path, layer in _convolutions(student).items():
+        key = f"{path}.weight"
+        if path.endswith(".squeeze"):
+            reader, count = path.replace(".squeeze", ".conv.0"), layer.in_channels
+            kept, (mean, covariance) = inputs[reader][:count], moments[reader]
+            power = (covariance + mean.outer(mean))[kept][:, kept]
+            below, skips = weights[f"{reader}.weight"].tensor_split([count], dim=1)
+            norm = path.replace(".squeeze", ".conv.1")
+            variance = weights[f"{norm}.running_var"] + _norms(student)[reader].eps
+            gains = weights[f"{norm}.weight"] / variance.sqrt()
+            down, up = factorise(power, below * gains.view(-1, 1, 1, 1), layer.out_channels)
+            weights[key] = down[..., None, None]
+            below = torch.einsum("oihw,ir->orhw", below, up)
+            weights[f"{reader}.weight"] = torch.cat([below, skips], dim=1)
+        elif layer.kernel_size == (1, 1):
+            weights[key] = weights[key].sum((2, 3), keepdim=True)
+
+
+def _input_moments(
     student: MattingNetwork, teacher: MattingNetwork, run: Callable[[], None]
-) -> dict[str, Tensor]:
-    covariances, ours = {}, _convolutions(student)
+) -> dict[str, _Moments]:
+    moments, ours = {}, _convolutions(student)
 
     def keep(path: str, x: Tensor, _output: Tensor) -> None:
         rows = x.movedim(1, -1).flatten(0, 2)
-        rows = rows[:: len(rows) // _MOST_PLACES | 1]
-        rows = rows - rows.mean(0)
-        covariances[path] = (rows.T @ rows).double() / len(rows)
+        rows = rows[:: len(rows) // MOST_PLACES | 1]
+        rows = rows - (mean := rows.mean(0))
+        moments[path] = _Moments(mean.double(), (rows.T @ rows).double() / len(rows))
 
     narrowed = [
         path
@@ -191,51 +211,23 @@ def _input_covariances(
     ]
     with _watching(teacher, narrowed, keep):
         run()
-    return covariances
+    return moments
 
 
 def _targets(
     student: MattingNetwork, teacher: MattingNetwork, outputs: Channels, run: Callable[[], None]
 ) -> dict[str, Tensor]:
-    """Return the teacher's outputs for the dense convolutions, from the first that lost inputs."""
+    """Return the teacher's outputs for the dense convolutions, from the first that reads less."""
     theirs, targets = _convolutions(teacher), dict[str, Tensor]()
     ours = _convolutions(student)
 
     def keep(path: str, _input: Tensor, output: Tensor) -> None:
-        if targets or ours[path].in_channels < theirs[path].in_channels:
+        if targets or ours[path].weight[0].numel() < theirs[path].weight[0].numel():
             targets[path] = output[:, outputs[path]] if path in outputs else output.clone()
 
-    with _watching(teacher, [path for path in ours if theirs[path].groups == 1], keep):
+    with _watching(teacher, [path for path in theirs if theirs[path].groups == 1], keep):
         run()
     return targets
-
-
-def _refit(
-    target: Tensor, norm: nn.BatchNorm2d | None, layer: nn.Conv2d, inputs: tuple[Tensor]
-) -> None:
-    """Add to a convolution the least change that its error on these inputs calls for."""
-    (x,) = inputs
-    output = layer.forward(x)
-    if output.shape[2:] == (1, 1):  # One value a clip is too little to fit to.
-        return
-    error = F.adaptive_avg_pool2d(target, (output.shape[2], output.shape[3])) - output
-    step = output[:, 0].numel() // _MOST_PLACES | 1
-    geometry: Any = layer.kernel_size, layer.dilation, layer.padding, layer.stride
-    patches = torch.cat([F.unfold(frame, *geometry)[0, :, ::step].T for frame in x.split(1)])
-    errors = error.flatten(2)[:, :, ::step].mT.flatten(0, 1)
-    centre = patches.mean(0)
-    patches -= centre
-    gram = (patches.T @ patches).double()
-    # With few places for each unknown, the teacher's weights are the better guess.
-    ridge = _RIDGE * max(1, 100 * len(gram) / len(patches))
-    gram.diagonal().add_(ridge * gram.diagonal().mean() + 1e-9)
-    change = torch.linalg.solve(gram, (patches.T @ errors).double()).float()
-    layer.weight += change.T.reshape(layer.weight.shape)
-    offset = errors.mean(0) - centre @ change
-    if layer.bias is not None:
-        layer.bias += offset
-    elif norm is not None and norm.running_mean is not None:
-        norm.running_mean -= offset
 
 
 def _convolutions(network: nn.Module) -> dict[str, nn.Conv2d]:

@@ -15,7 +15,7 @@ from mattekd.config.recipes import read_text, shipped
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 from mattekd.model.architectures import architecture_of
-from mattekd.model.architectures.base import DECODER_WIDTHS
+from mattekd.model.architectures.base import DECODER_WIDTHS, SQUEEZE_WIDTHS
 from mattekd.storage import atomic
 
 log = logging.getLogger(__name__)
@@ -23,9 +23,7 @@ log = logging.getLogger(__name__)
 _LABELLING_SHARE = 0.2
 """Of --minutes."""
 _FEWEST_LABELS, _VALIDATIONS = 64, 4
-_SAMPLE_SHARE = 0.75
-"""Of the footage's long side. The refiner's work on full frames would slow every step."""
-_AFTER_ASPP = DECODER_WIDTHS.keys() - {"decode4"}
+_AFTER_ASPP = (DECODER_WIDTHS | SQUEEZE_WIDTHS).keys() - {"decode4"}
 _MENDING_RATE = 1e-5
 """For a backbone that has lost channels. One that is whole stays frozen."""
 _BINARY_STEPS = 4000
@@ -71,7 +69,7 @@ def _float_student(
         "widths": widths or None,
         "frame_size": shape.frame_size,
         "quantize": "int8" if order.precision == "int8" else None,
-        "resolution_lr": max(round(_SAMPLE_SHARE * max(size)), shape.frame_size, 64),
+        "resolution_lr": max(*size, 64),
         "validation_interval": _validation_interval(steps),
     } | recipe
 

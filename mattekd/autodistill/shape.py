@@ -10,7 +10,7 @@ from mattekd.evaluation.timing import bits_predictor, frame_times, onnx_predicto
 from mattekd.inference.predictors import Predictor
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
-from mattekd.model.architectures.base import DECODER_WIDTHS, LEAN_SUFFIX
+from mattekd.model.architectures.base import LEAN_SUFFIX, backbone_widths
 from mattekd.ratios import default_ratio
 
 
@@ -27,7 +27,6 @@ class _Rung(NamedTuple):
 
 # Smaller frames cost less accuracy than a narrower backbone does, so that is the last resort.
 _LADDER = (
-    _Rung((128, 80, 40, 32), 1, 1.4),
     _Rung((128, 80, 32, 32), 1, 1.1),
     _Rung((128, 64, 32, 32), 1, 0.8),
     _Rung((96, 64, 32, 32), 0.5, 0.8),
@@ -38,7 +37,7 @@ _BLOCK = 16
 _ROUND_SIDE = 32
 """Sides that are multiples of this are both faster and more accurate than their neighbours."""
 _SMALLEST_SHARE = 0.2
-_SLOWEST, _FASTEST = 0.97, 1.08
+_SLOWEST, _FASTEST = 0.95, 1.08
 """What counts as the speed-up that was asked for, as shares of it."""
 
 
@@ -95,7 +94,7 @@ def _out_of_reach(speedup: float, size: Size, reached: float) -> MattekdError:
 def _widths(teacher: MattingNetwork, rung: _Rung) -> dict[str, int]:
     most = dict(zip(("decode4", "decode3", "decode2", "decode1"), rung.decoder, strict=True))
     if rung.backbone < 1 and teacher.backbone.channel_groups():
-        for layer in teacher.widths.keys() - DECODER_WIDTHS.keys():
+        for layer in backbone_widths(teacher.widths):
             most[layer] = max(round(rung.backbone * teacher.widths[layer] / _BLOCK), 1) * _BLOCK
     return {layer: min(most.get(layer, width), width) for layer, width in teacher.widths.items()}
 

@@ -10,7 +10,7 @@ deepspeed_config: ds_configs/fp32_zero1_clip.json
 freeze_bn: true
 learning_rate_backbone: 0
 learning_rate_aspp: 0
-learning_rate_decoder: 1e-4
+learning_rate_decoder: 3e-4
 learning_rate_refiner: 5e-4
 warmup_steps: 20
 ema_decay: 0.9999
@@ -21,4 +21,4 @@ distill_terms:
   decoder:
     kind: l2
     taps: ["decoder.decode[1-4]"]
-    weight: 4
+    weight: 8

@@ -11,7 +11,7 @@ from mattekd.config.settings import Settings
 from mattekd.errors import MattekdError, blaming
 from mattekd.model import MattingNetwork, description
 from mattekd.model.architectures import DEFAULT_VARIANT, architecture_of
-from mattekd.model.architectures.base import DECODER_WIDTHS, LEAN_SUFFIX
+from mattekd.model.architectures.base import LEAN_SUFFIX, backbone_widths
 from mattekd.model.description import Description, description_of
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
 from mattekd.model.weights import read_network
@@ -112,7 +112,7 @@ def _checkpoint(settings: Settings) -> Path | None:
 
 
 def _backbone_weights(settings: Settings) -> str | Path:
-    resized = set(settings.widths or ()) - set(DECODER_WIDTHS)
+    resized = backbone_widths(settings.widths or {})
     published = architecture_of(settings.model_variant).download and not resized
     return settings.backbone_weights or (
         "imagenet" if published and not settings.inherit else "none"

@@ -3,7 +3,12 @@
 from dataclasses import replace
 
 from mattekd.model.architectures import bimobilenet, mobilenetv3, resnet50  # noqa: F401
-from mattekd.model.architectures.base import ARCHITECTURES, LEAN_SUFFIX, Architecture
+from mattekd.model.architectures.base import (
+    ARCHITECTURES,
+    LEAN_SUFFIX,
+    SQUEEZE_WIDTHS,
+    Architecture,
+)
 from mattekd.model.architectures.timm import timm_architecture
 
 DEFAULT_VARIANT = "mobilenetv3"
@@ -14,7 +19,8 @@ def architecture_of(variant: str) -> Architecture:
     if variant.endswith(LEAN_SUFFIX) and variant not in ARCHITECTURES:
         full = architecture_of(variant.removesuffix(LEAN_SUFFIX))
         if not (full.binary or full.lean):
-            return replace(full, lean=True, published_key=None)
+            widths = {**full.widths, **SQUEEZE_WIDTHS}
+            return replace(full, widths=widths, lean=True, published_key=None)
     if variant.startswith("timm/"):
         return timm_architecture(variant.removeprefix("timm/"))
     return ARCHITECTURES[variant]

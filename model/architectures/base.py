@@ -21,6 +21,8 @@ DECODER_WIDTHS = {
     "hidden": 16,
     "refiner": 16,
 }
+SQUEEZE_WIDTHS = {"squeeze3": 24, "squeeze2": 24, "squeeze1": 16}
+"""The widths that only the lean decoder has."""
 _RECURRENT = ("decode4", "decode3", "decode2", "decode1")
 _WIDEST = 4096
 
@@ -104,10 +106,14 @@ class Architecture:
         return {**defaults, **chosen}
 
     def build_backbone(self, widths: Mapping[str, int]) -> Backbone:
-        backbone = self.backbone(**{k: v for k, v in widths.items() if k not in DECODER_WIDTHS})
+        backbone = self.backbone(**backbone_widths(widths))
         if not backbone.channels:
             backbone.measure()
         return backbone
+
+
+def backbone_widths(widths: Mapping[str, int]) -> dict[str, int]:
+    return {k: v for k, v in widths.items() if k not in DECODER_WIDTHS | SQUEEZE_WIDTHS}
 
 
 ARCHITECTURES = Registry[Architecture]("variant")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from torch import Tensor, nn
 
 from mattekd.model.blocks.gru import ConvGRU, gated
-from mattekd.model.blocks.layers import LastReLU, Shift, bconv, binary_unit, float_unit
+from mattekd.model.blocks.layers import FloatConv2d, LastReLU, Shift, bconv, binary_unit, float_unit
 from mattekd.model.blocks.ops import (
     at_least_fp32,
     channels_last,
@@ -41,9 +41,9 @@ def _fit(mask: Tensor | None, x: Tensor) -> Tensor | None:
 
 
 class _Bottleneck(nn.Module):
-    def __init__(self, channels: int, hidden: int, binary: bool) -> None:
+    def __init__(self, channels: int, hidden: int, binary: bool, lean: bool) -> None:
         super().__init__()
-        self.gru = ConvGRU(channels, binary)
+        self.gru = ConvGRU(channels, binary, lean=lean)
         self.conv = nn.Sequential(*binary_unit(channels, hidden, 3)) if binary else None
 
     def forward(self, x: Tensor, state: Tensor | None, frames: int) -> tuple[Tensor, Tensor]:
@@ -51,11 +51,19 @@ class _Bottleneck(nn.Module):
 
 
 class _UpsamplingStage(nn.Module):
-    def __init__(self, inputs: int, outputs: int, binary: bool) -> None:
+    def __init__(
+        self, below: int, skips: int, outputs: int, binary: bool, squeezed: int | None
+    ) -> None:
+        """A lean stage mixes the channels from below into at most `squeezed`, before they grow."""
         super().__init__()
+        self.squeeze = None
+        if squeezed is not None:
+            self.squeeze = FloatConv2d(below, min(below, squeezed), 1, bias=False)
+            below = self.squeeze.out_channels
+        inputs = below + skips
         self.conv = nn.Sequential(*(binary_unit if binary else float_unit)(inputs, outputs, 3))
         self.conv_1x1 = nn.Sequential(*binary_unit(inputs, outputs, 1)) if binary else None
-        self.gru = ConvGRU(outputs, binary, masked=binary)
+        self.gru = ConvGRU(outputs, binary, masked=binary, lean=squeezed is not None)
 
     def forward(
         self,
@@ -65,13 +73,13 @@ class _UpsamplingStage(nn.Module):
         frames: int,
         mask: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        x = _upsample_and_join(x, *skips)
+        x = _upsample_and_join(x if self.squeeze is None else self.squeeze(x), *skips)
         mask = _fit(mask, x)
         return self.gru(gated(self.conv, self.conv_1x1, x, mask), state, frames, mask)
 
 
 class _OutputStage(nn.Module):
-    def __init__(self, inputs: int, middle: int, outputs: int, binary: bool) -> None:
+    def __init__(self, inputs: int, middle: int, outputs: int, binary: bool, lean: bool) -> None:
         super().__init__()
 
         def branch(kernel: int) -> nn.Sequential:
@@ -80,7 +88,7 @@ class _OutputStage(nn.Module):
                 if binary
                 else float_unit(inputs, middle, kernel)
             )
-            *second, relu = float_unit(middle, outputs, kernel)
+            *second, relu = float_unit(middle, outputs, 1 if lean else kernel)
             return nn.Sequential(*first, *second, LastReLU() if binary else relu)
 
         self.conv = branch(3)
@@ -99,7 +107,8 @@ class Decoder(nn.Module):
     """Five stages from stride 16 to stride 1. The binary one spends its 3x3s on the edges.
 
     The lean one ends at stride 2, and leaves the rest to the refiner. Its stages do not see the
-    image, whose three channels would keep a runtime from working in whole blocks of 8 or 16.
+    image, whose three channels would keep a runtime from working in whole blocks of 8 or 16. They
+    squeeze what comes from below, and their gates are 1x1, as is the last convolution.
     """
 
     def __init__(
@@ -109,11 +118,12 @@ class Decoder(nn.Module):
         super().__init__()
         self.lean, colours = lean, 0 if lean else 3
         w4, w3, w2, w1, w0 = (widths[f"decode{stage}"] for stage in (4, 3, 2, 1, 0))
-        self.decode4 = _Bottleneck(w4, widths["hidden"], binary)
-        self.decode3 = _UpsamplingStage(w4 + skips[2] + colours, w3, binary)
-        self.decode2 = _UpsamplingStage(w3 + skips[1] + colours, w2, binary)
-        self.decode1 = _UpsamplingStage(w2 + skips[0] + colours, w1, binary)
-        self.decode0 = _OutputStage(w1 + colours, w0, widths["hidden"], binary)
+        s3, s2, s1 = (widths[f"squeeze{stage}"] if lean else None for stage in (3, 2, 1))
+        self.decode4 = _Bottleneck(w4, widths["hidden"], binary, lean)
+        self.decode3 = _UpsamplingStage(w4, skips[2] + colours, w3, binary, s3)
+        self.decode2 = _UpsamplingStage(w3, skips[1] + colours, w2, binary, s2)
+        self.decode1 = _UpsamplingStage(w2, skips[0] + colours, w1, binary, s1)
+        self.decode0 = _OutputStage(w1 + colours, w0, widths["hidden"], binary, lean)
 
     def forward(
         self,

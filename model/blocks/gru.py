@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from mattekd.model.blocks.layers import Shift, bconv, binarising_once
-from mattekd.model.blocks.ops import join_channels, join_frames, split_channels, split_frames
+from mattekd.model.blocks.ops import blend, join_channels, join_frames, split_channels, split_frames
 
 
 def gated(wide: nn.Module, narrow: nn.Module | None, x: Tensor, mask: Tensor | None) -> Tensor:
@@ -17,16 +17,19 @@ def gated(wide: nn.Module, narrow: nn.Module | None, x: Tensor, mask: Tensor | N
 class ConvGRU(nn.Module):
     """A GRU on the second half of the channels; the first half passes by."""
 
-    def __init__(self, channels: int, binary: bool, masked: bool = False) -> None:
+    def __init__(
+        self, channels: int, binary: bool, masked: bool = False, lean: bool = False
+    ) -> None:
         super().__init__()
 
         def gate(outputs: int, kernel: int, activation: nn.Module) -> nn.Sequential:
             if not binary:
-                return nn.Sequential(nn.Conv2d(channels, outputs, kernel, padding=1), activation)
+                conv = nn.Conv2d(channels, outputs, kernel, padding=kernel // 2)
+                return nn.Sequential(conv, activation)
             shift = [Shift(outputs, inplace=True)] if masked else []
             return nn.Sequential(*bconv(channels, outputs, kernel, bias=True), *shift, activation)
 
-        self.ih = gate(channels, 3, nn.Sigmoid())
+        self.ih = gate(channels, 1 if lean else 3, nn.Sigmoid())
         self.ih_1x1 = gate(channels, 1, nn.Sigmoid()) if masked else None
         self.hh = gate(channels // 2, 3, nn.Tanh())
         self.hh_1x1 = gate(channels // 2, 1, nn.Tanh()) if masked else None
@@ -44,6 +47,6 @@ class ConvGRU(nn.Module):
             for frame, edges in zip(inputs, masks, strict=True):
                 r, z = split_channels(gated(self.ih, self.ih_1x1, torch.cat([frame, h], 1), edges))
                 candidate = gated(self.hh, self.hh_1x1, torch.cat([frame, r * h], 1), edges)
-                h = h.to(z.dtype).lerp(candidate, z)
+                h = blend(h.to(z.dtype), candidate, z)
                 outputs.append(h)
         return join_channels(bypass, join_frames(outputs)), h

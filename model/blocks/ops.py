@@ -81,6 +81,19 @@ def join_frames(frames: Sequence[Tensor]) -> Tensor:
     return torch.stack([frame.movedim(1, -1) for frame in frames], 1).flatten(0, 1).movedim(-1, 1)
 
 
+def blend(start: Tensor, end: Tensor, share: Tensor) -> Tensor:
+    """Like `lerp`, which is exported as both of its formulas and a slow choice between them."""
+    return start + share * (end - start) if torch.jit.is_tracing() else start.lerp(end, share)
+
+
+def grey(rgb: Tensor) -> Tensor:
+    """Average the channels of (N, 3, H, W). ONNX Runtime adds far faster than it reduces."""
+    if not torch.jit.is_tracing():
+        return rgb.mean(dim=1, keepdim=True)
+    red, green, blue = rgb.split([1, 1, 1], dim=1)
+    return (red + green + blue) * (1 / 3)
+
+
 def resize(x: Tensor, size: Sequence[int]) -> Tensor:
     """Resize (N, C, H, W) bilinearly, without antialiasing."""
     return F.interpolate(x, size=tuple(size), mode="bilinear", align_corners=False)

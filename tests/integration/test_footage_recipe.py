@@ -10,6 +10,7 @@ from PIL import Image
 
 import mattekd
 from mattekd.dataset.sampling import Crop, seeded
+from mattekd.dataset.sets.labelled import draw_whole_frame
 from mattekd.distill.taps import read_taps
 from mattekd.errors import MattekdError
 from mattekd.model import load_network
@@ -130,6 +131,11 @@ def test_quantize_changes_the_loss_a_little(make_job, settings):
         current, (batch,) = next(steps(job, 1))
         losses.append(job.learner.step(current, [batch]).scalars[current.tag("total")].item())
     assert 0 < abs(losses[1] / losses[0] - 1) < 0.2
+
+
+@pytest.mark.parametrize(("size", "longest"), [(192, 192), (384, 384), (2048, 384)])
+def test_samples_have_the_size_asked_for_up_to_a_limit(size, longest):
+    assert max(max(draw_whole_frame(seeded(n), size)) for n in range(20)) == longest
 
 
 def test_stored_labels_are_the_teachers_mattes(make_job, settings, keyer):

@@ -10,6 +10,7 @@ from mattekd.inference import export_onnx
 from mattekd.inference.loading import load_predictor
 from mattekd.inference.predictors import to_floats
 from mattekd.model import MattingNetwork, load_network, pruning
+from mattekd.model.least_squares import factorise
 from mattekd.storage.weights import write_weights
 
 CPU = torch.device("cpu")
@@ -63,15 +64,16 @@ def test_equal_widths_inherit_the_very_weights(teacher):
     ("variant", "widths"),
     [
         ("mobilenetv3", THIN),
+        ("mobilenetv3_lean", {"decode2": 32}),
         ("mobilenetv3", {"block3": 48, "block5": 80, "block16": 640, "hidden": 12}),
         pytest.param("resnet50", {"block1": 48, "block9": 128, **THIN}, marks=pytest.mark.slow),
     ],
 )
 def test_refitting_beats_slicing(variant, widths, teacher, monkeypatch):
-    teacher = teacher if variant == teacher.variant else lively(variant)
+    teacher = teacher if variant.startswith(teacher.variant) else lively(variant)
     refitted, sliced = (MattingNetwork(variant, widths=widths) for _ in range(2))
     pruning.inherit(refitted, teacher, clips(24, 1), 0.75)
-    monkeypatch.setattr(pruning, "_refit", lambda *_: None)
+    monkeypatch.setattr(pruning, "refit", lambda *_: None)
     pruning.inherit(sliced, teacher, clips(24, 1), 0.75)
     assert error(refitted, teacher) < 0.8 * error(sliced, teacher)
 
@@ -93,6 +95,40 @@ def test_channels_that_nothing_reads_are_the_ones_removed(teacher):
 def test_a_student_that_cannot_inherit_is_refused(variant, widths, cause, teacher):
     with pytest.raises(MattekdError, match=cause):
         pruning.inherit(MattingNetwork(variant, widths=widths), teacher, clips(1, 1), 0.5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("narrow", ["inputs", "reader"])
+def test_a_squeeze_loses_nothing_if_few_directions_matter(narrow, seed):
+    torch.manual_seed(seed)
+    few, x, weight = (
+        torch.randn(12, 4) @ torch.randn(4, 12),
+        torch.rand(12, 500),
+        torch.randn(6, 9, 12),
+    )
+    x, weight = (few @ x, weight) if narrow == "inputs" else (x, weight @ few)
+    down, up = factorise(x.double() @ x.double().T / 500, weight.mT.unflatten(2, (3, 3)), 4)
+    assert (weight @ up @ down @ x - weight @ x).norm() < 1e-3 * (weight @ x).norm()
+
+
+def test_a_lean_teacher_hands_on_the_squeezed_channels_that_are_read():
+    teacher = lively("mobilenetv3_lean")
+    teacher.decoder.decode1.conv[0].weight.data[:, :16:2] = 0
+    student = MattingNetwork("mobilenetv3_lean", widths={"squeeze1": 8})
+    kept = pruning.inherit(student, teacher, clips(8, 1), 0.75)
+    assert kept["decoder.decode1.squeeze"].tolist() == list(range(1, 16, 2))
+    assert error(student, teacher) < 1e-4
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("alpha", "shift"), [(1, 0), (0, 0.25)])
+def test_a_lean_foreground_is_the_frame_where_solid_and_the_estimate_where_empty(alpha, shift):
+    network = MattingNetwork("mobilenetv3_lean", "fast_guided_filter").eval()
+    network.project_mat.conv.weight.zero_()
+    network.project_mat.conv.bias.copy_(torch.tensor([0.25, 0.25, 0.25, 100 * alpha - 50]))
+    src = torch.rand(1, 3, 64, 64) if alpha else torch.full((1, 3, 64, 64), 0.5)
+    fgr = network(src, downsample_ratio=0.5)[0]
+    torch.testing.assert_close(fgr[..., 8:-8, 8:-8], src[..., 8:-8, 8:-8] + shift)
 
 
 @pytest.mark.parametrize("ratio", [1, 0.5])

@@ -18,7 +18,8 @@ from mattekd.inference.predictors import OnnxPredictor, load_for_use
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 from mattekd.model.blocks.layers import BinaryConv2d, bake_binary_weights
-from mattekd.model.blocks.ops import at_least_fp32, halve, rescale, resize
+from mattekd.model.blocks.ops import halve, rescale, resize
+from mattekd.model.blocks.refiners import lift_alpha
 from mattekd.model.network import decode, matte
 from mattekd.paths import user_path
 from mattekd.ratios import RATIO_NUDGE, default_ratio
@@ -85,7 +86,7 @@ class _OneAlpha(_OneFrame):
     """Lifts one channel to full size, where the whole network lifts four."""
 
     def forward(self, src: Tensor, *more: Tensor) -> list[Tensor]:
-        network, ratio, size = self.network, self._fixed_ratio, src.shape[-2:]
+        network, ratio = self.network, self._fixed_ratio
         if ratio is None:
             base = _Rescale.apply(src, more[4])
         else:
@@ -98,7 +99,7 @@ class _OneAlpha(_OneFrame):
             slope, offset = (x[:, 3:] for x in network.refiner.coefficients(guide, output, hidden))
             if ratio is None and not lean:
                 slope, offset = slope * (more[4] != 1), torch.where(more[4] == 1, alpha, offset)
-            alpha = resize(slope, size) * at_least_fp32(src).mean(1, True) + resize(offset, size)
+            alpha = lift_alpha(src, slope, offset)
         return [alpha.to(src.dtype).clamp(0, 1), *states]
 
 
