@@ -11,6 +11,7 @@ batch_size_per_gpu: 8
 deepspeed_config: ds_configs/fp32.json
 optimizer: muon
 lr: 6e-3
+weight_decay: 0.1
 warmup_steps: 20
 ema_decay: 0.999
 epoch_end: 1000000

@@ -11,6 +11,8 @@ from safetensors.torch import load, save
 from torch import nn
 
 from mattekd import MattekdError
+from mattekd.autodistill.recipe import as_written
+from mattekd.config.recipes import shipped
 from mattekd.config.settings import Settings
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
 from mattekd.optimizers import OPTIMIZERS, OptimizerSpec, register_optimizer
@@ -289,3 +291,15 @@ def test_refusals(cluster, tmp_path, monkeypatch, name, content, message):
     monkeypatch.setitem(OPTIMIZERS, "forgetful", OptimizerSpec(torch.optim.RMSprop, ("step",)))
     with pytest.raises(MattekdError, match=message):
         configure(tmp_path, name, content)
+
+
+@pytest.mark.slow
+def test_the_binary_recipe_keeps_weights_where_their_sign_has_a_gradient():
+    recipe = as_written(shipped("recipes/footage-1bit.yaml"))
+    torch.manual_seed(0)
+    weight = torch.nn.Parameter(torch.zeros(16, 16))
+    optimizer = Muon([weight], float(recipe["lr"]), weight_decay=recipe.get("weight_decay", 0))
+    for _ in range(10_000):
+        weight.grad = torch.randn(16, 16)
+        optimizer.step()
+    assert weight.abs().max() < 1
