@@ -11,8 +11,9 @@ from mattekd.model import MattingNetwork
 
 LARGEST = 127
 """The largest level of a weight."""
-SATURATION = {"Sigmoid": 8, "Tanh": 4}
-"""Beyond these a gate is shut or open. Its input reaches 100, which would leave it few levels."""
+SATURATION = {"Sigmoid": 12, "Tanh": 4}
+"""Beyond these a gate is shut or open. Its input reaches 100, which would leave it few levels.
+With a lower limit, a shut gate leaks enough to move a state within 300 frames."""
 _STEPS = 255
 _LARGEST_GAIN = 16
 

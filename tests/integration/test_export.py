@@ -21,12 +21,15 @@ from mattekd.storage.weights import write_weights
 CPU = torch.device("cpu")
 
 
-def calibrated(variant, folder):
+def calibrated(variant, folder, gain=1):
     """A file whose statistics fit its random weights, and whose alpha is not clamped away."""
     network = MattingNetwork(variant)
     for name, module in network.named_modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1
+            if gain != 1 and name.startswith("backbone."):
+                module.weight.data.fill_(gain)
+                module.bias.data.fill_(1 - gain)
             if name.endswith("bn3"):
                 module.weight.data.fill_(0.1)  # Or a random ResNet amplifies every rounding.
     with torch.no_grad():

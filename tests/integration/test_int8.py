@@ -16,7 +16,7 @@ from mattekd.inference.export.int8 import export
 from mattekd.inference.export.int8.footage import read_footage
 from mattekd.inference.export.int8.rounding import round_rows
 from mattekd.inference.predictors import to_floats
-from mattekd.model import load_network
+from mattekd.model import MattingNetwork, load_network
 from mattekd.model.transforms.quantize import simulate_int8
 from tests.integration.test_export import CPU, calibrated, in_pytorch
 from tests.support.jobs import changed
@@ -85,8 +85,16 @@ def test_training_rounds_about_as_much_as_the_export_does(weights, clips, tmp_pa
     assert torch.cosine_similarity(exact, rounded, dim=0) > 0.9
 
 
+def test_a_shut_gate_stays_shut_for_a_thousand_frames():
+    network = MattingNetwork("tiny")
+    simulate_int8(network)
+    assert 1000 * network.decoder.decode1.gru.ih[1](torch.tensor(-100.0)) < 0.01
+
+
 def test_a_fixed_export_of_a_real_backbone_is_small(clips, tmp_path):
-    weights, output = calibrated("mobilenetv3_small_lean", tmp_path), tmp_path / "int8.onnx"
+    # At full gain, a random backbone amplifies its own roundings, as a trained one does not.
+    weights = calibrated("mobilenetv3_small_lean", tmp_path, gain=0.3)
+    output = tmp_path / "int8.onnx"
     options = {"size": (96, 96), "downsample_ratio": 1, "outputs": "alpha"}
     export_onnx(weights, output, precision="int8", footage=clips / "0.mp4", **options)
     floats = sum(each.nbytes for each in torch.load(weights).values())
