@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _LABELLING_SHARE = 0.2
 """Of --minutes."""
-_FEWEST_LABELS, _VALIDATIONS = 64, 4
+_FEWEST_LABELS, _VALIDATIONS = 64, 16
 _AFTER_ASPP = (DECODER_WIDTHS | SQUEEZE_WIDTHS).keys() - {"decode4"}
 _MENDING_RATE = 1e-5
 """For a backbone that has lost channels. One that is whole stays frozen."""
