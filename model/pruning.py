@@ -137,9 +137,7 @@ class _Wiring:
         if count < width:
             weight = self._theirs[readers[0]].weight[:, :width]
             if norm := self._norms.get(readers[0]):
-                weight = weight * (norm.weight / (norm.running_var + norm.eps).sqrt()).view(
-                    -1, 1, 1, 1
-                )
+                weight = weight * _gains(norm.weight, norm.running_var, norm.eps)
             covariance = self._moments[readers[0]].covariance[:width, :width]
             kept = choose_channels(covariance, weight, count, 2 if halves else 1)
         self.outputs |= dict.fromkeys(writers, kept)
@@ -176,16 +174,15 @@ def _make_lean(
 ) -> None:
     """Change a full decoder's weights into a lean one's."""
     for path, layer in _convolutions(student).items():
-        key = f"{path}.weight"
-        if path.endswith(".squeeze"):
-            reader, count = path.replace(".squeeze", ".conv.0"), layer.in_channels
+        key, (stage, _, name) = f"{path}.weight", path.rpartition(".")
+        if name == "squeeze":
+            reader, count = f"{stage}.conv.0", layer.in_channels
             kept, (mean, covariance) = inputs[reader][:count], moments[reader]
             power = (covariance + mean.outer(mean))[kept][:, kept]
             below, skips = weights[f"{reader}.weight"].tensor_split([count], dim=1)
-            norm = path.replace(".squeeze", ".conv.1")
-            variance = weights[f"{norm}.running_var"] + _norms(student)[reader].eps
-            gains = weights[f"{norm}.weight"] / variance.sqrt()
-            down, up = factorise(power, below * gains.view(-1, 1, 1, 1), layer.out_channels)
+            scale, variance = (weights[f"{stage}.conv.1.{k}"] for k in ("weight", "running_var"))
+            gains = _gains(scale, variance, _norms(student)[reader].eps)
+            down, up = factorise(power, below * gains, layer.out_channels)
             weights[key] = down[..., None, None]
             below = torch.einsum("oihw,ir->orhw", below, up)
             weights[f"{reader}.weight"] = torch.cat([below, skips], dim=1)
@@ -228,6 +225,11 @@ def _targets(
     with _watching(teacher, [path for path in theirs if theirs[path].groups == 1], keep):
         run()
     return targets
+
+
+def _gains(weight: Tensor, variance: Tensor, eps: float) -> Tensor:
+    """Return what a BatchNorm multiplies by, shaped for the weight of the convolution before it."""
+    return (weight / (variance + eps).sqrt()).view(-1, 1, 1, 1)
 
 
 def _convolutions(network: nn.Module) -> dict[str, nn.Conv2d]:
