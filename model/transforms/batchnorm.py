@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mattekd.model.blocks.layers import replace_layers
+from mattekd.model.transforms.shared_norm import Tracking, normalise
 
 
 @dataclass
@@ -108,88 +108,7 @@ class _BatchNorm(nn.BatchNorm2d):
         affine = self.weight.float(), self.bias.float()
         if policy.frozen or not self.training:
             return F.batch_norm(x, *running, *affine, eps=self.eps)
-        momentum = self.momentum if policy.updating else 0.0
         if policy.updating:
             self.num_batches_tracked += 1
-        if policy.group is None and not x.is_cpu:
-            return F.batch_norm(x, *running, *affine, True, momentum, self.eps)
-
-        count = x.numel() // x.shape[1]
-        with torch.no_grad():
-            mean, variance = _moments(x.float())
-            if policy.group is not None:
-                count *= policy.group.size()
-                mean, variance = _shared_moments(mean, variance, policy.group)
-            self.running_mean.lerp_(mean, momentum)
-            self.running_var.lerp_(variance * (count / (count - 1)), momentum)
-        return _Normalisation.apply(x, *affine, mean, variance, self.eps, count, policy.group)
-
-
-def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    if not x.is_cpu:
-        return torch.batch_norm_update_stats(x, None, None, 0)
-    # With the channels last, torch's CPU kernel keeps one fp32 sum, and is up to 0.3 % out. Column
-    # by column its sums are short.
-    frames, channels, height, width = x.shape
-    columns = x.movedim(1, -1).reshape(frames * height, width * channels)
-    means, variances = torch.batch_norm_update_stats(columns, None, None, 0)
-    between, mean = torch.var_mean(means.view(width, channels), dim=0, correction=0)
-    return mean, between.add_(variances.view(width, channels).mean(0))
-
-
-def _sum_over(group: dist.ProcessGroup, values: Tensor) -> Tensor:
-    if values.is_cuda:
-        dist.all_reduce(values, group=group)
-        return values
-    # gloo's all-reduce takes several round trips, and these few numbers need only one.
-    sent = values.expand(group.size(), *values.shape).contiguous()
-    received = torch.empty_like(sent)
-    dist.all_to_all_single(received, sent, group=group)
-    return received.sum(0)
-
-
-def _shared_moments(
-    mean: Tensor, variance: Tensor, group: dist.ProcessGroup
-) -> tuple[Tensor, Tensor]:
-    # In float64, or E[x²] − E[x]² would lose a small variance beside a large mean.
-    moments = torch.stack([mean, variance]).double()
-    moments[1] += moments[0].square()
-    mean, square = _sum_over(group, moments) / group.size()
-    return mean.float(), (square - mean.square()).clamp_(min=0).float()
-
-
-class _Normalisation(torch.autograd.Function):
-    """Normalises by all ranks' moments. torch's SyncBatchNorm does not run on a CPU."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        mean: Tensor,
-        variance: Tensor,
-        eps: float,
-        count: int,
-        group: dist.ProcessGroup | None,
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight, mean, (variance + eps).rsqrt())
-        ctx.eps, ctx.count, ctx.group = eps, count, group
-        return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, mean, inverse_std = ctx.saved_tensors
-        for_x, alone = ctx.needs_input_grad[0], ctx.group is None
-        by_x, by_weight, by_bias = torch.ops.aten.native_batch_norm_backward(
-            *(gradient, x, weight, None, None, mean, inverse_std, True, ctx.eps),
-            [for_x and alone, True, True],
-        )
-        if for_x and not alone:
-            sums = _sum_over(ctx.group, torch.stack([by_weight, by_bias]))
-            gain = weight * inverse_std
-            slope, offset = -gain * sums / ctx.count
-            slope = slope * inverse_std
-            gain, slope, offset = (v.view(-1, 1, 1) for v in (gain, slope, offset - slope * mean))
-            by_x = torch.addcmul(offset, x, slope).addcmul_(gradient, gain).to(x.dtype)
-        return by_x, by_weight, by_bias, None, None, None, None, None
+        tracking = Tracking(*running, self.momentum if policy.updating else 0.0)
+        return normalise(x, *affine, tracking, self.eps, policy.group)

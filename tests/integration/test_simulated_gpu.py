@@ -12,9 +12,12 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from PIL import Image
+from torch.nn.modules._functions import SyncBatchNorm
 
 from mattekd import cli
+from mattekd.model.transforms import shared_norm
 from mattekd.training.distributed.cluster import _groups
 from mattekd.training.distributed.failures import explain
 from mattekd.training.dry_run import dry_run
@@ -174,6 +177,39 @@ def test_a_step_seldom_waits_and_its_optimizer_makes_few_calls(
     given = {"model_variant": variant, "seq_length_lr": frames, "passes": "matting"}
     given |= {"config": config, "distill": True, "teacher_checkpoint": teacher}
     print(with_job(_count_a_step, flags(**given)).succeed())
+
+
+def _compare_shared_batchnorms(job):
+    torch.manual_seed(0)
+    rank, group = job.cluster.rank, dist.group.WORLD
+    x, gradient = (torch.randn(4, 3, 5, 6) * torch.arange(1, 5).view(4, 1, 1, 1) + 2 for _ in "xg")
+    weight, bias = torch.randn(2, 3)
+
+    def run(norm, device, part):
+        given = [each.to(device).requires_grad_() for each in (x[part], weight + 0, bias + 0)]
+        running = torch.zeros(3, device=device), torch.ones(3, device=device)
+        y, pulled = norm(*given, *running), gradient[part].to(device)
+        by_x, *by_affine = torch.autograd.grad(y, given, pulled)
+        for each in by_affine if y.is_cuda else ():
+            dist.all_reduce(each)
+        return [each.detach().cpu() for each in (y, by_x, *by_affine, *running)]
+
+    def ours(x, weight, bias, *running):
+        counts.waits.clear()
+        y = shared_norm.normalise(x, weight, bias, shared_norm.Tracking(*running, 0.3), 0.1, group)
+        assert not counts.waits
+        return y
+
+    whole = run(lambda x, w, b, *r: F.batch_norm(x, *r, w, b, True, 0.3, 0.1), "cpu", slice(4))
+    own = slice(2 * rank, 2 * rank + 2)
+    expected = [whole[0][own], whole[1][own], *whole[2:]]
+    # torch's own layer shows that the simulated kernels mean what CUDA's do.
+    for norm in (lambda *given: SyncBatchNorm.apply(*given, 0.1, 0.3, group, 2), ours):
+        torch.testing.assert_close(run(norm, "cuda", own), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_shared_batchnorm_in_fused_kernels_equals_one_large_batch(flags):
+    with_job(_compare_shared_batchnorms, flags(model_variant="tiny"), ranks=2).succeed()
 
 
 def _spoil_one_gradient_on_the_last_rank(job):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tests.support.simulated_gpu import counts
+from tests.support.simulated_gpu import batch_norm, counts
 
 aten, CUDA, CPU = torch.ops.aten, torch.device("cuda", 0), torch.device("cpu")
 _MIXING = {"copy_", "_foreach_copy_", "index", "_index_put_impl_"}
@@ -144,6 +144,7 @@ def install():
         "_fused_sdp_choice": lambda *_, **__: 0,
         "record_stream": lambda *_: None,
         "copy_": None,
+        **batch_norm.KERNELS,
     }
     for qualified in torch._C._dispatch_get_all_op_names():
         space, _, short = qualified.partition("::")
