@@ -92,6 +92,12 @@ class Distiller(nn.Module):
     def adapter(self, link: Link) -> nn.Module:
         return self.adapters[link.adapter_name]
 
+    def move_channel_lists(self, device: torch.device) -> None:
+        """They are no buffers, so an engine leaves them where they were made."""
+        for link in self.links:
+            if link.kept is not None:
+                link.kept.data = link.kept.to(device)
+
     def forward(
         self,
         pass_name: str,
@@ -177,7 +183,6 @@ def features_of(
         side = "student" if ours is None else "teacher"
         raise MattekdError(f"The {side}'s side of {link.name} did not run.")
     if link.kept is not None:
-        link.kept.data = link.kept.to(theirs.device)  # Once, and not in every step.
         theirs = theirs.movedim(2, -1).index_select(-1, link.kept).movedim(-1, 2)
     return ours, theirs
 

@@ -1,12 +1,13 @@
 """Taps: the places in a network whose outputs distillation can read."""
 
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from mattekd.model.blocks.ops import join_frames
 from mattekd.model.parts import Call, Mode, Prediction, Tappable
@@ -27,6 +28,44 @@ def _main_output(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[-1 if isinstance(output, list) else 0]
 
 
+class TapReader:
+    """Hooks that stay on a network, so that a compiled `read` needs to add none."""
+
+    def __init__(self, network: Tappable, copy: Callable[[Tensor], Tensor] = torch.clone) -> None:
+        self._network, self._copy = network, copy
+        self._hooks: dict[str, RemovableHandle] = {}
+        self._calls: dict[str, list[Tensor]] = {}
+
+    def watch(self, taps: Collection[str]) -> None:
+        for tap in taps:
+            if tap not in self._hooks and tap not in self._network.outputs:
+                path, pick = self._network.aliases.get(tap, (tap, _main_output))
+                module = self._network.get_submodule(path)
+                self._hooks[tap] = module.register_forward_hook(partial(self._keep, tap, pick))
+
+    def read(self, src: Tensor, call: Call, taps: Collection[str]) -> tuple[Prediction, Features]:
+        """Run the network, and return those of the watched taps that were asked for and fired."""
+        outputs = self._network.outputs
+        self._calls = {tap: [] for tap in taps if tap not in outputs}
+        prediction = self._network.run(src, call)
+        calls, self._calls = self._calls, {}
+        features = {tap: _as_clips(kept, *src.shape[:2]) for tap, kept in calls.items() if kept}
+        for tap in outputs:
+            if tap in taps and (image := _predicted(prediction, tap)) is not None:
+                features[tap] = image
+        return prediction, features
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+
+    def _keep(self, tap: str, pick: Callable[[Any], Tensor], *hooked: Any) -> None:
+        if tap in self._calls:
+            self._calls[tap].append(
+                self._copy(pick(hooked[-1]))
+            )  # The next layer may overwrite it.
+
+
 def read_taps(
     network: Tappable,
     src: Tensor,
@@ -35,20 +74,9 @@ def read_taps(
     copy: Callable[[Tensor], Tensor] = torch.clone,
 ) -> tuple[Prediction, Features]:
     """Run a network, and return those of the taps that fired. No hook outlives the call."""
-    calls: dict[str, list[Tensor]] = {tap: [] for tap in taps if tap not in network.outputs}
-    with ExitStack() as hooks:
-        for tap, outputs in calls.items():
-            path, pick = network.aliases.get(tap, (tap, _main_output))
-            keep = partial(_keep, outputs, pick, copy)
-            hooks.enter_context(network.get_submodule(path).register_forward_hook(keep))
-        prediction = network.run(src, call)
-    features = {
-        tap: _as_clips(outputs, *src.shape[:2]) for tap, outputs in calls.items() if outputs
-    }
-    for tap in network.outputs:
-        if tap in taps and (image := _predicted(prediction, tap)) is not None:
-            features[tap] = image
-    return prediction, features
+    with closing(TapReader(network, copy)) as reader:
+        reader.watch(taps)
+        return reader.read(src, call, taps)
 
 
 @torch.no_grad()
@@ -77,15 +105,6 @@ def _predicted(prediction: Prediction, tap: str) -> Tensor | None:
     if prediction.fgr is None or prediction.pha is None:
         return None
     return torch.cat([prediction.fgr, prediction.pha], dim=2)
-
-
-def _keep(
-    outputs: list[Tensor],
-    pick: Callable[[Any], Tensor],
-    copy: Callable[[Tensor], Tensor],
-    *hooked: Any,
-) -> None:
-    outputs.append(copy(pick(hooked[-1])))  # The next layer may work in place.
 
 
 def _as_clips(outputs: list[Tensor], clips: int, frames: int) -> Tensor:

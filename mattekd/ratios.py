@@ -1,8 +1,7 @@
 """The factor by which a network shrinks its frames, with no need of torch."""
 
+import math
 from collections.abc import Sequence
-
-import numpy as np
 
 RATIO_NUDGE = 1 + 2**-22
 _LONG_SIDE = 512
@@ -18,7 +17,15 @@ def safe_ratio(size: Sequence[int], ratio: float) -> float:
 
     854 × (512 / 854) is 511.99997 in ONNX's 32 bits, and 720 × 0.35 is below 252 in torch's 64.
     """
-    sides, single = np.array([int(side) for side in size], np.float32), np.float32(ratio)
-    raised = single * np.float32(RATIO_NUDGE)
-    least = np.minimum(sides * single, sides.astype(float) * ratio)
-    return float(raised) if (np.floor(least) < np.floor(sides * raised)).any() else ratio
+    single = _single(ratio)
+    raised = _single(single * _single(RATIO_NUDGE))
+    for side in map(int, size):
+        if int(min(_single(side * single), side * ratio)) < int(_single(side * raised)):
+            return raised
+    return ratio
+
+
+def _single(value: float) -> float:
+    """Round to float32. torch's compiler would take numpy's for a tensor, and break its graph."""
+    fraction, exponent = math.frexp(value)
+    return math.ldexp(round(fraction * 2**24), exponent - 24)

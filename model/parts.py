@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from enum import Enum
-from operator import itemgetter
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -49,10 +49,14 @@ class Prediction(NamedTuple):
     """At stride 16, from `bimobilenet` only."""
 
 
+def _nth(number: int, features: list[Tensor]) -> Tensor:
+    return features[number - 1]  # A compiler cannot follow `itemgetter`.
+
+
 class Tappable(nn.Module):
     """A network that distillation can read. By itself it has a `backbone` and nothing else."""
 
-    aliases: ClassVar[Aliases] = {f"f{n}": ("backbone", itemgetter(n - 1)) for n in (1, 2, 3, 4)}
+    aliases: ClassVar[Aliases] = {f"f{n}": ("backbone", partial(_nth, n)) for n in (1, 2, 3, 4)}
     """Taps that are a piece of a module's output: its path, and what picks the piece."""
     outputs: ClassVar[Mapping[str, str]] = {}
     """Taps that are a prediction, with the module that makes it."""

@@ -95,6 +95,14 @@ class Benchmark:
                 for kind in ("operators", "kernels"):
                     yield _row(f"{variant} step, {kind} at 15 frames", *(c[kind] for c in counts))
 
+    def compile(self) -> Iterator[str]:
+        with self._ranks("bimobilenet") as peer, self._ranks() as eager, self._ranks() as compiled:
+            first = compiled.ask("prepare", "step", Work(flags=("--compile",)))
+            theirs, *ours = self._times("step", (peer, Work()), (eager, Work()), (compiled, None))
+            for name, time in zip(("eager", "with --compile"), ours, strict=True):
+                yield _row(f"bimobilenet step, {name}, seconds", theirs, time)
+            yield f"| the first step with --compile, seconds | | {first:.0f} | |"
+
     def iteration(self) -> Iterator[str]:
         with self._ranks("bimobilenet", threads=2) as peer, self._ranks(threads=2) as ours:
             times = self._times("iterations", *((side, Work(frames=15)) for side in (peer, ours)))
@@ -147,7 +155,7 @@ def _row(name: str, theirs: float, ours: float) -> str:
 
 
 def main() -> None:
-    parts = ["loader", "step", "iteration", "ranks", "distill", "length"]
+    parts = ["loader", "step", "compile", "iteration", "ranks", "distill", "length"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prefix", type=Path, required=True, help="Data in the standard layout.")
     parser.add_argument("--bimatting", type=Path, required=True, help="A checkout of BiMatting.")

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from mattekd.distill.taps import Features, read_taps
+from mattekd.distill.taps import Features, TapReader
 from mattekd.model.parts import Call, Prediction, Tappable
 
 
@@ -16,6 +16,9 @@ class Teacher(nn.Module):
     def __init__(self, network: Tappable) -> None:
         super().__init__()
         self.network = network.requires_grad_(False)
+        self._reader = TapReader(network)
+        self.read = self._reader.read
+        """All of `forward` that may be compiled."""
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -25,4 +28,5 @@ class Teacher(nn.Module):
     def forward(
         self, src: Tensor, call: Call, taps: Collection[str]
     ) -> tuple[Prediction, Features]:
-        return read_taps(self.network, src, call, taps)
+        self._reader.watch(taps)
+        return self.read(src, call, taps)

@@ -26,6 +26,8 @@ def standardise(clips: Tensor) -> Tensor:
 
 def standard_distance(student: Tensor, teacher: Tensor) -> Tensor:
     """Return the mean squared difference of the standardised clips. The teacher's is constant."""
+    if torch.compiler.is_compiling():
+        return (standardise(student) - standardise(teacher.detach())).square().mean()
     return _StandardDistance.apply(student.movedim(2, -1), teacher.movedim(2, -1))
 
 

@@ -17,6 +17,11 @@ def add_command(add: AddCommand) -> None:
         help="Write the report to this file. The default is doctor.txt.",
     )
     flag(
+        "--compile",
+        action="store_true",
+        help="Also time the training with --compile. Compiling takes several minutes.",
+    )
+    flag(
         "--distributed-timeout",
         type=float,
         default=120,
@@ -30,4 +35,4 @@ def _run(arguments: argparse.Namespace) -> None:
         raise MattekdError("--distributed-timeout must be above 0, and at most 86400.")
     from mattekd.doctor.run import examine
 
-    examine(arguments.output, arguments.distributed_timeout)
+    examine(arguments.output, arguments.distributed_timeout, arguments.compile)

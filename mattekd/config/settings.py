@@ -117,11 +117,24 @@ class Settings(
                 f"--resolution-hr ({self.resolution_hr}) times --downsample-ratio "
                 f"({self.downsample_ratio}) must be at least 64."
             )
+        if self.compile:
+            self._check_compiling()
         shrinks = self.low_ratio < 1 or (self.train_hr and self.downsample_ratio < 1)
         refines = shrinks and self.learning_rate_refiner
         always = self.learning_rate_backbone, self.learning_rate_aspp, self.learning_rate_decoder
         if not (any(always) or refines or self._standalone_passes()):
             raise MattekdError("Every --learning-rate-* in use is 0, so nothing would be trained.")
+
+    def _check_compiling(self) -> None:
+        if self.crop_shapes == "published":
+            raise MattekdError(
+                "--compile would compile each of the hundreds of shapes of --crop-shapes "
+                "published. Use `few`."
+            )
+        if self.activation_checkpointing:
+            raise MattekdError("--compile cannot be used with --activation-checkpointing.")
+        if standalone := self._standalone_passes():
+            raise MattekdError(f"--compile cannot be used with --passes {standalone[0]}.")
 
 
 SECTIONS: list[type[Section]] = list(reversed(Settings.__bases__))

@@ -14,6 +14,7 @@ from mattekd.doctor.trials import Trials
 from mattekd.errors import MattekdError
 from mattekd.storage import atomic
 from mattekd.storage.outputs import check_outputs
+from mattekd.training.compiling import SECONDS_TO_COMPILE
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.failures import explain
 from mattekd.training.distributed.launch import read_launch
@@ -46,13 +47,13 @@ class _Report:
             self.add(f"  {line}")
 
 
-def examine(output: Path, timeout: float) -> None:
+def examine(output: Path, timeout: float, compiles: bool) -> None:
     """Stop at the first fault, with status 1 on every rank."""
     launch = read_launch(Settings())
     show_messages(launch.rank)
     report = _Report(output, launch.rank)
     try:
-        cluster = Cluster(launch, timeout)
+        cluster = Cluster(launch, timeout + compiles * SECONDS_TO_COMPILE)
     except MattekdError as error:
         report.add(f"\nFAULT: {error}")
         raise
@@ -64,6 +65,8 @@ def examine(output: Path, timeout: float) -> None:
             report.run("One step in each precision", trials.check_precisions)
             report.run("Saving and resuming", trials.check_resuming)
             report.run("Speed", trials.check_speed)
+            if compiles:
+                report.run("Speed with --compile", partial(trials.check_speed, compiles=True))
             cluster.close()
     except Exception as error:
         message = explain(error, cluster.watchdog)

@@ -87,12 +87,13 @@ class Trials:
             _step(job, _shared_batch(job, _SIDE))
         yield "A run in ZeRO 2 was saved, came back with the same weights, and took a step."
 
-    def check_speed(self) -> Iterator[str]:
+    def check_speed(self, compiles: bool = False) -> Iterator[str]:
         name, side, frames = _TIMED[self._cluster.device.type]
         shape = {"model_variant": "bimobilenet", "resolution_lr": side, "seq_length_lr": frames}
-        with self._job(self._settings(_PRECISIONS[name][0], **shape)) as job:
-            batch = _shared_batch(job, side)
+        with self._job(self._settings(_PRECISIONS[name][0], compile=compiles, **shape)) as job:
+            batch, start = _shared_batch(job, side), time.perf_counter()
             _step(job, batch)  # It also chooses the kernels.
+            first = time.perf_counter() - start
             steps, start = 0, time.perf_counter()
             while not self._cluster.any(time.perf_counter() - start > _SECONDS_TO_TIME):
                 _step(job, batch)
@@ -101,6 +102,7 @@ class Trials:
         memory = max(self._cluster.gather(peak_memory(self._cluster.device)))
         yield f"bimobilenet in {name}, on clips of {frames} frames of {side}×{side}, not loading"
         yield f"{rate:.2f} clips a second over all ranks; a rank's peak memory is {memory:.0f} MiB"
+        yield f"The first step, which is not counted, took {first:.0f} s."
 
     def _has_bf16(self) -> bool:
         return not self._cluster.on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)

@@ -20,6 +20,7 @@ from mattekd.memory import keep_compiled_kernels, reuse_freed_memory
 from mattekd.model.architectures.base import LEAN_SUFFIX
 from mattekd.training.checkpoints.resume import Resumed, report_changes
 from mattekd.training.checkpoints.state import RUN_ID, RunState
+from mattekd.training.compiling import check_can_compile
 from mattekd.training.data import Sets
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.ds_config import student_config, teacher_config
@@ -69,6 +70,8 @@ def build_job(
     with cluster.together("reading the DeepSpeed JSON"):
         config = student_config(settings, cluster.world_size, cluster.on_gpu)
         for_teacher = teacher_config(settings, config, cluster.on_gpu)
+        if settings.compile:
+            check_can_compile(config, for_teacher)
         sources = teacher_sources(settings)
         task_type.check(settings, sources, resuming=resumed is not None)
     with cluster.together("choosing the network"):
@@ -82,7 +85,7 @@ def build_job(
     settings = replace(
         settings,
         seed=seed,
-        crop_shapes=settings.crop_shapes or _default_crop_shapes(cluster, resumed),
+        crop_shapes=settings.crop_shapes or _default_crop_shapes(settings, cluster, resumed),
         batch_size_per_gpu=config.batch_size,
         gradient_accumulation_steps=config.accumulation,
     )
@@ -123,7 +126,7 @@ def build_job(
         module.load_state_dict(cluster.broadcast(module.state_dict()))
 
     cluster.watchdog.note("starting DeepSpeed")
-    running = Teachers(teachers, for_teacher, labeller)
+    running = Teachers(teachers, for_teacher, labeller, settings.compile)
     learner = Learner(task, running, cluster, config, saved)
     cleanup.callback(learner.close)
     workers = min(settings.num_workers, cluster.cores)
@@ -142,7 +145,11 @@ def build_job(
     return Job(settings, cluster, config, plan, loader, learner, state, schedule)
 
 
-def _default_crop_shapes(cluster: Cluster, resumed: Resumed | None) -> Literal["few", "published"]:
+def _default_crop_shapes(
+    settings: Settings, cluster: Cluster, resumed: Resumed | None
+) -> Literal["few", "published"]:
+    if settings.compile:
+        return "few"
     if resumed:  # A run keeps its draw. One that is older than the setting had the published one.
         return resumed.state.settings.get("crop_shapes", "published")
     # cuDNN chooses kernels for each new shape, and its cache cannot hold the published shapes'.
@@ -197,6 +204,8 @@ def _warn_of_surprises(
 ) -> None:
     if config.precision != "fp32" and not cluster.on_gpu:
         log.warning("%s runs slowly on a CPU: good for trying a config only.", config.precision)
+    if settings.compile and not cluster.on_gpu:
+        log.warning("--compile is meant for a GPU. On the CPU that we tried, it slows a step down.")
     if settings.unlabeled and not any(isinstance(each, UnlabeledSet) for each in sets.values()):
         log.warning("--unlabeled is not used: --passes leaves it out.")
     if "hr" in sets and settings.learning_rate_refiner == 0:

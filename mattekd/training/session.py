@@ -12,6 +12,7 @@ from mattekd.console import abort
 from mattekd.errors import MattekdError, first_line
 from mattekd.exiting import ending_at_once
 from mattekd.registry import load_plugin
+from mattekd.training.compiling import SECONDS_TO_COMPILE
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.failures import explain
 from mattekd.training.distributed.launch import Launch
@@ -35,9 +36,12 @@ class Session:
         self._stages, self._guest = stages, guest
         self._rank = launch.rank if launch.world_size > 1 else None
         first = next(iter(stages.values()))
+        timeout = first.distributed_timeout
+        if any(each.compile for each in stages.values()):
+            timeout += SECONDS_TO_COMPILE
         try:
             with nullcontext() if guest else ending_at_once():
-                self._cluster = Cluster(launch, first.distributed_timeout, guest)
+                self._cluster = Cluster(launch, timeout, guest)
         except MattekdError as error:
             if guest:
                 raise

@@ -24,6 +24,7 @@ from mattekd.errors import blaming
 from mattekd.model.parts import Call, Mode, Tappable
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
+from mattekd.training.compiling import compiled
 from mattekd.training.engine import frozen_engine
 from mattekd.training.streams import States, carrying_on, remember
 
@@ -113,7 +114,11 @@ class Teachers:
     """Each teacher in a DeepSpeed engine of its own, but for those that are opaque."""
 
     def __init__(
-        self, networks: Mapping[str, Tappable], config: EngineConfig, labeller: str | None
+        self,
+        networks: Mapping[str, Tappable],
+        config: EngineConfig,
+        labeller: str | None,
+        compiles: bool = False,
     ) -> None:
         self.engines: dict[str, Any] = {}
         self.labeller = labeller
@@ -122,7 +127,10 @@ class Teachers:
                 self.engines[name] = Teacher(network)
                 continue
             convert_batchnorm(network, BatchNormPolicy())
-            self.engines[name] = frozen_engine(Teacher(network), config)
+            teacher = Teacher(network)
+            if compiles:
+                teacher.read = compiled(teacher.read, f"the teacher '{name}'")
+            self.engines[name] = frozen_engine(teacher, config)
 
     def read(
         self,

@@ -39,7 +39,8 @@ class DataSettings(Section):
     """What to train on, joined by commas: any of matting, segmentation and unlabeled. By default,
     all that have data. `codebook` or `fusion`, given alone, trains that instead of the network."""
     resolution_lr: _Side = 512
-    """The side in pixels of each sample of the low-resolution passes, before its random crop."""
+    """The side in pixels of each sample of the low-resolution passes, before its random crop.
+    Samples with stored --labels are whole frames of this long side, but at most 384."""
     seq_length_lr: Few = 15
     """The number of frames in each clip of the low-resolution passes."""
     stream_length: Annotated[int, Field(ge=1, le=64)] = 1
@@ -55,7 +56,7 @@ class DataSettings(Section):
     """In the high-resolution pass, all but the refiner works on frames scaled by this factor."""
     crop_shapes: Literal["few", "published"] | None = None
     """Draw the sides of a random crop from four lengths, or from every multiple of 16 as published.
-    By default a new run takes `few` on a GPU and `published` on a CPU."""
+    By default a new run takes `few` on a GPU or with --compile, and otherwise `published`."""
     num_workers: Whole = 8
     """The number of processes that load data for each rank, up to one for each core."""
     max_unreadable_share: Annotated[float, Field(ge=0, lt=1)] = 0.01

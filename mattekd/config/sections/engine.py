@@ -17,3 +17,6 @@ class EngineSettings(Section):
     """A DeepSpeed JSON file for the teachers. By default they run in the student's precision."""
     disable_mixed_precision: bool = False
     """Train in fp32, whatever the DeepSpeed JSON says."""
+    compile: bool = False
+    """Run the student, the teachers and the distillation terms through torch's compiler. The first
+    step at each shape of crop then takes minutes, and later ones are faster."""

@@ -31,4 +31,5 @@ class RunSettings(Section):
     distributed_port: Annotated[int, Field(ge=1, le=65535)] = 12388
     """The port on which rank 0 waits for the other ranks, unless a launcher names one."""
     distributed_timeout: Positive = 600.0
-    """End with an error when a rank has made no progress for this many seconds."""
+    """End with an error when a rank has made no progress for this many seconds. --compile adds an
+    hour to it."""

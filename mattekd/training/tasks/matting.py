@@ -19,7 +19,7 @@ from mattekd.distill.distiller import (
     same_size,
     total_loss,
 )
-from mattekd.distill.taps import Features, read_taps
+from mattekd.distill.taps import Features, TapReader
 from mattekd.distill.views import side_by_side, similarity
 from mattekd.errors import MattekdError
 from mattekd.model import Prediction
@@ -27,6 +27,7 @@ from mattekd.model.blocks.ops import resize
 from mattekd.model.parts import PARTS, Call, Mode, Tappable, part_of
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import write_adapters, write_weights
+from mattekd.training.compiling import compiled
 from mattekd.training.engine import Engine
 from mattekd.training.inheriting import KeptChannels, parent_of
 from mattekd.training.networks import load_extras, saved_extras, start_network
@@ -84,6 +85,10 @@ class MattingTask(Task):
         self._auxiliary_weights = {f"decode{n}": weight for n, weight in weights if weight}
         for stage in self._auxiliary_weights:
             self.auxiliary[stage] = nn.Conv2d(self.network.widths[stage], 1, 1)
+        self._reader = TapReader(self.network)
+        self._learn = self._taught
+        if settings.compile:
+            self._learn = compiled(self._taught, "the student and its terms")
         just_inherited = resumed is not None and not resumed.state
         if (fresh := load_extras(self, settings, resumed)) and not just_inherited:
             log.warning(
@@ -126,12 +131,23 @@ class MattingTask(Task):
         self, src: Tensor, call: Call, targets: TeacherOutputs | None = None
     ) -> StudentOutputs:
         """Without `targets`, only the network runs."""
-        links = self.links_in(targets.pass_name) if targets else []
-        stages = list(self.auxiliary) if targets and call.mode is Mode.SEGMENTATION else []
-        taps = [link.pair.student for link in links] + [f"decoder.{stage}" for stage in stages]
-        prediction, features = read_taps(self.network, src, call, taps)
+        if targets is None:
+            return StudentOutputs(self.network.run(src, call), {}, {}, {})
+        stages = list(self.auxiliary) if call.mode is Mode.SEGMENTATION else []
+        taps = [link.pair.student for link in self.links_in(targets.pass_name)]
+        taps += [f"decoder.{stage}" for stage in stages]
+        self._reader.watch(taps)
+        if self.distiller is not None:
+            self.distiller.move_channel_lists(src.device)
+        return self._learn(src, call, targets, taps, stages)
+
+    def _taught(
+        self, src: Tensor, call: Call, targets: TeacherOutputs, taps: list[str], stages: list[str]
+    ) -> StudentOutputs:
+        """All of `forward` that may be compiled."""
+        prediction, features = self._reader.read(src, call, taps)
         losses, logits = {}, {}
-        if self.distiller is not None and targets is not None:
+        if self.distiller is not None:
             losses = self.distiller(targets.pass_name, features, targets.features, targets.matte)
         for stage in stages:
             small = self.auxiliary[stage](features[f"decoder.{stage}"].flatten(0, 1))
@@ -145,7 +161,7 @@ class MattingTask(Task):
         taps: dict[str, list[str]] = {}
         for link in links:
             taps.setdefault(link.teacher, []).append(link.pair.teacher)
-        if step.pictured and teachers.labeller in taps:
+        if teachers.labeller in taps:  # For pictures, but in every step, which keeps one graph.
             taps[teachers.labeller] += ["pha", "seg"]
         features = teachers.read(src, current.call, taps, step.states)
         targets = TeacherOutputs(current.name, features, current.matte(batch))
