@@ -71,9 +71,11 @@ class Trainer:
         self._bar.close()
         if self._stopper.reason is not None:
             self._folder.remove_stop_file()
+            # `mattekd distill` sets --resume itself, and has no such flag to point to.
+            again = "The same command" if settings.resume == "auto" else "--resume auto"
             log.info(
-                "Stopped at step %d: %s. --resume auto carries on.",
-                *(state.progress.step, self._stopper.reason),
+                "Stopped at step %d: %s. %s carries on.",
+                *(state.progress.step, self._stopper.reason, again),
             )
             return False
         learner = self._job.learner

@@ -3,7 +3,8 @@
 torch's SyncBatchNorm does not run on a CPU, and waits for a GPU in every layer.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,17 +14,17 @@ from torch import Tensor
 from mattekd.model.blocks.ops import channels_last
 
 
-class Tracking(NamedTuple):
+@dataclass
+class Tracking:
     """A layer's running statistics, and how a batch moves them."""
 
     mean: Tensor
     variance: Tensor
     momentum: float
 
-    @torch.no_grad()
     def update(self, mean: Tensor, variance: Tensor, count: int) -> None:
-        self.mean.lerp_(mean, self.momentum)
-        self.variance.lerp_(variance * (count / (count - 1)), self.momentum)
+        self.mean.lerp_(mean.detach(), self.momentum)
+        self.variance.lerp_(variance.detach() * (count / (count - 1)), self.momentum)
 
 
 def normalise(
@@ -38,8 +39,8 @@ def normalise(
     if x.is_cpu and not torch.compiler.is_compiling():
         return _OnCPU.apply(x, weight, bias, tracking, eps, group)
     if group is None:
-        mean, variance, momentum = tracking
-        return F.batch_norm(x, mean, variance, weight, bias, True, momentum, eps)
+        running = tracking.mean, tracking.variance
+        return F.batch_norm(x, *running, weight, bias, True, tracking.momentum, eps)
     shared = _plain if torch.compiler.is_compiling() else _OnGPU.apply
     return shared(x, weight, bias, tracking, eps, group)
 

@@ -1,4 +1,5 @@
 import random
+import re
 import resource
 import signal
 import time
@@ -56,7 +57,8 @@ def test_a_resumed_run_is_bit_identical(flags, distilling, tmp_path, stage, prec
     }
     train(flags("whole", **settings), ranks=ranks).succeed()
     stop_after_one_iteration(tmp_path / "parts")
-    assert "Stopped at step 1" in train(flags("parts", **settings), ranks=ranks).succeed()
+    output = train(flags("parts", **settings), ranks=ranks).succeed()
+    assert re.search("Stopped at step 1: .* The same command carries on", output)
     output = train(flags("parts", **settings, seed=None), ranks=ranks).succeed()
     assert "Changed since" not in output
     assert_same_training(tmp_path / "whole", tmp_path / "parts")

@@ -11,6 +11,7 @@ from mattekd.dataset.sampling import Crop
 from mattekd.distill.terms.base import TERMS
 from mattekd.errors import MattekdError
 from mattekd.model import MattingNetwork
+from mattekd.model.transforms import shared_norm
 from mattekd.storage.weights import read_weights, write_weights
 from mattekd.training.tasks.base import StepInfo
 from mattekd.training.validation import validate
@@ -131,6 +132,23 @@ def test_a_network_that_cannot_be_captured_is_named(make_job, distilling, graphs
     monkeypatch.setattr(tiny.Tiny, "forward", lambda _, x: print(x.shape))
     with pytest.raises(MattekdError, match="torch cannot compile the teacher 'matting': "):
         step(job)
+
+
+def compare_shared_batchnorms(job):
+    torch.manual_seed(job.cluster.rank)
+    x, gradient = torch.randn(2, 2, 3, 5, 6) + job.cluster.rank
+    given = [each.requires_grad_() for each in (x, torch.randn(3), torch.randn(3))]
+
+    def run(norm):
+        tracking = shared_norm.Tracking(torch.zeros(3), torch.ones(3), 0.3)
+        y = norm(*given, tracking, 0.1, torch.distributed.group.WORLD)
+        return y, *torch.autograd.grad(y, given, gradient), tracking.mean, tracking.variance
+
+    torch.testing.assert_close(run(shared_norm._plain), run(shared_norm.normalise))
+
+
+def test_the_compilers_shared_batchnorm_equals_the_eager_one(flags):
+    with_job(compare_shared_batchnorms, flags(), ranks=2).succeed()
 
 
 def save_first_step(job, path):

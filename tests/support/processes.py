@@ -18,6 +18,7 @@ import psutil
 from mattekd.config.flags import parse_flags
 from mattekd.config.settings import flag
 from mattekd.training import command
+from mattekd.training.compiling import SECONDS_TO_COMPILE
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.launch import read_launch
 from mattekd.training.job import build_job
@@ -218,7 +219,7 @@ def _run_rank(target, arguments, variables, output):
 
 def _with_job(target, flags, arguments):
     settings = parse_flags(flags)[None]
-    cluster = Cluster(read_launch(settings), PATIENCE)
+    cluster = Cluster(read_launch(settings), PATIENCE + settings.compile * SECONDS_TO_COMPILE)
     with ExitStack() as cleanup:
         target(build_job(settings, cluster, None, cleanup), *arguments)
     cluster.close()
