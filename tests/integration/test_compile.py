@@ -135,8 +135,8 @@ def test_a_network_that_cannot_be_captured_is_named(make_job, distilling, graphs
 
 
 def compare_shared_batchnorms(job):
-    torch.manual_seed(job.cluster.rank)
-    x, gradient = torch.randn(2, 2, 3, 5, 6) + job.cluster.rank
+    torch.manual_seed(0)
+    x, gradient = torch.randn(2, 2, 2, 3, 5, 6)[job.cluster.rank] + job.cluster.rank
     given = [each.requires_grad_() for each in (x, torch.randn(3), torch.randn(3))]
 
     def run(norm):
