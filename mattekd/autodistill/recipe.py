@@ -15,7 +15,6 @@ from mattekd.config.recipes import read_text, shipped
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 from mattekd.model.architectures import architecture_of
-from mattekd.model.architectures.base import DECODER_WIDTHS, SQUEEZE_WIDTHS
 from mattekd.storage import atomic
 
 log = logging.getLogger(__name__)
@@ -23,9 +22,6 @@ log = logging.getLogger(__name__)
 _LABELLING_SHARE = 0.2
 """Of --minutes."""
 _FEWEST_LABELS, _VALIDATIONS = 64, 16
-_AFTER_ASPP = (DECODER_WIDTHS | SQUEEZE_WIDTHS).keys() - {"decode4"}
-_MENDING_RATE = 1e-5
-"""For a backbone that has lost channels. One that is whole stays frozen."""
 _BINARY_STEPS = 4000
 """A 1-bit student gets larger frames than its recipe's only if there is time for so many."""
 _COST_OF_BINARY_TRAINING = 20
@@ -58,10 +54,6 @@ def _float_student(
     defaults = architecture_of(shape.variant).all_widths({})
     widths = {layer: width for layer, width in shape.widths.items() if width != defaults[layer]}
     recipe = as_written(shipped("recipes/footage.yaml"))
-    if any(
-        teacher.widths[layer] != n for layer, n in shape.widths.items() if layer not in _AFTER_ASPP
-    ):
-        recipe |= dict.fromkeys(("learning_rate_backbone", "learning_rate_aspp"), _MENDING_RATE)
     # Training on a frame takes about as long as labelling one.
     steps = frames / _frames_a_step(recipe)
     return {

@@ -8,8 +8,8 @@ stream_length: 8
 batch_size_per_gpu: 2
 deepspeed_config: ds_configs/fp32_zero1_clip.json
 freeze_bn: true
-learning_rate_backbone: 0
-learning_rate_aspp: 0
+learning_rate_backbone: 2e-5
+learning_rate_aspp: 5e-5
 learning_rate_decoder: 3e-4
 learning_rate_refiner: 5e-4
 warmup_steps: 20
