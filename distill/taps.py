@@ -60,10 +60,8 @@ class TapReader:
             self._hooks.popitem()[1].remove()
 
     def _keep(self, tap: str, pick: Callable[[Any], Tensor], *hooked: Any) -> None:
-        if tap in self._calls:
-            self._calls[tap].append(
-                self._copy(pick(hooked[-1]))
-            )  # The next layer may overwrite it.
+        if tap in self._calls:  # A copy, since the next layer may work in place.
+            self._calls[tap].append(self._copy(pick(hooked[-1])))
 
 
 def read_taps(

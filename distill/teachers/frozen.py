@@ -16,8 +16,8 @@ class Teacher(nn.Module):
     def __init__(self, network: Tappable) -> None:
         super().__init__()
         self.network = network.requires_grad_(False)
-        self._reader = TapReader(network)
-        self.read = self._reader.read
+        self.reader = TapReader(network)
+        self.read = self.reader.read
         """All of `forward` that may be compiled."""
         self.eval()
 
@@ -28,5 +28,5 @@ class Teacher(nn.Module):
     def forward(
         self, src: Tensor, call: Call, taps: Collection[str]
     ) -> tuple[Prediction, Features]:
-        self._reader.watch(taps)
+        self.reader.watch(taps)
         return self.read(src, call, taps)

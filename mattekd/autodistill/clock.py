@@ -1,6 +1,7 @@
 """Running the trainer for as long as --minutes allows."""
 
 import logging
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ class _Clock:
     def __init__(self, workspace: Workspace, reserve: float) -> None:
         self._workspace, self._reserve = workspace, reserve
         self._bar: ProgressBar | None = None
+        self._cleanup = ExitStack()
         self.has_run_out = False
 
     def __call__(self, step: int, values: dict[str, float]) -> bool:
@@ -59,8 +61,11 @@ class _Clock:
         self._bar.update((self._bar.total or 0) - left - self._bar.n)
         # The first validation comes before any step, and leaves nothing to carry on from.
         self.has_run_out = not left and step > 0
+        if self.has_run_out:  # The trainer would speak of a callback, and of carrying on.
+            self._cleanup.enter_context(silenced())
         return self.has_run_out
 
     def close(self) -> None:
+        self._cleanup.close()
         if self._bar is not None:
             self._bar.close()

@@ -122,15 +122,18 @@ class Teachers:
     ) -> None:
         self.engines: dict[str, Any] = {}
         self.labeller = labeller
-        for name, network in networks.items():
-            if isinstance(network, OpaqueTeacher):
-                self.engines[name] = Teacher(network)
+        self._teachers = {name: Teacher(network) for name, network in networks.items()}
+        for name, teacher in self._teachers.items():
+            if isinstance(teacher.network, OpaqueTeacher):
+                self.engines[name] = teacher
                 continue
-            convert_batchnorm(network, BatchNormPolicy())
-            teacher = Teacher(network)
+            convert_batchnorm(teacher.network, BatchNormPolicy())
             if compiles:
                 teacher.read = compiled(teacher.read, f"the teacher '{name}'")
             self.engines[name] = frozen_engine(teacher, config)
+
+    def watch(self, teacher: str, tap: str) -> None:
+        self._teachers[teacher].reader.watch([tap])
 
     def read(
         self,

@@ -52,8 +52,8 @@ def untied(tmp_path):
     return {"model_variant": "bimobilenet", "checkpoint": tmp_path / "untied.pth"}
 
 
-def step(job, crop=(48, 32), goes_on=False, **info):
-    current = job.plan.slots[0][0]
+def step(job, crop=(48, 32), goes_on=False, slot=0, **info):
+    current = job.plan.slots[slot][0]
     (request,) = job.plan.requests(job.state.progress, current)
     (batch,) = job.loader.load([request._replace(crop=Crop(*crop))])
     batches = [to_device(batch, job.cluster.device)]
@@ -102,6 +102,16 @@ def test_nothing_is_compiled_once_each_shape_has_been_seen(make_job, distilling,
         for crop in crops:
             assert not any(step(job, crop, goes_on).skipped for goes_on in (True, False))
         assert len(graphs) == 2 * 2 * len(crops)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("teacher", ["tiny"], indirect=True)
+def test_the_taps_of_a_later_pass_leave_earlier_graphs_valid(make_job, distilling, graphs):
+    terms = "{a: {kind: l2, taps: [f2], passes: [lr]}, b: {kind: l2, taps: [f3], passes: [hr]}}"
+    job = make_job(compile=True, passes="matting", train_hr=True, distill_terms=terms, **distilling)
+    for slot in (0, 1, 0, 1):
+        assert len(section(step(job, (64, 64), slot=slot).scalars, "distill_")) == 1
+    assert len(graphs) == 4
 
 
 @pytest.mark.slow

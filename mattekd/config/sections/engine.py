@@ -18,5 +18,5 @@ class EngineSettings(Section):
     disable_mixed_precision: bool = False
     """Train in fp32, whatever the DeepSpeed JSON says."""
     compile: bool = False
-    """Run the student, the teachers and the distillation terms through torch's compiler. The first
-    step at each shape of crop then takes minutes, and later ones are faster."""
+    """Run the student, the teachers and the distillation terms through torch's compiler, which is
+    meant for long runs on GPUs. The first step at each shape of crop then takes minutes."""

@@ -95,6 +95,9 @@ class Task(nn.Module, ABC):
     ) -> Losses:
         """Score a batch. Calling `engine` runs `forward`, in the run's precision."""
 
+    def prepare(self, teachers: Teachers) -> None:
+        """Called once the engines have wrapped the modules, and put them on their device."""
+
     def describe(self) -> str:
         """Return what the run should print about the task as it starts."""
         return ""

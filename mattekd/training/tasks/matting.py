@@ -127,24 +127,28 @@ class MattingTask(Task):
             for parameter in self.distiller.adapter(link).parameters():
                 yield Trainable(parameter, group, rate, link.passes)
 
+    def prepare(self, teachers: Teachers) -> None:
+        # All passes' taps at once, since a hook that came later would outdate compiled graphs.
+        self._reader.watch([f"decoder.{stage}" for stage in self.auxiliary])
+        if self.distiller is not None:
+            self.distiller.move_channel_lists(next(self.parameters()).device)
+            for link in self.distiller.links:
+                self._reader.watch([link.pair.student])
+                teachers.watch(link.teacher, link.pair.teacher)
+
     def forward(
         self, src: Tensor, call: Call, targets: TeacherOutputs | None = None
     ) -> StudentOutputs:
         """Without `targets`, only the network runs."""
         if targets is None:
             return StudentOutputs(self.network.run(src, call), {}, {}, {})
+        return self._learn(src, call, targets)
+
+    def _taught(self, src: Tensor, call: Call, targets: TeacherOutputs) -> StudentOutputs:
+        """All of `forward` that may be compiled."""
         stages = list(self.auxiliary) if call.mode is Mode.SEGMENTATION else []
         taps = [link.pair.student for link in self.links_in(targets.pass_name)]
         taps += [f"decoder.{stage}" for stage in stages]
-        self._reader.watch(taps)
-        if self.distiller is not None:
-            self.distiller.move_channel_lists(src.device)
-        return self._learn(src, call, targets, taps, stages)
-
-    def _taught(
-        self, src: Tensor, call: Call, targets: TeacherOutputs, taps: list[str], stages: list[str]
-    ) -> StudentOutputs:
-        """All of `forward` that may be compiled."""
         prediction, features = self._reader.read(src, call, taps)
         losses, logits = {}, {}
         if self.distiller is not None:
