@@ -14,6 +14,8 @@ from mattekd.model.parts import Call, Mode, Prediction, Tappable
 
 Features = dict[str, Tensor]
 """Clips (B, T, C, H, W) by tap."""
+Read = Callable[[Tensor, Call, Collection[str]], tuple[Prediction, Features]]
+"""`read_taps` for one network."""
 
 
 class Tap(NamedTuple):

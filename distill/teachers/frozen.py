@@ -1,12 +1,13 @@
 """A teacher: a trained network that never changes."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from mattekd.distill.taps import Features, TapReader
+from mattekd.distill.taps import Features, Read, read_taps
 from mattekd.model.parts import Call, Prediction, Tappable
 
 
@@ -16,9 +17,7 @@ class Teacher(nn.Module):
     def __init__(self, network: Tappable) -> None:
         super().__init__()
         self.network = network.requires_grad_(False)
-        self.reader = TapReader(network)
-        self.read = self.reader.read
-        """All of `forward` that may be compiled."""
+        self.read: Read = partial(read_taps, network)
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -28,5 +27,4 @@ class Teacher(nn.Module):
     def forward(
         self, src: Tensor, call: Call, taps: Collection[str]
     ) -> tuple[Prediction, Features]:
-        self.reader.watch(taps)
         return self.read(src, call, taps)

@@ -15,7 +15,7 @@ from mattekd.config.sections import flag
 from mattekd.config.sections.distillation import PICTURE_TEACHER_SETTINGS, DistillationSettings
 from mattekd.config.settings import Settings
 from mattekd.config.terms import TermSpec, parse_terms
-from mattekd.distill.taps import Features
+from mattekd.distill.taps import Features, TapReader
 from mattekd.distill.teachers.frozen import Teacher
 from mattekd.distill.teachers.kinds import TEACHER_KINDS, TeacherKind, kind_of_teacher
 from mattekd.distill.teachers.onnx import PictureTeacher
@@ -122,18 +122,22 @@ class Teachers:
     ) -> None:
         self.engines: dict[str, Any] = {}
         self.labeller = labeller
-        self._teachers = {name: Teacher(network) for name, network in networks.items()}
-        for name, teacher in self._teachers.items():
-            if isinstance(teacher.network, OpaqueTeacher):
-                self.engines[name] = teacher
+        self._readers: dict[str, TapReader] = {}
+        for name, network in networks.items():
+            if isinstance(network, OpaqueTeacher):
+                self.engines[name] = Teacher(network)
                 continue
-            convert_batchnorm(teacher.network, BatchNormPolicy())
+            convert_batchnorm(network, BatchNormPolicy())
+            teacher = Teacher(network)
             if compiles:
-                teacher.read = compiled(teacher.read, f"the teacher '{name}'")
+                reader = self._readers[name] = TapReader(network)
+                teacher.read = compiled(reader.read, f"the teacher '{name}'")
             self.engines[name] = frozen_engine(teacher, config)
 
     def watch(self, teacher: str, tap: str) -> None:
-        self._teachers[teacher].reader.watch([tap])
+        """A compiled teacher must know each tap before it is first read."""
+        if teacher in self._readers:
+            self._readers[teacher].watch([tap])
 
     def read(
         self,

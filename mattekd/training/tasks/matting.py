@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from mattekd.distill.distiller import (
     same_size,
     total_loss,
 )
-from mattekd.distill.taps import Features, TapReader
+from mattekd.distill.taps import Features, Read, TapReader, read_taps
 from mattekd.distill.views import side_by_side, similarity
 from mattekd.errors import MattekdError
 from mattekd.model import Prediction
@@ -85,10 +86,8 @@ class MattingTask(Task):
         self._auxiliary_weights = {f"decode{n}": weight for n, weight in weights if weight}
         for stage in self._auxiliary_weights:
             self.auxiliary[stage] = nn.Conv2d(self.network.widths[stage], 1, 1)
-        self._reader = TapReader(self.network)
+        self._read: Read = partial(read_taps, self.network)
         self._learn = self._taught
-        if settings.compile:
-            self._learn = compiled(self._taught, "the student and its terms")
         just_inherited = resumed is not None and not resumed.state
         if (fresh := load_extras(self, settings, resumed)) and not just_inherited:
             log.warning(
@@ -128,13 +127,17 @@ class MattingTask(Task):
                 yield Trainable(parameter, group, rate, link.passes)
 
     def prepare(self, teachers: Teachers) -> None:
-        # All passes' taps at once, since a hook that came later would outdate compiled graphs.
-        self._reader.watch([f"decoder.{stage}" for stage in self.auxiliary])
         if self.distiller is not None:
             self.distiller.move_channel_lists(next(self.parameters()).device)
-            for link in self.distiller.links:
-                self._reader.watch([link.pair.student])
-                teachers.watch(link.teacher, link.pair.teacher)
+        if not self.settings.compile:
+            return
+        # All passes' taps at once, since a hook that came later would outdate compiled graphs.
+        reader = TapReader(self.network)
+        reader.watch([f"decoder.{stage}" for stage in self.auxiliary])
+        for link in self.distiller.links if self.distiller else ():
+            reader.watch([link.pair.student])
+            teachers.watch(link.teacher, link.pair.teacher)
+        self._read, self._learn = reader.read, compiled(self._taught, "the student and its terms")
 
     def forward(
         self, src: Tensor, call: Call, targets: TeacherOutputs | None = None
@@ -149,7 +152,7 @@ class MattingTask(Task):
         stages = list(self.auxiliary) if call.mode is Mode.SEGMENTATION else []
         taps = [link.pair.student for link in self.links_in(targets.pass_name)]
         taps += [f"decoder.{stage}" for stage in stages]
-        prediction, features = self._reader.read(src, call, taps)
+        prediction, features = self._read(src, call, taps)
         losses, logits = {}, {}
         if self.distiller is not None:
             losses = self.distiller(targets.pass_name, features, targets.features, targets.matte)
