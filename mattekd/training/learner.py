@@ -55,7 +55,7 @@ class Learner:
         groups = _parameter_groups(task, cluster.world_size)
         state = _state_that_fits(task, resumed) if resumed else {}
         self.engine = Engine(task, groups, config, state, settings.ema_decay)
-        task.prepare(teachers)
+        task.prepare(teachers, cluster.device)
         self.statistics = RunningStatistics(task)
         self.carried = CarriedStates(cluster)
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from mattekd.config.settings import Settings
@@ -95,8 +96,8 @@ class Task(nn.Module, ABC):
     ) -> Losses:
         """Score a batch. Calling `engine` runs `forward`, in the run's precision."""
 
-    def prepare(self, teachers: Teachers) -> None:
-        """Called once the engines have wrapped the modules, and put them on their device."""
+    def prepare(self, teachers: Teachers, device: torch.device) -> None:
+        """Called once the engines have wrapped the modules."""
 
     def describe(self) -> str:
         """Return what the run should print about the task as it starts."""

@@ -126,9 +126,9 @@ class MattingTask(Task):
             for parameter in self.distiller.adapter(link).parameters():
                 yield Trainable(parameter, group, rate, link.passes)
 
-    def prepare(self, teachers: Teachers) -> None:
+    def prepare(self, teachers: Teachers, device: torch.device) -> None:
         if self.distiller is not None:
-            self.distiller.move_channel_lists(next(self.parameters()).device)
+            self.distiller.move_channel_lists(device)
         if not self.settings.compile:
             return
         # All passes' taps at once, since a hook that came later would outdate compiled graphs.
