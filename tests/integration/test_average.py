@@ -5,6 +5,7 @@ import pytest
 from mattekd import MattekdError
 from mattekd.cli import main
 from mattekd.config.flags import parse_flags
+from mattekd.model.description import description_of
 from mattekd.storage.weights import read_weights
 from mattekd.training.checkpoints.resume import find_resumed
 from mattekd.training.validation import validate
@@ -33,3 +34,11 @@ def test_the_average_is_validated_saved_converted_and_resumed(flags, make_job, c
 
     with pytest.raises(MattekdError, match="was trained with --optimizer muon"):
         find_resumed(parse_flags(flags("whole", resume="auto"))[None], cluster)
+
+
+@pytest.mark.tiny
+def test_a_frame_size_that_changes_on_resuming_reaches_the_weights(flags, tmp_path):
+    settings = {"ema_decay": 0.9, "passes": "matting", "resume": "auto"}
+    for steps, side in ((1, 32), (2, 48), (3, 100)):  # The last makes the description longer.
+        train(flags("run", max_steps=steps, frame_size=side, **settings)).succeed()
+        assert description_of(latest(tmp_path / "run").weights).frame_size == side

@@ -56,6 +56,8 @@ class Engine:
         start = {name: value.clone() for name, value in module.state_dict().items()}
         saved = dict(optimizer_state)
         weights = {name: saved.pop(_TRAINED + name, value) for name, value in start.items()}
+        # Only floats are averaged. The rest, such as a changed frame size, is the module's own.
+        weights |= {name: value for name, value in start.items() if not value.is_floating_point()}
         module.load_state_dict(weights)
         trained = {name for group in groups for name in group.parameters}
         # A frozen parameter has no master copy, and a 16-bit engine is about to round it.
