@@ -12,8 +12,6 @@ from mattekd.errors import BadValueError, suggestion
 from mattekd.model import description
 from mattekd.model.architectures import DEFAULT_VARIANT, architecture_of
 from mattekd.model.architectures.base import LEAN_SUFFIX
-from mattekd.model.blocks.aspp import ASPP
-from mattekd.model.blocks.decoder import Decoder
 from mattekd.model.blocks.layers import FloatConv2d
 from mattekd.model.blocks.ops import blend, halve, rescale, resize
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
@@ -44,8 +42,8 @@ class MattingNetwork(Tappable):
 
     Args:
         variant: "mobilenetv3", "mobilenetv3_small", "resnet50", "timm/NAME", a registered name,
-            "bimobilenet", or one of that network's twins: "bimobilenet_float", and
-            "bimobilenet_float_weights" with binary activations. A float variant's name may end
+            "bimobilenet_small", "bimobilenet", or one of that network's twins: "bimobilenet_float",
+            and "bimobilenet_float_weights" with binary activations. A float variant's name may end
             in "_lean", for a decoder that stops at half the size and always uses the refiner.
         refiner: "deep_guided_filter" or "fast_guided_filter".
         pretrained_backbone: True downloads ImageNet weights for a float backbone; a path loads
@@ -84,19 +82,18 @@ class MattingNetwork(Tappable):
             nearest = suggestion(refiner, _REFINERS)
             raise BadValueError(f"'{refiner}' is none of {', '.join(_REFINERS)}.{nearest}")
         architecture = architecture_of(variant)
-        self.variant, binary = variant, architecture.binary
+        self.variant, binary_refiner = variant, architecture.binary and not architecture.lean
         self.widths = widths = architecture.all_widths(widths or {})
         self.is_published = bool(architecture.published_key) and widths == architecture.all_widths(
             {}
         )
         """Whether it is a published variant, or a twin of one, at its published widths."""
         self.backbone = architecture.build_backbone(widths)
-        self.aspp = ASPP(self.backbone.channels[3], widths["decode4"], binary)
-        self.decoder = Decoder(self.backbone.channels[:3], widths, binary, architecture.lean)
+        self.aspp, self.decoder = architecture.build_head(self.backbone.channels, widths)
         self.project_mat = _projection(widths["hidden"], 4)
         self.project_seg = _projection(widths["hidden"], 1)
         self.refiner = (
-            DeepGuidedFilter(widths["hidden"], widths["refiner"], binary)
+            DeepGuidedFilter(widths["hidden"], widths["refiner"], binary_refiner)
             if refiner == "deep_guided_filter"
             else FastGuidedFilter()
         )

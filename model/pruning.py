@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from mattekd.errors import BadValueError
+from mattekd.model.architectures import architecture_of
 from mattekd.model.architectures.base import LEAN_SUFFIX
 from mattekd.model.blocks.refiners import DeepGuidedFilter
 from mattekd.model.least_squares import MOST_PLACES, choose_channels, factorise, refit
@@ -40,7 +41,7 @@ def check_can_inherit(student: MattingNetwork, teacher: MattingNetwork) -> None:
             f"A {student.variant} cannot inherit the weights of a {teacher.variant}. "
             f"Set --model-variant {teacher.variant}."
         )
-    if teacher.decoder.decode4.conv is not None:
+    if architecture_of(teacher.variant).binary:
         raise BadValueError("A 1-bit network cannot be pruned.")
     if not isinstance(teacher.refiner, DeepGuidedFilter):
         raise BadValueError("The teacher has no refiner to hand on.")

@@ -17,7 +17,7 @@ from mattekd.dataset.loader import Loader
 from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.errors import MattekdError
 from mattekd.memory import keep_compiled_kernels, reuse_freed_memory
-from mattekd.model.architectures.base import LEAN_SUFFIX
+from mattekd.model.architectures import architecture_of
 from mattekd.training.checkpoints.resume import Resumed, report_changes
 from mattekd.training.checkpoints.state import RUN_ID, RunState
 from mattekd.training.compiling import check_can_compile
@@ -210,7 +210,7 @@ def _warn_of_surprises(
         log.warning("--unlabeled is not used: --passes leaves it out.")
     if "hr" in sets and settings.learning_rate_refiner == 0:
         log.warning("--learning-rate-refiner is 0, so --train-hr will not train the refiner.")
-    refines = settings.low_ratio < 1 or settings.model_variant.endswith(LEAN_SUFFIX)
+    refines = settings.low_ratio < 1 or architecture_of(settings.model_variant).lean
     if refines and settings.learning_rate_refiner == 0:
         log.warning("--learning-rate-refiner is 0, so the refiner runs but is not trained.")
     if settings.inherit and settings.backbone_weights:

@@ -2,7 +2,12 @@
 
 from dataclasses import replace
 
-from mattekd.model.architectures import bimobilenet, mobilenetv3, resnet50  # noqa: F401
+from mattekd.model.architectures import (  # noqa: F401
+    bimobilenet,
+    bimobilenet_small,
+    mobilenetv3,
+    resnet50,
+)
 from mattekd.model.architectures.base import (
     ARCHITECTURES,
     LEAN_SUFFIX,

@@ -1,6 +1,6 @@
 """What a backbone is, and how it becomes a variant of the network."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import NamedTuple, TypeVar
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from mattekd.errors import BadValueError, suggestion
+from mattekd.model.blocks.aspp import ASPP
+from mattekd.model.blocks.decoder import Decoder
 from mattekd.model.pretrained import load_backbone
 from mattekd.registry import Registry
 
@@ -77,7 +79,7 @@ class Architecture:
     backbone: Callable[..., Backbone]
     """Takes the widths of its own layers as keywords."""
     widths: Mapping[str, int] = field(default_factory=dict)
-    """The backbone's default widths, and those of the decoder that are not `DECODER_WIDTHS`."""
+    """The backbone's default widths, and those of the decoder that are not `decoder_widths`."""
     published_key: str | None = None
     """Tells the variant of a published file, which has no description."""
     download: Callable[[], object] | None = None
@@ -86,11 +88,14 @@ class Architecture:
     bits: tuple[int, int] | None = None
     """Of the weights and the activations, in a twin of `bimobilenet` that is not all binary."""
     lean: bool = False
-    """Whether the decoder is the lean one. See `Decoder`."""
+    """Whether the decoder ends at stride 2, so that the refiner always runs. See `Decoder`."""
+    head: Callable[[Sequence[int], Mapping[str, int]], tuple[nn.Module, nn.Module]] | None = None
+    """Makes an ASPP and a decoder of its own, from the features' widths and the layers'."""
+    decoder_widths: Mapping[str, int] = field(default_factory=DECODER_WIDTHS.copy)
 
     def all_widths(self, chosen: Mapping[str, int]) -> dict[str, int]:
         """Check the chosen widths, and add the defaults of the other layers."""
-        defaults = {**DECODER_WIDTHS, **self.widths}
+        defaults = {**self.decoder_widths, **self.widths}
         for layer, width in chosen.items():
             if layer not in defaults:
                 raise BadValueError(
@@ -110,6 +115,15 @@ class Architecture:
         if not backbone.channels:
             backbone.measure()
         return backbone
+
+    def build_head(
+        self, features: Sequence[int], widths: Mapping[str, int]
+    ) -> tuple[nn.Module, nn.Module]:
+        """Return the ASPP and the decoder, for features of these widths."""
+        if self.head is not None:
+            return self.head(features, widths)
+        aspp = ASPP(features[3], widths["decode4"], self.binary)
+        return aspp, Decoder(features[:3], widths, self.binary, self.lean)
 
 
 def backbone_widths(widths: Mapping[str, int]) -> dict[str, int]:

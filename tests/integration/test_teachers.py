@@ -75,11 +75,20 @@ def test_each_teacher_gets_its_default_terms(make_job, distilling, teacher, dino
     assert all(math.isfinite(v) for outcome in iterate(job, 1) for v in outcome.scalars.values())
 
 
-@pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize(
+    ("variant", "twin", "stage"),
+    [
+        ("bimobilenet_small", "bimobilenet_small", 3),
+        *(
+            pytest.param("bimobilenet", "bimobilenet_float", n, marks=pytest.mark.slow)
+            for n in (2, 3)
+        ),
+    ],
+)
 def test_all_terms_and_teachers_resume_exactly_on_two_ranks(
-    flags, distilling, dinov2, footage, tmp_path, stage
+    flags, distilling, dinov2, footage, tmp_path, variant, twin, stage
 ):
-    write_weights(tmp_path / "twin.pth", MattingNetwork("bimobilenet_float").state_dict())
+    write_weights(tmp_path / "twin.pth", MattingNetwork(twin).state_dict())
     write_codebook(tmp_path / "concepts.npy", torch.randn(8, 32))
     (tmp_path / "plugin.py").write_text(PLUGIN)
     (tmp_path / "terms.yaml").write_text(f"""
@@ -99,7 +108,7 @@ distill_terms:
   temporal: {{edge_weight: 1}}
   state:
 """)
-    settings = {"model_variant": "bimobilenet", "config": zero(stage), "schedule_steps": 2}
+    settings = {"model_variant": variant, "config": zero(stage), "schedule_steps": 2}
     settings |= {"foundation_teacher": dinov2, "unlabeled": footage, "sync_bn": "off", **distilling}
     more = [f"--config={tmp_path}/terms.yaml", f"--plugin={tmp_path}/plugin.py", "--resume=auto"]
     for run, steps in (("whole", 2), ("resumed", 1), ("resumed", 2)):

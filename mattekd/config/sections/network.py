@@ -11,9 +11,9 @@ class NetworkSettings(Section):
 
     model_variant: str = "mobilenetv3"
     """The architecture of the network to train: `mobilenetv3`, `mobilenetv3_small`, `resnet50`,
-    `bimobilenet`, `bimobilenet_float`, `bimobilenet_float_weights`, `timm/NAME` for a backbone of
-    timm, or a name that a --plugin registers. Add `_lean` to a float one's name for a cheaper
-    decoder."""
+    `bimobilenet`, `bimobilenet_small`, `bimobilenet_float`, `bimobilenet_float_weights`,
+    `timm/NAME` for a backbone of timm, or a name that a --plugin registers. Add `_lean` to a float
+    one's name for a cheaper decoder."""
     widths: dict[str, Count] | None = None
     """The number of channels of single layers, as in `{decode1: 16, block16: 480}`. Other layers
     keep the width that they have in the checkpoint, or else the architecture's own."""
