@@ -38,12 +38,14 @@ def onnx_predictor(network: MattingNetwork) -> Predictor:
 
 
 def bits_predictor(network: MattingNetwork) -> Predictor:
-    """Return a `bimobilenet` as the 1-bit kernels run it. It need not have been trained.
+    """Return a binary network as the 1-bit kernels run it. It need not have been trained.
 
     Its file is gone once it is open, so the predictor cannot be copied.
     """
     with TemporaryDirectory(prefix="mattekd-") as folder, silenced():
-        (file := Path(folder, "network.bits")).write_bytes(encode(fold(network), None))
+        (file := Path(folder, "network.bits")).write_bytes(
+            encode(fold(network), None, network.variant)
+        )
         return BitsPredictor(file)
 
 

@@ -20,7 +20,7 @@ from mattekd.inference.bits.format import encode, fold
 from mattekd.inference.bits.native import BitsModel
 from mattekd.inference.bits.predictor import BitsPredictor
 from mattekd.inference.predictors import to_floats
-from mattekd.model import load_network
+from mattekd.model import MattingNetwork, load_network
 from mattekd.model.blocks.layers import Sign
 from mattekd.model.blocks.ops import rescale
 from mattekd.model.blocks.refiners import FastGuidedFilter
@@ -29,12 +29,26 @@ from tests.integration.test_export import CPU, calibrated
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
 
 
-@pytest.fixture(scope="module")
-def files(tmp_path_factory):
+def packed(variant, folder):
     torch.manual_seed(0)
-    weights = calibrated("bimobilenet", tmp_path_factory.mktemp("bits"))
+    weights = calibrated(variant, folder)
     cli.main(["export", f"--checkpoint={weights}", f"--output={weights.with_suffix('.bits')}"])
     return weights, weights.with_suffix(".bits")
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return packed("bimobilenet", tmp_path_factory.mktemp("bits"))
+
+
+@pytest.fixture(scope="module")
+def small_files(tmp_path_factory):
+    return packed("bimobilenet_small", tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture(scope="module", params=["files", "small_files"])
+def either(request):
+    return request.getfixturevalue(request.param)
 
 
 def clear_clips(network, cases):
@@ -59,8 +73,8 @@ def clear_clips(network, cases):
 
 
 @pytest.fixture(scope="module")
-def clips(files):
-    return clear_clips(load_network(files[0]), [((48, 32), 1), ((35, 17), 1), ((67, 53), 0.5)])
+def clips(either):
+    return clear_clips(load_network(either[0]), [((48, 32), 1), ((35, 17), 1), ((67, 53), 0.5)])
 
 
 def assert_agrees(predictor, clips):
@@ -82,10 +96,10 @@ def test_compare_keeps_a_memory_for_each_ratio_of_one_file(files, tmp_path):
 
 
 @pytest.mark.parametrize("kernels", ["portable", "avx2", "avx512", "neon"])
-def test_the_network_agrees_with_pytorch(files, clips, monkeypatch, kernels):
+def test_the_network_agrees_with_pytorch(either, clips, monkeypatch, kernels):
     monkeypatch.setenv("MATTEKD_KERNELS", kernels)
     try:
-        predictor = BitsPredictor(files[1])
+        predictor = BitsPredictor(either[1])
     except MattekdError as error:
         if "this processor runs portable" not in str(error):
             raise
@@ -93,10 +107,10 @@ def test_the_network_agrees_with_pytorch(files, clips, monkeypatch, kernels):
     assert_agrees(predictor, clips)
 
 
-def test_the_plain_guided_filter_agrees_with_pytorch(files, tmp_path):
-    network = load_network(files[0])
+def test_the_plain_guided_filter_agrees_with_pytorch(either, tmp_path):
+    network = load_network(either[0])
     network.refiner = FastGuidedFilter()
-    (tmp_path / "plain.bits").write_bytes(encode(fold(network)))
+    (tmp_path / "plain.bits").write_bytes(encode(fold(network), None, network.variant))
     # It divides by a variance near 0, so the yardstick is what 32 bits cost PyTorch itself.
     predictor, ours, theirs = BitsPredictor(tmp_path / "plain.bits"), [], []
     for src, ratio, single in clear_clips(network, [((90, 61), 0.37)]):
@@ -113,8 +127,8 @@ def test_a_side_is_not_lost_to_a_rounding(files):
 
 
 @pytest.mark.parametrize("ratio", [1, 0.6])
-def test_bytes_give_what_floats_give_on_any_number_of_threads(files, ratio):
-    of_bytes, of_floats, alpha_only = (BitsModel(files[1]) for _ in range(3))
+def test_bytes_give_what_floats_give_on_any_number_of_threads(either, ratio):
+    of_bytes, of_floats, alpha_only = (BitsModel(either[1]) for _ in range(3))
     of_bytes.set_threads(2)
     for wider in example_clip((70, 40), 3):
         frame = wider[:, 5:, ::-1]
@@ -126,11 +140,13 @@ def test_bytes_give_what_floats_give_on_any_number_of_threads(files, ratio):
         assert np.array_equal(alpha_only.matte(frame, ratio, foreground=False)[1], pha)
 
 
-def test_a_reset_or_another_size_begins_a_new_clip(files):
-    model, (frame,) = BitsModel(files[1]), example_clip((48, 32), 1)
+def test_a_reset_or_another_size_begins_a_new_clip(either):
+    model, (frame, later) = BitsModel(either[1]), example_clip((48, 32), 2)
     first = model.matte(frame)[1]
+    model.matte(later)
     assert not np.array_equal(model.matte(frame)[1], first)
     for interrupt in (model.reset, lambda: model.matte(frame[:20])):
+        model.matte(later)
         interrupt()
         assert np.array_equal(model.matte(frame)[1], first)
 
@@ -198,7 +214,7 @@ def test_a_damaged_file_is_refused(files, teacher, tmp_path):
         (content + b"\0", "is damaged"),
         (content[:-9] + bytes([content[-9] ^ 1]) + content[-8:], "is damaged"),
         (teacher.read_bytes(), "is damaged"),
-        (content.replace(b'"version":"1"', b'"version":"3"'), "Upgrade mattekd"),
+        (content.replace(b'"version":"1"', b'"version":"4"'), "Upgrade mattekd"),
         (encode(layers | {"block3.wide": layers["block1.wide"]}), "does not hold the layers"),
         (encode({k: v for k, v in layers.items() if k != "stem"}), "does not hold the layers"),
     ]
@@ -214,6 +230,22 @@ def test_a_damaged_file_is_refused(files, teacher, tmp_path):
             BitsModel(unreadable)
     with pytest.raises(MattekdError, match="Only bimobilenet"):
         export_bits(teacher, path)
+
+
+def test_the_small_variant_has_a_version_and_layers_of_its_own(files, small_files, tmp_path):
+    content, path = small_files[1].read_bytes(), tmp_path / "bad.bits"
+    assert len(content) < 300_000
+    large, small = (fold(load_network(weights)) for weights, _ in (files, small_files))
+    for bad, message in (
+        (content.replace(b'"version":"3"', b'"version":"1"'), "is damaged"),
+        (encode(small), "does not hold the layers of bimobilenet[.]"),
+        (encode(large, None, "bimobilenet_small"), "does not hold the layers of bimobilenet_small"),
+    ):
+        path.write_bytes(bad)
+        with pytest.raises(MattekdError, match=message):
+            BitsModel(path)
+    with pytest.raises(MattekdError, match="default widths only"):
+        fold(MattingNetwork("bimobilenet_small", widths={"decode2": 16}))
 
 
 def test_a_missing_compiler_is_named_and_a_built_library_needs_none(files, monkeypatch):

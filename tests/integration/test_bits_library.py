@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from mattekd.dataset.sources.synthetic import example_clip
+from mattekd.inference import export_bits
 from mattekd.inference.bits.building import FLAGS, SOURCES
 from mattekd.inference.bits.format import encode, fold
 from mattekd.inference.bits.native import BitsModel
@@ -83,6 +84,13 @@ def model(weights):
 
 
 @pytest.fixture(scope="module")
+def small_model(tmp_path_factory):
+    weights = calibrated("bimobilenet_small", tmp_path_factory.mktemp("small"))
+    export_bits(weights, weights.with_suffix(".bits"))
+    return weights.with_suffix(".bits")
+
+
+@pytest.fixture(scope="module")
 def sanitized(tmp_path_factory):
     """The example and the check of the kernels, with ASan and UBSan."""
     flags = (f"CMAKE_{language}_FLAGS={' '.join(SANITIZERS)}" for language in ("C", "CXX"))
@@ -94,14 +102,15 @@ def sanitized(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kernels", ["portable", "avx2", "avx512", "neon"])
-def test_the_kernels_are_exact_and_stay_in_their_buffers(sanitized, model, kernels):
+def test_the_kernels_are_exact_and_stay_in_their_buffers(sanitized, model, small_model, kernels):
     refusal = run([sanitized / "matte"], model, 35, 21, kernels=kernels).stderr.decode()
     if "this processor runs portable" in refusal:
         pytest.skip(refusal.strip())
     assert run([sanitized / "check"], kernels=kernels).stdout == f"{kernels} is exact\n".encode()
     for size, ratio in (((1, 1), 1), ((35, 21), 1), ((2, 37), 0.5), ((50, 33), 0.97)):
         frames = np.random.default_rng(0).integers(0, 256, (2, *size, 3), np.uint8)
-        alphas_of([sanitized / "matte"], model, frames, ratio, kernels=kernels)
+        for file in (model, small_model):
+            alphas_of([sanitized / "matte"], file, frames, ratio, kernels=kernels)
 
 
 @pytest.mark.slow

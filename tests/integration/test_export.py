@@ -67,19 +67,23 @@ def as_rvms_players_do(path, src, ratio):
 
 
 @pytest.mark.parametrize(
-    "variant", ["mobilenetv3", "bimobilenet", pytest.param("resnet50", marks=pytest.mark.slow)]
+    "variant",
+    [
+        *("mobilenetv3", "bimobilenet_small"),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("bimobilenet", "resnet50")),
+    ],
 )
 def test_an_export_matches_pytorch_over_ten_frames_at_two_sizes(tmp_path, capsys, variant):
     weights, output = calibrated(variant, tmp_path), tmp_path / "model.onnx"
     cli.main(["export", f"--checkpoint={weights}", f"--output={output}"])
     onnx.checker.check_model(output)
-    assert ("ends in .bits" in "".join(capsys.readouterr())) == (variant == "bimobilenet")
+    assert ("ends in .bits" in "".join(capsys.readouterr())) == variant.startswith("bi")
     for size, ratio in (((64, 48), 1), ((131, 77), 0.5)):
         src = to_floats(example_clip(size, 10, seed=9), CPU)
         expected = in_pytorch(weights, src, ratio)
         assert 0.05 < expected[:, 3].mean() < 0.95
         difference = (as_rvms_players_do(output, src, ratio) - expected).abs()
-        if variant == "bimobilenet":
+        if variant.startswith("bi"):
             own = (in_pytorch(weights, src, ratio, torch.float64) - expected).abs().mean()
             assert difference.mean() <= 2 * own + 0.005
         else:

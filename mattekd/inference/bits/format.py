@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mattekd.errors import MattekdError, listing
 from mattekd.model import MattingNetwork
+from mattekd.model.architectures import architecture_of
 from mattekd.model.blocks.binary import centre
 from mattekd.model.blocks.layers import BinaryConv2d, LastReLU, Shift
 from mattekd.model.blocks.ops import IMAGENET_MEAN, IMAGENET_STD
@@ -18,6 +19,7 @@ from mattekd.model.blocks.refiners import DeepGuidedFilter
 
 log = logging.getLogger(__name__)
 
+PACKED_VARIANTS = ("bimobilenet", "bimobilenet_small")
 Layer = Mapping[str, np.ndarray]
 """A convolution with all that is folded into it."""
 Layers = dict[str, Layer]
@@ -26,29 +28,31 @@ Layers = dict[str, Layer]
 @torch.no_grad()
 def fold(network: MattingNetwork) -> Layers:
     """Return each convolution with its shifts, BatchNorm and activation folded into it."""
-    if network.variant != "bimobilenet":
-        raise MattekdError(f"Only bimobilenet packs into bits, and this is a {network.variant}.")
-    if not network.is_published:
-        raise MattekdError("bimobilenet packs into bits at its published widths only.")
+    if network.variant not in PACKED_VARIANTS:
+        raise MattekdError(
+            f"Only {' and '.join(PACKED_VARIANTS)} pack into bits, and this is a {network.variant}."
+        )
+    if network.widths != architecture_of(network.variant).all_widths({}):
+        raise MattekdError(f"{network.variant} packs into bits at its default widths only.")
     stem, *blocks = network.backbone.blocks()
     layers = {
         "stem": _fold_stem(list(stem.children())),
         "project": _fold([*network.project_mat.children()]),
     }
     for number, block in enumerate(blocks, 1):
-        parts = dict(block.named_children())
-        wide = ("move11", "binary_3x3", "bn1", "move12", "prelu1", "move13")
-        layers[f"block{number}.wide"] = _fold([parts[name] for name in wide])
-        branches = [_fold([parts["move21"], parts[conv], parts[bn]]) for conv, bn in block.branches]  # type: ignore[union-attr]
-        joined = {key: np.concatenate([b[key] for b in branches]) for key in branches[0]}
-        joined["threshold"] = branches[0]["threshold"]
-        layers[f"block{number}.narrow"] = _absorb(
-            joined, [parts[n] for n in ("move22", "prelu2", "move23")]
-        )
+        layers |= _fold_block(f"block{number}", block)
     for path, unit in network.named_modules():
         if path.startswith(("aspp.", "decoder.", "refiner.")) and isinstance(unit, nn.Sequential):
             for number, modules in enumerate(_by_convolution(unit)):
                 layers[f"{path.removeprefix('decoder.')}.{number}"] = _fold(modules)
+    for name, stage in network.decoder.named_children():
+        if hasattr(stage, "block"):  # The residual decoder's.
+            layers |= _fold_block(f"{name}.block", stage.get_submodule("block"))
+            layers[f"{name}.change"] = _fold([stage.get_submodule("gru.change")])
+        if hasattr(stage, "skip"):
+            layers[f"{name}.skip.0"] = _absorb(
+                dict(layers[f"{name}.skip.0"]), [stage.get_submodule("prelu")]
+            )
     if isinstance(network.refiner, DeepGuidedFilter):
         layers["refiner.box"] = {"weights": _array(network.refiner.box_filter.weight)}
     if zeros := [
@@ -62,13 +66,27 @@ def fold(network: MattingNetwork) -> Layers:
     return layers
 
 
-def encode(layers: Layers, frame_size: int | None = None) -> bytes:
+def encode(layers: Layers, frame_size: int | None = None, variant: str = "bimobilenet") -> bytes:
     arrays = {f"{name}:{key}": a for name, layer in layers.items() for key, a in layer.items()}
-    # Only a frame size needs version 2, so that older releases read all the other files.
+    # The lowest version that will do, so that older releases read all that they can.
     about = {"version": "2", "frame_size": str(frame_size)} if frame_size else {"version": "1"}
+    if variant != "bimobilenet":
+        about |= {"version": "3", "variant": variant}
     parts = (name.encode() + arrays[name].tobytes() for name in sorted(arrays))
     digest = hashlib.sha256(about.get("frame_size", "").encode() + b"".join(parts)).hexdigest()
     return safetensors.numpy.save(arrays, {"format": "mattekd bits", **about, "sha256": digest})
+
+
+def _fold_block(name: str, block: nn.Module) -> Layers:
+    parts = dict(block.named_children())
+    wide = ("move11", "binary_3x3", "bn1", "move12", "prelu1", "move13")
+    branches = [_fold([parts["move21"], parts[conv], parts[bn]]) for conv, bn in block.branches]  # type: ignore[union-attr]
+    joined = {key: np.concatenate([b[key] for b in branches]) for key in branches[0]}
+    joined["threshold"] = branches[0]["threshold"]
+    return {
+        f"{name}.wide": _fold([parts[n] for n in wide]),
+        f"{name}.narrow": _absorb(joined, [parts[n] for n in ("move22", "prelu2", "move23")]),
+    }
 
 
 def _by_convolution(unit: nn.Sequential) -> Iterator[list[nn.Module]]:

@@ -39,12 +39,12 @@ class BitsPredictor(Predictor):
 
 
 def export_bits(checkpoint: str | PathLike[str], output: str | PathLike[str]) -> float:
-    """Write a packed `bimobilenet`, once it has matched PyTorch. Return the error found."""
+    """Write a packed binary network, once it has matched PyTorch. Return the error found."""
     source, target = user_path(checkpoint), user_path(output)
     is_export = target.suffix.lower() == ".bits"
     check_outputs({"--output": target}, {"--checkpoint": source}, writes_weights=is_export)
     network = load_for_use(source)
-    content = encode(fold(network), network.frame_size)
+    content = encode(fold(network), network.frame_size, network.variant)
     with atomic.staged(target) as partial:
         partial.write_bytes(content)
         return check_agreement(network, BitsPredictor(partial))

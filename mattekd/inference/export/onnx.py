@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from mattekd import __version__
 from mattekd.errors import MattekdError, require
+from mattekd.inference.bits.format import PACKED_VARIANTS
 from mattekd.inference.export.agreement import check_agreement
 from mattekd.inference.onnx_session import STATES
 from mattekd.inference.predictors import OnnxPredictor, load_for_use
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _OPSET = 17
 _LONGEST_SIDE = 8192
-_USE_BITS = "An --output that ends in .bits packs bimobilenet into real bits."
+_USE_BITS = "An --output that ends in .bits packs a binary network into real bits."
 
 
 class _Rescale(torch.autograd.Function):
@@ -150,7 +151,7 @@ def export_onnx(
         from mattekd.inference.export.int8.export import export_int8  # It imports onnx.
 
         return export_int8(network, serialize, user_path(footage), target, size, ratio)
-    if network.variant == "bimobilenet":
+    if network.variant in PACKED_VARIANTS:
         log.warning("In ONNX, 1-bit weights are floats: large and slow. %s", _USE_BITS)
     with atomic.staged(target) as partial:
         partial.write_bytes(serialize(network))

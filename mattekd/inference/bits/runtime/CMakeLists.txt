@@ -17,7 +17,8 @@ else()
   message(STATUS "The compiler has no OpenMP, so mattekd will use one thread.")
 endif()
 
-add_library(mattekd dispatch.cpp file.cpp mattekd.cpp network.cpp program.cpp resizing.cpp)
+add_library(mattekd bimobilenet.cpp bimobilenet_small.cpp dispatch.cpp file.cpp mattekd.cpp
+            network.cpp program.cpp resizing.cpp)
 target_include_directories(mattekd INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 set_target_properties(mattekd PROPERTIES PUBLIC_HEADER mattekd.h SOVERSION ${PROJECT_VERSION})
 include(GNUInstallDirs)

@@ -17,12 +17,17 @@ namespace {
 
 using Text = std::string_view;
 
-constexpr size_t NEWEST_VERSION = 2, LARGEST_FILE = 64 << 20;
-// The digests of `layout` in `unpack`, which lists each array's name, type and shape.
-constexpr Text WITH_REFINER =
-    "18e8b1cfbeadbbf2f6a8f7fddbf517601cfcc83197c40c42e7831ac52f0c3f30";
-constexpr Text WITHOUT_REFINER =
-    "ce3a3ab4da38c262f73baa4e869556e09c8c0d27f797a1e9ef93080f57248ae2";
+constexpr size_t NEWEST_VERSION = 3, LARGEST_FILE = 64 << 20;
+// The digests of `layout` in `unpack`, which lists each array's name, type and shape: with the
+// refiner, and without it.
+constexpr Text LAYOUTS[] = {
+    "18e8b1cfbeadbbf2f6a8f7fddbf517601cfcc83197c40c42e7831ac52f0c3f30",
+    "ce3a3ab4da38c262f73baa4e869556e09c8c0d27f797a1e9ef93080f57248ae2",
+};
+constexpr Text SMALL_LAYOUTS[] = {
+    "71f0c3f10fdd7db960a23c5d63bca84c933431eea5f48b7369ba387ba5e1c42c",
+    "e9b332deae4133396f5d0ca5aa4b792db7aaf55cf8e31df7eb601b2dcec284eb",
+};
 
 struct Damaged {};
 
@@ -170,7 +175,9 @@ File unpack(Safetensors parsed, const std::string& path) {
                                           ", and this release reads up to " +
                                           std::to_string(NEWEST_VERSION) + ". Upgrade mattekd."};
   const Text frame_size = parsed.metadata["frame_size"];
-  expect(version == (frame_size.empty() ? 1 : 2));
+  File file;
+  file.is_small = parsed.metadata["variant"] == "bimobilenet_small";
+  expect(version == (file.is_small ? 3 : frame_size.empty() ? 1 : 2));
 
   std::string content(frame_size), layout;
   for (const auto& [name, array] : parsed.arrays) {
@@ -185,10 +192,11 @@ File unpack(Safetensors parsed, const std::string& path) {
     expect(size == array.bytes.size());
   }
   expect(sha256(content) == parsed.metadata["sha256"]);
-  if (const std::string digest = sha256(layout); digest != WITH_REFINER && digest != WITHOUT_REFINER)
-    throw Failure{MATTEKD_DAMAGED_FILE, path + " does not hold the layers of bimobilenet."};
+  const Text* known = file.is_small ? SMALL_LAYOUTS : LAYOUTS;
+  if (const std::string digest = sha256(layout); digest != known[0] && digest != known[1])
+    throw Failure{MATTEKD_DAMAGED_FILE, path + " does not hold the layers of bimobilenet" +
+                                            (file.is_small ? "_small." : ".")};
 
-  File file;
   if (!frame_size.empty()) expect((file.frame_size = whole_number(frame_size)) > 0);
   for (const auto& [name, array] : parsed.arrays) {
     const size_t colon = name.find(':');

@@ -20,9 +20,10 @@ using Layers = std::map<std::string, Layer>;
 struct File {
   Layers layers;
   int frame_size = 512;
+  bool is_small = false;  // Whether it holds bimobilenet_small, and not bimobilenet.
 };
 
-// Returns only a file that holds exactly the layers of bimobilenet, so its shapes can be trusted.
+// Returns only a file that holds exactly the layers of a variant, so its shapes can be trusted.
 File read_file(const std::string& path);
 
 }  // namespace mattekd

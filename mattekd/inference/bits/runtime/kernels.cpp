@@ -104,12 +104,13 @@ INLINE void binary_blocks(const Convolution& c, const Signs& in, int y, const in
   }
 }
 
+// Makes V vectors of output channels, from `first` on.
 template <int V>
-INLINE void float_row(const Convolution& c, const Map& in, int y) {
+INLINE void float_row(const Convolution& c, const Map& in, int y, int first) {
   constexpr int P = 8 / V;
   each_tile<P>(c, y, [&](const int* xs) __attribute__((always_inline)) {
     Floats sums[V][P] = {};
-    const float* weights = (const float*)c.weights;
+    const float* weights = (const float*)c.weights + first;
     for (int dy = 0; dy < c.kernel; dy++)
       for (int dx = 0; dx < c.kernel; dx++) {
         const float* pixels[P];
@@ -119,11 +120,11 @@ INLINE void float_row(const Convolution& c, const Map& in, int y) {
           const bool inside = row < (unsigned)in.height && column < (unsigned)in.width;
           pixels[p] = inside ? in.at(row, column) : c.padding;
         }
-        for (int channel = 0; channel < in.channels; channel++, weights += 8 * V)
+        for (int channel = 0; channel < in.channels; channel++, weights += c.out.channels)
           UNROLL for (int p = 0; p < P; p++) UNROLL for (int v = 0; v < V; v++)
             sums[v][p] += load(weights + 8 * v) * pixels[p][channel];
       }
-    UNROLL for (int v = 0; v < V; v++) finish<P>(c, y, xs, 8 * v, sums[v]);
+    UNROLL for (int v = 0; v < V; v++) finish<P>(c, y, xs, first + 8 * v, sums[v]);
   });
 }
 
@@ -193,12 +194,13 @@ static void convolve_signs(const Signs& signs, const Convolution& convolution) {
   }
 }
 
-// With 8 or 16 output channels, and weights (tap, input, output).
+// With 8 output channels or a multiple of 16, and weights (tap, input, output).
 static void convolve_floats(const Map& map, const Convolution& convolution) {
   EACH_ROW for (int y = 0; y < convolution.out.height; y++) {
     const Convolution c = convolution;
     const Map in = map;
-    c.out.channels == 8 ? float_row<1>(c, in, y) : float_row<2>(c, in, y);
+    if (c.out.channels == 8) float_row<1>(c, in, y, 0);
+    for (int first = 0; first + 16 <= c.out.channels; first += 16) float_row<2>(c, in, y, first);
   }
 }
 
@@ -212,6 +214,22 @@ static void halve(const Map& from, const Map& to) {
       for (int c = 0; c < in.channels; c += 8)
         store(out.at(y, x) + c, 0.25f * (load(upper + left + c) + load(upper + right + c) +
                                          load(lower + left + c) + load(lower + right + c)));
+    }
+  }
+}
+
+// Doubles a map bilinearly. Its last row and column may be left out.
+static void twice(const Map& from, const Map& to) {
+  EACH_ROW for (int y = 0; y < to.height; y++) {
+    const Map in = from, out = to;
+    const float* near = in.at(y / 2, 0);
+    const float* far = in.at(clamp(y / 2 + (y % 2 ? 1 : -1), 0, in.height - 1), 0);
+    const auto column = [&](int place) { return mix(load(near + place), load(far + place), 0.25f); };
+    for (int x = 0; x < out.width; x++) {
+      const int own = x / 2 * in.stride;
+      const int other = clamp(x / 2 + (x % 2 ? 1 : -1), 0, in.width - 1) * in.stride;
+      for (int c = 0; c < in.channels; c += 8)
+        store(out.at(y, x) + c, mix(column(own + c), column(other + c), 0.25f));
     }
   }
 }
@@ -248,9 +266,31 @@ static void update_state(const Map& gates, const Map& candidates, const Map& sta
   }
 }
 
+// mean ← mean + sigmoid(weights · |feature − mean| + offset) × (feature − mean), where a mean of 0
+// first takes the feature's value. The channels are a multiple of 8.
+static void smooth(const Map& features, const float* weights, float offset, const Map& means) {
+  EACH_ROW for (int y = 0; y < means.height; y++) {
+    const Map in = features, out = means;
+    for (int x = 0; x < out.width; x++) {
+      float *feature = in.at(y, x), *mean = out.at(y, x);
+      Floats sums{};
+      for (int c = 0; c < out.channels; c += 8) {
+        const Floats now = load(feature + c), old = load(mean + c) == 0 ? now : load(mean + c);
+        store(mean + c, old);
+        sums += load(weights + c) * (now > old ? now - old : old - now);
+      }
+      float change = offset;
+      UNROLL for (int lane = 0; lane < 8; lane++) change += sums[lane];
+      const Floats share = sigmoid(change - Floats{});
+      for (int c = 0; c < out.channels; c += 8)
+        store(mean + c, load(mean + c) + share * (load(feature + c) - load(mean + c)));
+    }
+  }
+}
+
 const Kernels KERNELS = {
-    NAME, GRANULE, EXPANSION, arrange, pack, convolve_signs, convolve_floats, halve, average,
-    multiply, update_state, take, present, shrink, measure, fit, lift,
+    NAME, GRANULE, EXPANSION, arrange, pack, convolve_signs, convolve_floats, halve, twice, average,
+    multiply, update_state, smooth, take, present, shrink, measure, fit, keep_colours, lift,
 };
 
 }  // namespace mattekd

@@ -87,16 +87,19 @@ struct Kernels {
   void (*convolve_signs)(const Signs& in, const Convolution&);
   void (*convolve_floats)(const Map& in, const Convolution&);
   void (*halve)(const Map& from, const Map& to);
+  void (*twice)(const Map& from, const Map& to);
   void (*average)(const Map& from, const Map& to);
   void (*multiply)(const Map& values, const Map& factors);
   void (*update_state)(const Map& gates, const Map& candidates, const Map& states);
+  void (*smooth)(const Map& features, const float* weights, float offset, const Map& means);
   void (*take)(const Frame&, const Map& image);
   void (*present)(const Frame&, const Map& output, const Map& image);
   void (*shrink)(const Frame&, const Tap* rows, const Tap* columns, const Map& image);
   void (*measure)(const Map& image, const Map& output, const float* box, const Map& means,
                   const Map& statistics);
   void (*fit)(const Map& statistics, const Map& slopes, const Map& means);
-  void (*lift)(const Frame&, const Tap* rows, const Tap* columns, const Map& lines);
+  void (*keep_colours)(const Map& image, const Map& output, const Map& lines);
+  void (*lift)(const Frame&, const Tap* rows, const Tap* columns, const Map& lines, bool lean);
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;

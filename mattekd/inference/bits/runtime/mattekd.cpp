@@ -61,7 +61,8 @@ void matte(mattekd_model& model, const Frame& frame, double ratio) {
 
   if (!model.network || !(model.network->size() == size)) {
     model.network.reset();  // First, so that the two never take memory together.
-    model.network = std::make_unique<Network>(model.file.layers, model.kernels, size);
+    const auto build = model.file.is_small ? bimobilenet_small : bimobilenet;
+    model.network = build(model.file.layers, model.kernels, size);
   }
 #ifdef _OPENMP
   threads = model.threads ? model.threads : omp_get_max_threads();

@@ -1,4 +1,4 @@
-// bimobilenet and its refiner as programs of kernels, for shrunken frames of one size.
+// A network and its refiner as programs of kernels, for shrunken frames of one size.
 #pragma once
 
 #include "program.h"
@@ -6,31 +6,40 @@
 
 namespace mattekd {
 
+// A subclass's constructor adds its layers to `program_`, from `image_` to `output_`.
 class Network {
  public:
-  Network(const Layers& layers, const Kernels& kernels, Size size);
+  virtual ~Network() = default;
 
   Size size() const { return image_; }
   void matte(const Frame& frame, double ratio);
   void reset();
 
- private:
-  using Halves = std::array<Map, 2>;
+ protected:
+  Network(const Layers& layers, const Kernels& kernels, Size size, bool lean);
 
-  std::vector<Map> backbone();
-  Halves aspp(const Map& x);
-  Halves gru(const std::string& stage, const Halves& input, const float* mask);
-  Map gated(const std::string& name, const std::vector<Map>& maps, const float* mask, Options);
-  Map last_stage(const std::vector<Map>& maps);
-  std::unique_ptr<Program> refiner();
+  // As model/blocks/binary_block.py. The addend joins the result.
+  Map block(const std::string& name, Map x, const Map& shortcut, int step, const Map& addend = {});
+  // Adds the deep guided filter's layers, which find its slopes.
+  virtual Map slopes(Program& refiner, const Map& statistics) = 0;
 
   const Layers& layers_;
   const Kernels& kernels_;
   Program program_;
-  std::unique_ptr<Program> refiner_;  // Built for the first frame that needs it.
-  Map image_, hidden_, output_, lines_;
+  Map image_, output_;
+  Map guide_;       // The image at the output's size.
+  Map statistics_;  // The refiner's. It makes a map of its own, if this is left empty.
   std::vector<Map> states_;
-  Plane masks_[4], widened_mask_;  // The edges at strides 1 to 8, and what a 3x3 on them reads.
+
+ private:
+  std::unique_ptr<Program> refiner();
+
+  const bool lean_;  // Whether the output has half the image's size, and only its alpha is refined.
+  std::unique_ptr<Program> refiner_;  // Built for the first frame that needs it.
+  Map lines_;
 };
+
+std::unique_ptr<Network> bimobilenet(const Layers& layers, const Kernels& kernels, Size size);
+std::unique_ptr<Network> bimobilenet_small(const Layers& layers, const Kernels& kernels, Size size);
 
 }  // namespace mattekd

@@ -105,8 +105,20 @@ static void fit(const Map& statistics, const Map& slopes, const Map& means) {
     }
 }
 
-// Enlarges the lines to the frame's size, and hands out what they make of the frame.
-static void lift(const Frame& frames, const Tap* rows, const Tap* columns, const Map& lines) {
+// Puts a lean network's own foreground in the place of the colours' offsets.
+static void keep_colours(const Map& image, const Map& output, const Map& lines) {
+  EACH_ROW for (int y = 0; y < lines.height; y++)
+    for (int x = 0; x < lines.width; x++) {
+      Pixel offset = clamp(load_pixel(output.at(y, x)) + load_pixel(image.at(y, x)), 0, 1);
+      offset[3] = lines.at(y, x)[7];
+      store(lines.at(y, x) + 4, offset);
+    }
+}
+
+// Enlarges the lines to the frame's size, and hands out what they make of the frame. With `lean`,
+// the foreground is that of `keep_colours`, and turns into the frame where the alpha is solid.
+static void lift(const Frame& frames, const Tap* rows, const Tap* columns, const Map& lines,
+                 bool lean) {
   EACH_ROW for (int y = 0; y < frames.height; y++) {
     const Frame frame = frames;
     const auto [top, bottom, down] = rows[y];
@@ -120,7 +132,13 @@ static void lift(const Frame& frames, const Tap* rows, const Tap* columns, const
         const Pixel slope{line[0], line[1], line[2], line[3]};
         const Pixel offset{line[4], line[5], line[6], line[7]};
         const Pixel colour = read(frame, y, x);
-        write(frame, y, x, slope * guide(colour) + offset + colour);
+        Pixel result = slope * guide(colour) + offset + colour;
+        if (lean) {
+          const Pixel alpha = clamp(result[3] - Pixel{}, 0, 1), square = alpha * alpha;
+          result = offset + square * square * (colour - offset);
+          result[3] = alpha[3];
+        }
+        write(frame, y, x, result);
       }
     }
   }

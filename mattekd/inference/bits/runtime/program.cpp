@@ -74,6 +74,12 @@ Map Program::halve(const Map& source) {
   return half;
 }
 
+Map Program::twice(const Map& source, Size size) {
+  const Map doubled = new_map(size, source.channels);
+  add([this, source, doubled] { kernels_.twice(source, doubled); });
+  return doubled;
+}
+
 std::vector<Packed> Program::pack(const std::vector<Map>& maps,
                                   const std::vector<const Layer*>& layers) {
   std::vector<int> widths;

@@ -38,6 +38,8 @@ class Program {
   // Returns zeros. A stride that is no multiple of eight suits only a map that no layer writes.
   Map new_map(Size size, int channels, int stride = 0);
   Map halve(const Map& source);
+  // Doubles a map bilinearly, and keeps as much as fits the size.
+  Map twice(const Map& source, Size size);
   // Takes the signs of the joined maps for one layer or two, at the size of the last map.
   std::vector<Packed> pack(const std::vector<Map>& maps, const std::vector<const Layer*>& layers);
   Map convolve(const Packed& source, const Layer& layer, const Options& options = {});
