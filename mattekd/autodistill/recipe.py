@@ -22,9 +22,9 @@ log = logging.getLogger(__name__)
 _LABELLING_SHARE = 0.2
 """Of --minutes."""
 _FEWEST_LABELS, _VALIDATIONS = 64, 16
-_BINARY_STEPS = 4000
-"""A 1-bit student gets larger frames than its recipe's only if there is time for so many."""
-_COST_OF_BINARY_TRAINING = 20
+_BINARY_STEPS, _SMALLEST_BINARY_SIDE = 4000, 160
+"""A 1-bit student gets larger frames than these only if there is time for so many steps."""
+_COST_OF_BINARY_TRAINING = 3.2
 """For a pixel, as a multiple of what the teacher takes to matte one."""
 
 
@@ -73,14 +73,14 @@ def _binary_student(
     recipe = as_written(shipped("recipes/footage-1bit.yaml"))
     steps_at_full_size = frames / (_COST_OF_BINARY_TRAINING * _frames_a_step(recipe))
     affordable = max(size) * (steps_at_full_size / _BINARY_STEPS) ** 0.5
-    longest = max(round(affordable / 32) * 32, recipe["frame_size"])
-    shape = choose_binary_shape(teacher, size, order.speedup, longest)
+    longest = max(round(affordable / 32) * 32, _SMALLEST_BINARY_SIDE)
+    shape = choose_binary_shape(teacher, recipe["model_variant"], size, order.speedup, longest)
     _announce(shape)
-    enlarged = shape.frame_size * recipe["resolution_lr"] // recipe["frame_size"]
+    del recipe["max_steps"]  # The clock decides.
     steps = steps_at_full_size * (max(size) / shape.frame_size) ** 2
     return recipe | {
         "frame_size": shape.frame_size,
-        "resolution_lr": max(min(enlarged, max(size)), 64),
+        "resolution_lr": max(shape.frame_size, 64),
         "validation_interval": _validation_interval(steps),
     }
 

@@ -72,10 +72,10 @@ def choose_shape(teacher: MattingNetwork, size: Size, speedup: float) -> Shape:
 
 
 def choose_binary_shape(
-    teacher: MattingNetwork, size: Size, speedup: float, longest_side: int
+    teacher: MattingNetwork, variant: str, size: Size, speedup: float, longest_side: int
 ) -> Shape:
     """Return the 1-bit student on the largest frames, up to that side, that reach the speed-up."""
-    variant, sides = "bimobilenet", _frame_sizes(size, None)
+    sides = _frame_sizes(size, None)
     sides = [side for side in sides if side <= longest_side] or sides[:1]
     reference, student = onnx_predictor(teacher), bits_predictor(MattingNetwork(variant).eval())
     shape = Shape(variant, {}, *_fit_frame_size(reference, student, size, sides, speedup))

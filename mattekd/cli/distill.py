@@ -48,7 +48,7 @@ def add_command(add: AddCommand) -> None:
         default="fp32",
         help="With int8, the student trains with 8-bit roundings, and student.onnx is an 8-bit "
         "file. --speedup still counts the float file's time. With 1bit, the student is a "
-        "bimobilenet in student.bits, and may be faster than --speedup. The default is fp32.",
+        "binary network in student.bits, and may be faster than --speedup. The default is fp32.",
     )
     flag(
         "--minutes",

@@ -1,19 +1,33 @@
-# What `mattekd distill --precision 1bit` trains with. It adds the teacher, the footage and the
-# number of steps. docs/footage.md gives the reasons for these values.
+# What `mattekd distill --precision 1bit` trains with. It adds the teacher and the footage, and fits
+# the frame size and the number of steps to its time. docs/study.md gives the reasons for these values.
 version: 1
-model_variant: bimobilenet
+model_variant: bimobilenet_small
+backbone_weights: none
 passes: unlabeled
-frame_size: 128
-resolution_lr: 192
+frame_size: 256
+resolution_lr: 256
 seq_length_lr: 1
-stream_length: 4
+stream_length: 2
 batch_size_per_gpu: 8
 deepspeed_config: ds_configs/fp32.json
 optimizer: muon
-lr: 6e-3
+lr: 1e-2
 weight_decay: 0.1
 warmup_steps: 20
-ema_decay: 0.999
+lr_schedule: polynomial
+lr_power: 1
+ema_decay: 0.99
+schedule_steps: 20000
+max_steps: 20000
 epoch_end: 1000000
 log_train_loss_interval: 10
 distill: true
+distill_terms:
+  backbone:
+    kind: standardized
+    taps: [f2, f3]
+    weight: 3
+  decoder:
+    kind: standardized
+    taps: [aspp, "decoder.decode[1-4]"]
+    weight: 2

@@ -64,13 +64,13 @@ def test_int8_trains_with_roundings_and_reports_on_the_8_bit_file(distill, tmp_p
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
-@pytest.mark.parametrize(("minutes", "side"), [(1, 128), (40000, 256)])
+@pytest.mark.parametrize(("minutes", "side"), [(1, 160), (40000, 256)])
 def test_a_binary_students_frames_grow_with_the_time(teacher, tmp_path, minutes, side):
     places = {"teacher": teacher, "footage": tmp_path, "output": tmp_path}
     order = Order(**places, speedup=1.01, minutes=minutes, precision="1bit")
     recipe = plan(order, load_network(teacher), (256, 144))
-    assert (recipe["model_variant"], recipe["frame_size"]) == ("bimobilenet", side)
-    assert side <= recipe["resolution_lr"] <= 256
+    assert (recipe["model_variant"], recipe["frame_size"]) == ("bimobilenet_small", side)
+    assert recipe["resolution_lr"] == side
 
 
 @pytest.mark.slow
@@ -82,7 +82,10 @@ def test_1bit_gives_a_packed_student_that_has_learnt(distill, tmp_path):
     rows = json.loads((out / "report.json").read_text())["rows"]
     assert rows[1]["file_bytes"] == (out / "student.bits").stat().st_size
     assert rows[1]["mad"] < rows[-1]["mad"] / 2
-    assert load_network(out / "student.pth").variant == "bimobilenet"
+    assert load_network(out / "student.pth").variant == "bimobilenet_small"
+    logged = map(json.loads, (out / "log/metrics.jsonl").read_text().splitlines())
+    rates = [row["learning_rate/decoder"] for row in logged if "learning_rate/decoder" in row]
+    assert rates[-1] < max(rates) / 5
 
 
 @pytest.mark.slow

@@ -75,4 +75,5 @@ def _warn_of_zero_rates(job: Job) -> None:
             "The schedule ends after %d iterations, so the last %d of this run have a learning "
             "rate of 0 and teach nothing. --schedule-steps %d would cover them.",
             *(horizon, idle, end),
+            extra={"assumes_no_clock": True},
         )
