@@ -63,7 +63,7 @@ def main() -> None:
     for name in ("teacher", "footage", "backgrounds", "output"):
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--labels", type=Path)
-    parser.add_argument("--labelled-frames", type=int, default=6733)
+    parser.add_argument("--labelled-frames", type=int, default=10_000)
     parser.add_argument("--frame-size", type=int, default=160)
     parser.add_argument("--minutes", type=float, default=5)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _LABELLING_SHARE = 0.2
 """Of --minutes."""
 _FEWEST_LABELS, _VALIDATIONS = 64, 16
-_BINARY_STEPS, _SMALLEST_BINARY_SIDE = 4000, 160
+_BINARY_STEPS, _SMALLEST_BINARY_SIDE = 8000, 160
 """A 1-bit student gets larger frames than these only if there is time for so many steps."""
 _COST_OF_BINARY_TRAINING = 3.2
 """For a pixel, as a multiple of what the teacher takes to matte one."""

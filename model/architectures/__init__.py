@@ -17,6 +17,8 @@ from mattekd.model.architectures.base import (
 from mattekd.model.architectures.timm import timm_architecture
 
 DEFAULT_VARIANT = "mobilenetv3"
+PACKED_VARIANTS = ("bimobilenet", "bimobilenet_small")
+"""Those that a `.bits` file can hold."""
 
 
 def architecture_of(variant: str) -> Architecture:

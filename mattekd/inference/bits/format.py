@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mattekd.errors import MattekdError, listing
 from mattekd.model import MattingNetwork
-from mattekd.model.architectures import architecture_of
+from mattekd.model.architectures import PACKED_VARIANTS, architecture_of
 from mattekd.model.blocks.binary import centre
 from mattekd.model.blocks.layers import BinaryConv2d, LastReLU, Shift
 from mattekd.model.blocks.ops import IMAGENET_MEAN, IMAGENET_STD
@@ -19,7 +19,6 @@ from mattekd.model.blocks.refiners import DeepGuidedFilter
 
 log = logging.getLogger(__name__)
 
-PACKED_VARIANTS = ("bimobilenet", "bimobilenet_small")
 Layer = Mapping[str, np.ndarray]
 """A convolution with all that is folded into it."""
 Layers = dict[str, Layer]

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from mattekd import __version__
 from mattekd.errors import MattekdError, require
-from mattekd.inference.bits.format import PACKED_VARIANTS
 from mattekd.inference.export.agreement import check_agreement
 from mattekd.inference.onnx_session import STATES
 from mattekd.inference.predictors import OnnxPredictor, load_for_use
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
+from mattekd.model.architectures import PACKED_VARIANTS
 from mattekd.model.blocks.layers import BinaryConv2d, bake_binary_weights
 from mattekd.model.blocks.ops import halve, rescale, resize
 from mattekd.model.blocks.refiners import lift_alpha
