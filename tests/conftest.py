@@ -14,7 +14,8 @@ _refusing = socket.socket()  # It holds a port and never listens.
 _refusing.bind(("127.0.0.1", 0))
 os.environ["MATTEKD_DOWNLOAD_MIRROR"] = f"http://127.0.0.1:{_refusing.getsockname()[1]}"
 os.environ["TORCH_HOME"] = tempfile.mkdtemp(prefix="mattekd-tests-")
-os.environ["XDG_CACHE_HOME"] = os.environ["TORCH_HOME"]
+if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers share it, and compile the bit kernels once.
+    os.environ["XDG_CACHE_HOME"] = os.environ["TORCH_HOME"]
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -49,9 +50,7 @@ def pytest_collection_finish():
     gc.freeze()  # Otherwise each full collection visits every object of the imports.
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _empty_torch_home():
-    yield
+def pytest_unconfigure():
     shutil.rmtree(os.environ["TORCH_HOME"], ignore_errors=True)
 
 
