@@ -18,7 +18,7 @@ from mattekd.storage.checkpoint import (
     write_checkpoint,
 )
 from mattekd.storage.download import Download
-from mattekd.storage.weights import read_weights, write_weights
+from mattekd.storage.weights import read_adapters, read_weights, write_adapters, write_weights
 from mattekd.training.networks import split_weights
 from tests.support.jobs import changed
 from tests.support.processes import Ranks
@@ -104,6 +104,20 @@ def test_convert_refuses_a_codebook_run_and_its_own_input(tmp_path):
     write_weights(tmp_path / "w.pth", unused)
     with pytest.raises(SystemExit, match="is an input"):
         cli.main(["convert", *[str(tmp_path / "w.pth")] * 2])
+
+
+def test_convert_warns_of_the_adapters_of_other_weights_and_keeps_them(tmp_path, capsys):
+    def warns(source, output):
+        cli.main(["convert", str(tmp_path / source), str(tmp_path / output)])
+        return "old.adapters.safetensors was there before" in capsys.readouterr().out
+
+    for name in ("old.pth", "new.pth"):
+        write_weights(tmp_path / name, MattingNetwork("bimobilenet_small").state_dict())
+    write_adapters(tmp_path / "old.pth", WEIGHTS)
+    assert not warns("old.pth", "old.safetensors")
+    assert not warns("old.pth", "copy.pth")
+    assert warns("new.pth", "old.pth")
+    assert not changed(read_adapters(tmp_path / "old.pth"), WEIGHTS)
 
 
 def test_loading_weights_runs_no_code(tmp_path):
