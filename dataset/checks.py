@@ -12,11 +12,11 @@ from mattekd.dataset.sets.matting import MattingSet
 from mattekd.dataset.sets.segmentation import IGNORED, StillSegmentationSet, VideoSegmentationSet
 from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.dataset.sources.foregrounds import Foregrounds
-from mattekd.dataset.sources.index import Clips
 from mattekd.dataset.sources.pieces import Piece
 from mattekd.errors import MattekdError
 from mattekd.media.frames import open_frames
 from mattekd.media.images import image_size, read_image
+from mattekd.media.index import Clips
 
 _CHUNK = 16
 _SMALL = 1 / 8

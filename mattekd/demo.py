@@ -14,11 +14,12 @@ from PIL import Image
 from mattekd.dataset.loader import Loader, to_device
 from mattekd.dataset.sampling import Crop, Draw, Request
 from mattekd.dataset.sets.matting import MattingSet
-from mattekd.dataset.sources import index, synthetic
+from mattekd.dataset.sources import synthetic
 from mattekd.dataset.sources.foregrounds import find_foregrounds
 from mattekd.errors import MattekdError
 from mattekd.evaluation import pha_mad
 from mattekd.inference.predictors import to_bytes
+from mattekd.media import index
 from mattekd.media.sheets import contact_sheet
 from mattekd.model import load_network
 from mattekd.storage import atomic

@@ -1,6 +1,7 @@
 """Paths as users type them."""
 
 import os
+import re
 from pathlib import Path
 
 from mattekd.errors import BadValueError
@@ -15,3 +16,9 @@ def user_path(path: str | os.PathLike[str]) -> Path:
             f"{os.fspath(path)!a} is no file name in {error.encoding}, the encoding of this locale"
         ) from None
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def natural_order(name: str) -> tuple[list[int | str], str]:
+    """Return a sort key that puts 2.jpg before 10.jpg."""
+    pieces = re.split(r"([0-9]+)", name)
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name

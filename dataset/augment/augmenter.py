@@ -8,8 +8,8 @@ import numpy as np
 from mattekd.dataset.augment import geometry, photometric
 from mattekd.dataset.augment.easing import motion
 from mattekd.dataset.sampling import SPEEDS, Crop, Rng, frame_offsets
-from mattekd.dataset.sources.index import Clips
 from mattekd.media.frames import Frame, Source
+from mattekd.media.index import Clips
 
 PERSON_SCALE, SCENE_SCALE, PICTURE_SCALE = (0.5, 1), (1, 1.5), (0.8, 1.25)
 Tracks = list[np.ndarray]

@@ -7,11 +7,11 @@ import numpy as np
 
 from mattekd.dataset.augment import geometry, photometric
 from mattekd.dataset.sampling import Crop, Rng, Sample, back_and_forth
-from mattekd.dataset.sources.index import Clips
 from mattekd.dataset.sources.labels import Labelled, LabelStore
 from mattekd.dataset.sources.pieces import Piece
 from mattekd.media.frames import open_frames
 from mattekd.media.images import Size
+from mattekd.media.index import Clips
 
 _VIDEO_SHARE = 0.4
 _PASTE_CHANCE, _MOST_ZOOM = 0.4, 1.6

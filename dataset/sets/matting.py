@@ -14,8 +14,8 @@ from mattekd.dataset.augment.augmenter import (
 )
 from mattekd.dataset.sampling import Crop, Rng, Sample
 from mattekd.dataset.sources.foregrounds import Foregrounds
-from mattekd.dataset.sources.index import Clips
 from mattekd.media.frames import Source, open_frames
+from mattekd.media.index import Clips
 
 _MISTAKES, _MISTAKE_CHANCE = ("lost", "kept"), 0.3
 

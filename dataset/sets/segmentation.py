@@ -9,14 +9,14 @@ import numpy as np
 
 from mattekd.dataset.augment import geometry, photometric
 from mattekd.dataset.sampling import Crop, Rng, Sample, frame_offsets
-from mattekd.dataset.sources import index
 from mattekd.dataset.sources.annotations import VideoInstances
-from mattekd.dataset.sources.index import Clips
 from mattekd.dataset.sources.layouts import subfolder
 from mattekd.dataset.sources.mattes import stored_samples
 from mattekd.errors import MattekdError
+from mattekd.media import index
 from mattekd.media.frames import open_frames
 from mattekd.media.images import Size, read_image
+from mattekd.media.index import Clips
 from mattekd.media.mattes import MatteReader
 
 IGNORED = 128

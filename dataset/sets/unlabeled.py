@@ -12,9 +12,9 @@ from mattekd.dataset.augment.augmenter import (
     Augmenter,
 )
 from mattekd.dataset.sampling import Crop, Rng, Sample, back_and_forth
-from mattekd.dataset.sources.index import Clips, stills_in
 from mattekd.errors import MattekdError
 from mattekd.media.frames import Frame, open_frames
+from mattekd.media.index import Clips, stills_in
 
 _PASTE_CHANCE = 0.5
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as rle
 
-from mattekd.dataset.sources.index import Clips, Strings
 from mattekd.errors import MattekdError, first_line, listing, suggestion
 from mattekd.media.images import Size, read_image
+from mattekd.media.index import Clips, Strings
 
 _WORN = ("backpack", "tie")
 MOST_BYTES = 2 << 30

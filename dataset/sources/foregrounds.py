@@ -7,12 +7,12 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from mattekd.dataset.sources import index
-from mattekd.dataset.sources.index import Clips
 from mattekd.dataset.sources.layouts import FOLDER_NAMES, Part, find_parts, split_of, subfolder
 from mattekd.dataset.sources.mattes import open_mattes, stored_samples
 from mattekd.errors import MattekdError, listing
+from mattekd.media import index
 from mattekd.media.frames import Source, open_frames
+from mattekd.media.index import Clips
 from mattekd.media.mattes import MatteReader
 
 log = logging.getLogger(__name__)

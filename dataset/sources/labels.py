@@ -11,10 +11,10 @@ from zipfile import BadZipFile, ZipFile
 import cv2
 import numpy as np
 
-from mattekd.dataset.sources.index import Clips
 from mattekd.dataset.sources.pieces import Piece
 from mattekd.errors import MattekdError, first_line
 from mattekd.media.frames import open_frames
+from mattekd.media.index import Clips
 from mattekd.media.readers import resized
 from mattekd.storage import atomic
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from mattekd.dataset.sources import index
+from mattekd.media import index
 from mattekd.media.video import is_video
 
 _PHOTOGRAPHS = (

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from mattekd.dataset.sources.index import Clips
 from mattekd.errors import MattekdError
 from mattekd.media.frames import Frame, Source, open_frames
 from mattekd.media.images import Size
+from mattekd.media.index import Clips
 from mattekd.media.mattes import MatteReader
 
 _MOST_SAMPLES = 128

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mattekd.dataset.sampling import seeded
-from mattekd.dataset.sources.index import Clips
+from mattekd.media.index import Clips
 
 _MOST_HELD_OUT = {"videos": 6, "photographs": 40}
 _LONGEST_HELD_OUT, _SHORTEST_HELD_OUT = 100, 8

@@ -11,8 +11,8 @@ from mattekd.config.recipes import locate, read_mapping, read_recipe
 from mattekd.config.sections import flag
 from mattekd.config.settings import SECTIONS, TYPES, Settings, spread_lr
 from mattekd.config.values import convert
-from mattekd.dataset.sources.index import natural_order
 from mattekd.errors import MattekdError, suggestion
+from mattekd.paths import natural_order
 
 _METAVARS = {"integer": "N", "number": "X", "path": "PATH", "array": "LIST", "object": "YAML"}
 

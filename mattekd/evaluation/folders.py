@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from mattekd.dataset.sources import index
-from mattekd.dataset.sources.index import Clips
 from mattekd.dataset.sources.layouts import Part, find_parts
 from mattekd.dataset.sources.mattes import open_mattes, stored_samples
 from mattekd.errors import MattekdError, listing
+from mattekd.media import index
 from mattekd.media.frames import is_moving, open_frames
 from mattekd.media.images import image_size
+from mattekd.media.index import Clips
 from mattekd.media.mattes import MatteReader
 
 log = logging.getLogger(__name__)

@@ -14,13 +14,13 @@ from mattekd import __version__
 from mattekd.dataset.augment import geometry
 from mattekd.dataset.augment.augmenter import draw_track
 from mattekd.dataset.sampling import Crop, Rng, back_and_forth, seeded
-from mattekd.dataset.sources import index
 from mattekd.dataset.sources.foregrounds import Foregrounds, find_foregrounds
-from mattekd.dataset.sources.index import Clips
 from mattekd.dataset.sources.layouts import subfolder
 from mattekd.errors import MattekdError
+from mattekd.media import index
 from mattekd.media.frames import Source, open_frames
 from mattekd.media.images import Size
+from mattekd.media.index import Clips
 from mattekd.storage import atomic
 from mattekd.storage.outputs import check_outputs
 

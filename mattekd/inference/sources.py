@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mattekd.dataset.sources import index
 from mattekd.errors import MattekdError, listing
+from mattekd.media import index
 from mattekd.media.animation import is_animation
 from mattekd.media.frames import is_moving
 from mattekd.media.images import Size, image_size, read_image

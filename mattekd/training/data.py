@@ -17,12 +17,12 @@ from mattekd.dataset.sets.segmentation import (
     VideoSegmentationSet,
 )
 from mattekd.dataset.sets.unlabeled import Footage, UnlabeledSet
-from mattekd.dataset.sources import index
 from mattekd.dataset.sources.annotations import Coco, VideoInstances
 from mattekd.dataset.sources.foregrounds import Foregrounds, find_splits, hold_out
-from mattekd.dataset.sources.index import Clips
 from mattekd.dataset.sources.layouts import subfolder
 from mattekd.errors import MattekdError, blaming
+from mattekd.media import index
+from mattekd.media.index import Clips
 from mattekd.paths import user_path
 
 log = logging.getLogger(__name__)

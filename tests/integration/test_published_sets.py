@@ -9,8 +9,8 @@ from PIL import Image
 
 from mattekd import MattekdError, cli
 from mattekd.dataset.sampling import seeded
-from mattekd.dataset.sources import index
 from mattekd.dataset.sources.foregrounds import find_splits
+from mattekd.media import index
 from tests.support.videos import write_video
 
 ADOBE = "Adobe-licensed images"

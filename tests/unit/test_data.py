@@ -13,8 +13,8 @@ from mattekd.config.settings import Settings
 from mattekd.dataset.augment import photometric
 from mattekd.dataset.loader import Loader
 from mattekd.dataset.sampling import Crop, Draw, Request, seeded
-from mattekd.dataset.sources import index
 from mattekd.dataset.sources.annotations import Coco, VideoInstances
+from mattekd.media import index
 from mattekd.media.images import image_size, read_image
 from mattekd.training.passes import open_sets
 

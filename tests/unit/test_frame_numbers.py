@@ -11,9 +11,9 @@ from PIL import Image
 from mattekd import MattekdError
 from mattekd.dataset import checks
 from mattekd.dataset.sources.foregrounds import find_foregrounds
-from mattekd.dataset.sources.index import clips_in
 from mattekd.media.frames import count_frames, open_frames
 from mattekd.media.images import read_image
+from mattekd.media.index import clips_in
 from mattekd.media.track import VideoTrack
 from mattekd.media.video import VideoFrame
 from tests.support.videos import (

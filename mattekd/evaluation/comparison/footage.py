@@ -10,7 +10,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from mattekd.dataset.sources.index import Clips
 from mattekd.dataset.sources.mattes import open_mattes
 from mattekd.errors import MattekdError
 from mattekd.evaluation.benchmark import on_plain_grey
@@ -21,6 +20,7 @@ from mattekd.evaluation.testset import LONGEST_SIDE
 from mattekd.inference.predictors import default_ratio
 from mattekd.inference.sources import open_source
 from mattekd.media.images import Size
+from mattekd.media.index import Clips
 from mattekd.media.readers import PictureReader, resized
 
 T = TypeVar("T")

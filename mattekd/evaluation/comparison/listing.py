@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mattekd.dataset.sources import index
 from mattekd.dataset.sources.layouts import find_parts
 from mattekd.errors import MattekdError
 from mattekd.evaluation.folders import ScoredFolder
 from mattekd.inference.sources import look_like_frames
+from mattekd.media import index
 from mattekd.media.frames import is_moving
 
 

@@ -10,9 +10,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from PIL import Image, ImageOps
 
-from mattekd.dataset.sources import index
 from mattekd.errors import MattekdError
 from mattekd.inference.sources import look_like_frames, open_source
+from mattekd.media import index
 from mattekd.media.frames import is_moving
 from mattekd.media.images import Size
 from mattekd.media.readers import PictureReader, resized

@@ -13,6 +13,7 @@ import numpy as np
 from mattekd.errors import MattekdError, first_line, listing
 from mattekd.media.frames import Frame, count_frames, is_moving
 from mattekd.media.video import VideoFrame, is_video
+from mattekd.paths import natural_order
 
 log = logging.getLogger(__name__)
 
@@ -88,12 +89,6 @@ class Clips:
     def file(self, clip: int) -> Path:
         """Return a clip's first file."""
         return self.root / self._names[self._first_files[clip]]
-
-
-def natural_order(name: str) -> tuple[list[int | str], str]:
-    """Return a sort key that puts 2.jpg before 10.jpg."""
-    pieces = re.split(r"([0-9]+)", name)
-    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name
 
 
 def is_image(name: str) -> bool:
