@@ -3,6 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from mattekd.errors import MattekdError
+
+SMALLEST_SIDE = 16
 RATIO_NUDGE = 1 + 2**-22
 _LONG_SIDE = 512
 
@@ -10,6 +13,15 @@ _LONG_SIDE = 512
 def default_ratio(size: tuple[int, int], frame_size: int | None = None) -> float:
     """Return the ratio that brings the long side down to a network's frame size."""
     return min((frame_size or _LONG_SIDE) / max(size), 1)
+
+
+def require_enough_pixels(size: tuple[int, int], ratio: float = 1) -> None:
+    if min(size) * ratio < SMALLEST_SIDE:
+        shrunk = f" at a downsample ratio of {ratio:.3g}" if ratio < 1 else ""
+        raise MattekdError(
+            f"{size[0]}×{size[1]} is too small{shrunk}: it leaves the network less than "
+            f"{SMALLEST_SIDE} pixels."
+        )
 
 
 def safe_ratio(size: Sequence[int], ratio: float) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from mattekd.media import index
+from mattekd.media.images import is_image
 from mattekd.media.video import is_video
 
 _PHOTOGRAPHS = (
@@ -94,7 +95,7 @@ def _parts_in(root: Path, name: PurePosixPath, above: tuple[Path, ...]) -> list[
             below.pop(folder, None)
     # What lies beside mattes, such as trimaps, belongs to them.
     inner = [p for parts in below.values() for p in parts if p.layers or "pha" not in own.layers]
-    has_media = any(index.is_image(entry.name) or is_video(entry.name) for entry in found)
+    has_media = any(is_image(entry.name) or is_video(entry.name) for entry in found)
     return [own, *inner] if own.layers or has_media else inner
 
 

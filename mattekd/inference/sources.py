@@ -12,7 +12,7 @@ from mattekd.errors import MattekdError, listing
 from mattekd.media import index
 from mattekd.media.animation import is_animation
 from mattekd.media.frames import is_moving
-from mattekd.media.images import Size, image_size, read_image
+from mattekd.media.images import Size, image_size, is_image, read_image
 from mattekd.media.readers import AnimationReader, PictureReader, Reader, VideoReader, resized
 from mattekd.media.writers import is_result
 
@@ -26,11 +26,11 @@ def open_source(path: Path, size: Size | None, rate: Fraction, kind: str = "auto
     if not path.is_dir():
         if not path.is_file():
             raise MattekdError(f"{path} is a pipe or a device, but must be read twice. Save it.")
-        if path.suffix.lower() in index.HEIF_SUFFIXES:  # FFmpeg would give one of its tiles.
+        if path.suffix.lower() in (".heic", ".heif", ".hif"):  # FFmpeg would give one of its tiles.
             raise MattekdError(f"{path} cannot be read: convert it to PNG or JPEG.")
         if is_animation(path):
             return AnimationReader(path, size)
-        if index.is_image(path.name):
+        if is_image(path.name):
             return PictureReader(path, [path], size, rate, related=False)
         return VideoReader(path, size)
     found = _files_under(path)

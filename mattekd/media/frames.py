@@ -9,8 +9,8 @@ import numpy as np
 
 from mattekd.media.animation import Animation, is_animation, open_animation
 from mattekd.media.frame_index import frame_index
-from mattekd.media.images import Channels, Size, image_size, read_image, require_size
-from mattekd.media.video import Video, VideoFrame, is_video, open_video
+from mattekd.media.images import Channels, Size, image_size, is_image, read_image, require_size
+from mattekd.media.video import Video, VideoFrame, open_video
 
 Frame = Path | VideoFrame
 _MOST_KEPT = 64
@@ -24,18 +24,26 @@ class Source(NamedTuple):
 
 
 def is_moving(path: Path) -> bool:
-    """Whether a file is a video or an animation."""
-    return is_video(path.name) or is_animation(path)
+    """Whether a file is an animation, or is no image and so is tried as a video."""
+    return not is_image(path.name) or is_animation(path)
 
 
 def count_frames(path: Path) -> int:
     """Return how many frames a player shows of a file: 1 of a picture."""
-    if is_video(path.name):
+    if not is_image(path.name):
         return frame_index(path).length
     if not is_animation(path):
         return 1
     with open_animation(path) as animation:
         return len(animation)
+
+
+def frame_size(path: Path) -> Size:
+    """Return the upright size of an image, or of a video's first frame."""
+    if is_image(path.name):
+        return image_size(path)
+    with open_video(path) as video:
+        return video.size
 
 
 def open_frames(frames: Sequence[Frame], channels: Channels, size: Size | None = None) -> Source:
@@ -68,7 +76,7 @@ def open_frames(frames: Sequence[Frame], channels: Channels, size: Size | None =
 
 def _decoded(path: Path, numbers: list[int]) -> Iterator[tuple[Video | Animation, int, Any]]:
     opened: AbstractContextManager[Video | Animation]
-    opened = open_video(path) if is_video(path.name) else open_animation(path)
+    opened = open_animation(path) if is_image(path.name) else open_video(path)
     with opened as video:
         for number, picture in video.frames_at(numbers):
             yield video, number, picture

@@ -22,7 +22,15 @@ alpha channel; or a mask's numbers as they are."""
 
 MOST_PIXELS = 120_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".apng", ".bmp"),
+    *(".webp", ".tif", ".tiff", ".avif", ".gif"),
+)
 _GIF_PADDING = 512
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
 
 
 def image_size(path: Path) -> Size:

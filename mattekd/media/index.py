@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -12,31 +12,16 @@ import numpy as np
 
 from mattekd.errors import MattekdError, first_line, listing
 from mattekd.media.frames import Frame, count_frames, is_moving
+from mattekd.media.images import is_image
 from mattekd.media.video import VideoFrame, is_video
 from mattekd.paths import natural_order
 
 log = logging.getLogger(__name__)
 
-_IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".apng",
-    ".bmp",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".avif",
-    ".gif",
+_LITTER = (
+    *("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"),
+    *("Thumbs.db", "desktop.ini"),
 )
-HEIF_SUFFIXES = (".heic", ".heif", ".hif")
-_UNREADABLE_SUFFIXES = (
-    *HEIF_SUFFIXES,
-    *(".exr", ".dpx", ".psd", ".jxl", ".jp2", ".tga", ".ppm", ".pgm"),
-    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
-)
-_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 MOST_DEPTH = 32
 
 Listing = dict[str, list[str]]
@@ -82,7 +67,7 @@ class Clips:
     def frames(self, clip: int, numbers: Iterable[int]) -> list[Frame]:
         """Return a clip's frames by number, wrapping round its end."""
         first, length = self._first_files[clip], self.lengths[clip]
-        if is_video(name := self._names[first]) or (self.is_one_file[clip] and length > 1):
+        if self.is_one_file[clip] and (not is_image(name := self._names[first]) or length > 1):
             return [VideoFrame(self.root / name, int(number % length)) for number in numbers]
         return [self.root / self._names[first + number % length] for number in numbers]
 
@@ -90,48 +75,55 @@ class Clips:
         """Return a clip's first file."""
         return self.root / self._names[self._first_files[clip]]
 
+    def files(self, clip: int) -> list[Path]:
+        first, count = self._first_files[clip], 1 if self.is_one_file[clip] else self.lengths[clip]
+        return [self.root / self._names[first + number] for number in range(count)]
 
-def is_image(name: str) -> bool:
-    return name.lower().endswith(_IMAGE_SUFFIXES)
+
+def list_files(folder: Path) -> list[str]:
+    """List the videos and images at any depth, and report all other files."""
+    found, others = list[str](), list[str]()
+    for path in _walk(folder, "", ()):
+        (found if is_image(path) or is_video(path) else others).append(path)
+    if others:
+        examples = {Path(path).suffix.lower(): path for path in reversed(others)}
+        log.warning(
+            "In %s, %d file(s) such as %s are left out. Convert any pictures among them to PNG "
+            "or JPEG, and videos to MP4.",
+            *(folder, len(others), listing(examples.values())),
+        )
+    return found
+
+
+def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
+    if trail := descend(folder / prefix, above):
+        for entry in entries(folder / prefix):
+            path = prefix + entry.name
+            yield from _walk(folder, f"{path}/", trail) if entry.is_dir() else [path]
 
 
 def list_clips(folder: Path, stills: bool, is_clip: bool = False) -> Listing:
-    """List the videos and images at any depth.
+    """List a layer of a labelled set, whose layout says what is a clip.
 
     The images of a subfolder are the frames of one clip, unless `stills`. Those directly in the
     folder are stills, unless it `is_clip` too, by the name ".".
     """
     found: Listing = {}
-    unreadable = []
+    frames: Listing = {}
 
     def add(name: str, files: list[str]) -> None:
         # The same name with another extension: a pair could not tell which is meant.
         found[f"{files[0]}?" if name in found else name] = files
 
-    def visit(prefix: str, above: tuple[Path, ...]) -> None:
-        if not (trail := descend(folder / prefix, above)):
-            return
-        frames = []
-        for entry in entries(folder / prefix):
-            path, lowered = prefix + entry.name, entry.name.lower()
-            if entry.is_dir():
-                visit(f"{path}/", trail)
-            elif is_image(lowered) and (prefix or is_clip) and not stills:
-                frames.append(path)
-            elif is_image(lowered) or is_video(lowered):
-                add(_stem(path), [path])
-            elif lowered.endswith(_UNREADABLE_SUFFIXES):
-                unreadable.append(path)
-        if frames and is_moving(folder / frames[0]):  # Animations, each a clip of its own.
-            for path in frames:
-                add(_stem(path), [path])
-        elif frames:
-            add(prefix[:-1] or ".", frames)
-
-    visit("", ())
-    if unreadable:
-        names = listing(unreadable, limit=3)
-        log.warning("In %s, %s cannot be read: convert them to PNG or JPEG.", folder, names)
+    for path in list_files(folder):
+        parent = path.rpartition("/")[0] or "."
+        is_frame = is_image(path) and not stills and (is_clip or parent != ".")
+        if is_frame and parent in frames:
+            frames[parent].append(path)
+        elif is_frame and not is_moving(folder / path):
+            add(parent, frames.setdefault(parent, [path]))
+        else:
+            add(_stem(path), [path])
     return found
 
 
@@ -231,7 +223,7 @@ def entries(folder: Path, ordered: bool = True) -> list[os.DirEntry[str]]:
     """List a folder without its hidden files and the litter of file managers."""
     try:
         with os.scandir(folder) as found:
-            visible = [e for e in found if e.name[0] != "." and e.name not in _SYSTEM_FOLDERS]
+            visible = [e for e in found if e.name[0] != "." and e.name not in _LITTER]
         for entry in visible:
             if entry.is_symlink() and not (entry.is_dir() or entry.is_file()):
                 _report_broken_links(folder)

@@ -12,6 +12,7 @@ from mattekd.evaluation.folders import ScoredFolder
 from mattekd.inference.sources import look_like_frames
 from mattekd.media import index
 from mattekd.media.frames import is_moving
+from mattekd.media.images import is_image
 
 
 class Listed(NamedTuple):
@@ -98,7 +99,7 @@ def _paired(path: Path, truth: ScoredFolder, input_type: str) -> list[Listed]:
 def _inputs(path: Path) -> dict[str, list[Path]]:
     """Return each video, and the pictures of each folder. Of a test set, only its inputs."""
     if not path.is_dir():
-        return {"." if index.is_image(path.name) and not is_moving(path) else path.stem: [path]}
+        return {"." if is_image(path.name) and not is_moving(path) else path.stem: [path]}
     found = {
         name: [path / file for file in files]
         for name, files in index.list_clips(path, stills=False, is_clip=True).items()

@@ -1,0 +1,225 @@
+"""What a folder of footage holds. Training and every command read it through this file."""
+
+import hashlib
+import logging
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from mattekd.errors import MattekdError, blaming, first_line
+from mattekd.media.frames import Frame, count_frames, frame_size, is_moving, open_frames
+from mattekd.media.images import Size
+from mattekd.media.index import Clips, Listing, Strings, list_files
+from mattekd.media.readers import resized
+from mattekd.ratios import require_enough_pixels
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_PAIRS = 5
+_MOST_CHANGE = 0.55
+"""Neighbouring frames measured up to 0.52, in fast motion, and photographs from 0.61."""
+_ALWAYS_ALLOWED = 3
+_UNCOMPRESSED = (".bmp", ".tif", ".tiff")
+_BLOCKS, _BLOCK_BYTES = 16, 2**14
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+class Piece(NamedTuple):
+    """A still, or some frames of a clip."""
+
+    clip: int
+    numbers: range
+
+
+class Footage(Clips):
+    """The clips of a file or folder. A still is a clip of one frame.
+
+    It reads headers and a few frames. What cannot be opened is reported, and left out.
+    """
+
+    def __init__(self, path: Path, kind: str = "auto", found: Listing | None = None) -> None:
+        """`found` takes the place of `find_clips(path, kind)`."""
+        root, sizes = path if path.is_dir() else path.parent, {}
+        found = find_clips(path, kind) if found is None else found
+        self.left_out: dict[str, str] = {}
+        """By name, why a clip cannot be read."""
+        for name, files in found.items():
+            try:
+                sizes[name] = _checked_size(root / files[0])
+            except MattekdError as error:
+                self.left_out[name] = str(error)
+        if not sizes:
+            raise MattekdError(
+                next(iter(self.left_out.values()), f"{path} holds no pictures or videos.")
+            )
+        for problem in self.left_out.values():
+            log.warning("%s It is left out.", problem)
+        super().__init__(root, [found[name] for name in sizes])
+        self.names, self._sizes = Strings(sizes), np.array(list(sizes.values()))
+
+    def size(self, clip: int) -> Size:
+        width, height = self._sizes[clip].tolist()
+        return width, height
+
+    def commonest_size(self) -> Size:
+        """Return the size that the most frames have."""
+        frames = Counter[Size]()
+        for clip, length in enumerate(self.lengths.tolist()):
+            frames[self.size(clip)] += length
+        return frames.most_common(1)[0][0]
+
+    def identity(self, clip: int, numbers: Iterable[int] | None = None) -> str:
+        """Return a digest of a clip's content, whatever its name.
+
+        Of a folder of frames, it covers those with these numbers, or else a few from all over it.
+        """
+        numbers = spread(range(self.lengths[clip]), _BLOCKS) if numbers is None else numbers
+        files = (f if isinstance(f, Path) else f.path for f in self.frames(clip, numbers))
+        return hashlib.sha256(b"".join(map(_file_digest, dict.fromkeys(files)))).hexdigest()
+
+    def sample(self, clips: Sequence[int], count: int, frames: int) -> list[Piece]:
+        """Return at most `count` runs of `frames` frames, from all over these clips' lengths.
+
+        No clip gives a second run before every one has given a first.
+        """
+        lengths = {clip: int(self.lengths[clip]) for clip in spread(clips, count)}
+        pieces = list[Piece]()
+        # The shortest first, so that the longer ones make up for what they lack.
+        for done, clip in enumerate(sorted(lengths, key=lengths.__getitem__)):
+            share = (count - len(pieces)) // (len(lengths) - done)
+            pieces += [Piece(clip, run) for run in spread_runs(lengths[clip], share, frames)]
+        return sorted(pieces, key=lambda piece: piece.clip)
+
+    def read(self, piece: Piece, size: Size | None = None) -> Iterator[np.ndarray]:
+        """Yield a piece's frames as RGB, stretched to `size`."""
+        own = self.size(piece.clip)
+        source = open_frames(self.frames(*piece), "RGB", own)
+        scale = min(max(size[0] / own[0], size[1] / own[1]), 1) if size else 1
+        return (resized(source.decode(frame, scale), size) for frame in source.frames)
+
+
+def find_clips(path: Path, kind: str = "auto") -> Listing:
+    """List a file, or a folder at any depth, by name and in paths from the folder.
+
+    A video or an animation is a clip. So are a folder's numbered pictures if they look like frames,
+    and each other picture is a still. With the `kind` "frames" or "photos", looks do not count.
+    """
+    if not path.is_dir():
+        if not path.is_file():
+            pipe = "is a pipe or a device, but must be read twice. Save it"
+            raise MattekdError(f"{path} {pipe if path.exists() else 'does not exist'}.")
+        if path.suffix.lower() in (".heic", ".heif", ".hif"):  # FFmpeg would give one of its tiles.
+            raise MattekdError(f"{path} cannot be read: convert it to PNG or JPEG.")
+        return {path.name: [path.name]}
+    found: Listing = {}
+    for folder, files in _grouped(list_files(path), posixpath.dirname).items():
+        alone = {file: [file] for file in files}
+        sequences = list(_sequences(path, [f for f in files if not is_moving(path / f)], kind))
+        for frames in sequences:
+            found[(folder or ".") if len(sequences) == 1 else frames[0]] = frames
+            for frame in frames:
+                del alone[frame]
+        found |= alone
+    return found
+
+
+def look_like_frames(files: Sequence[Path]) -> bool:
+    """Whether most of a few pictures have the size of the next, and its edges in the same places.
+
+    Names and brightness cannot tell: cameras number photographs too, and dark ones differ little.
+    """
+    changes = []
+    for place in spread(range(len(files) - 1), _PAIRS):
+        with suppress(MattekdError):  # Whoever needs the picture will report it.
+            first, second = files[place : place + 2]
+            same_size = frame_size(first) == frame_size(second)
+            changes.append(change(thumbnail(first), thumbnail(second)) if same_size else 1)
+    return bool(changes) and median(changes) < _MOST_CHANGE
+
+
+def thumbnail(frame: Frame) -> np.ndarray:
+    source = open_frames([frame], "RGB")
+    return resized(source.decode(frame, min(64 / min(source.size), 1)), (32, 32))
+
+
+def change(first: np.ndarray, second: np.ndarray) -> float:
+    """Return the share of two thumbnails' edges that differ: 0 for copies, 0.75 if unrelated."""
+    ours, theirs = (np.stack(np.gradient(each, axis=(0, 1))) for each in (first, second))
+    return float(abs(ours - theirs).mean() / max((abs(ours) + abs(theirs)).mean(), 0.5))
+
+
+def spread(items: Sequence[T], count: int) -> list[T]:
+    """Return at most `count` items, each from the middle of an equal part."""
+    count = min(count, len(items))
+    return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]
+
+
+def spread_runs(length: int, count: int, frames: int) -> list[range]:
+    """Return at most `count` runs of up to `frames` frames, each in the middle of an equal part."""
+    frames = min(frames, length)
+    middles = spread(range(length), min(count, length // frames))
+    return [range(middle - frames // 2, middle - frames // 2 + frames) for middle in middles]
+
+
+def require_few_unreadable(problem: str, unreadable: int, tried: int, share: float) -> None:
+    """Allow three unreadable files or samples, and this share more. A share of 0 allows none."""
+    if unreadable > (_ALWAYS_ALLOWED + share * tried if share else 0):
+        raise MattekdError(
+            f"{problem} That makes {unreadable} unreadable in {tried}, past "
+            "--max-unreadable-share. `mattekd check-data` lists all bad files."
+        )
+
+
+def _sequences(root: Path, pictures: list[str], kind: str) -> Iterator[list[str]]:
+    """Yield those of one folder's pictures that are frames, clip by clip."""
+    if kind == "frames" and len(pictures) > 1:
+        yield pictures
+    if kind in ("frames", "photos"):
+        return
+    for alike in _grouped(pictures, lambda name: re.sub(r"\d+", "0", name)).values():
+        if look_like_frames([root / name for name in alike]):
+            # Takes such as a1_001 and a2_001 count from one number. Times of day do not.
+            takes = list(_grouped(alike, lambda name: re.sub(r"\d+\D*$", "", name)).values())
+            starts = {re.findall(r"\d+", take[0])[-1] for take in takes}
+            yield from takes if len(starts) == 1 and min(map(len, takes)) > 1 else [alike]
+
+
+def _grouped(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(key(name), []).append(name)
+    return groups
+
+
+def _checked_size(file: Path) -> Size:
+    count_frames(file)  # It finds a video that is cut off.
+    size = frame_size(file)
+    with blaming(f"{file}: "):
+        require_enough_pixels(size)
+    return size
+
+
+def _file_digest(path: Path) -> bytes:
+    """Hash a file's length and blocks from all over it. Compression spreads any change that far."""
+    try:
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            if size <= _BLOCKS * _BLOCK_BYTES or path.suffix.lower() in _UNCOMPRESSED:
+                return hashlib.file_digest(file, "sha256").digest()
+            digest = hashlib.sha256(str(size).encode())
+            for block in range(_BLOCKS):
+                # Even steps could meet the same black border in each frame of a raw video.
+                file.seek(int(block * _GOLDEN_RATIO % 1 * size))
+                digest.update(file.read(_BLOCK_BYTES))
+            return digest.digest()
+    except OSError as error:
+        raise MattekdError(f"Cannot read {path}: {first_line(error)}.") from error
