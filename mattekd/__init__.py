@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from mattekd.training.api import train
     from mattekd.training.result import TrainingResult
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["MattekdError", "TrainingResult", "__version__", "train"]
 
 # A ZIP or a checkout without links has text files in place of the links to the real folders.

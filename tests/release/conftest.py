@@ -1,37 +1,53 @@
+import fcntl
+import hashlib
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
+from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
 
-RELEASE = "8667796"
-TESTS = Path(__file__).parents[1]
+from tests.release.interface import FIRST, SECOND
+
+HERE = Path(__file__).parent
 
 
-@pytest.fixture(scope="session")
-def _written(tmp_path_factory):
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "stored"
-    with FileLock(f"{folder}.lock"):  # xdist's workers share one copy.
-        if not (folder / "results.pt").exists():
-            _write(folder)
+@contextmanager
+def _locked(folder):
+    """xdist's workers share one copy."""
+    with folder.with_suffix(".lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _written(release, cache):
+    """Return the folder that a release has written. It is kept until what wrote it changes."""
+    scripts = ("interface", "program", "writing", f"write_{release}")
+    tools = sys.version, version("torch"), shutil.which("c++"), cache  # Runs store their paths.
+    made_of = [tools, *((HERE / f"{name}.py").read_text() for name in scripts)]
+    folder = cache / f"{release}-{hashlib.sha256(repr(made_of).encode()).hexdigest()[:12]}"
+    with _locked(folder):
+        if not (folder / "results.pt").exists():  # It is written last.
+            shutil.rmtree(folder, ignore_errors=True)
+            _write(release, folder)
     return folder
 
 
-def _write(folder):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=TESTS.parent, capture_output=True)
+def _write(release, folder):
+    archive = subprocess.run(["git", "archive", release], cwd=HERE.parents[1], capture_output=True)
     if archive.returncode:
-        pytest.skip(f"The release, commit {RELEASE}, is not in this clone.")
+        pytest.skip(f"The release, commit {release}, is not in this clone.")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder / "release", filter="tar")
-    (folder / "release/tests/release").symlink_to(TESTS / "release")
+    shutil.copytree(HERE, folder / "release/tests/release", dirs_exist_ok=True)
     subprocess.run(
-        [sys.executable, "-m", "tests.release.write_fixtures"],
+        [sys.executable, "-m", f"tests.release.write_{release}"],
         cwd=folder,
         env=os.environ | {"PYTHONPATH": str(folder / "release")},
         stdout=subprocess.DEVNULL,
@@ -39,14 +55,29 @@ def _write(folder):
     )
 
 
+@pytest.fixture(params=[FIRST, SECOND])
+def release(request):
+    return request.param
+
+
 @pytest.fixture
-def stored(_written, monkeypatch):
-    """The folder that the release's code has written, which is made the current one."""
-    monkeypatch.chdir(_written)
-    return _written
+def stored(release, pytestconfig, monkeypatch):
+    """The folder that the release's code has written, made the current one. Only read it."""
+    folder = _written(release, pytestconfig.cache.mkdir("releases").resolve())
+    monkeypatch.chdir(folder)
+    return folder
 
 
 @pytest.fixture
 def released(stored):
     """The release's commands, functions, networks and settings, as it described them."""
     return json.loads((stored / "interface.json").read_text())
+
+
+@pytest.fixture
+def student(stored):
+    """The folder of `mattekd distill`, as it was left and where it was left. It may be changed."""
+    folder = stored / "student"
+    with _locked(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+        yield shutil.copytree(stored / "student-as-left", folder)

@@ -1,4 +1,4 @@
-"""What a user can type and import. Both the release's code and today's are described with this."""
+"""What a user can type and import. Both a release's code and today's are described with this."""
 
 import argparse
 import inspect
@@ -8,20 +8,14 @@ from unittest import mock
 
 from mattekd.cli import main
 
-COMMANDS = [
-    "demo",
-    "check-data",
-    "train",
-    "infer",
-    "evaluate",
-    "compose",
-    "convert",
-    "export",
-    "fetch",
-    "taps",
-]
+FIRST, SECOND = "8667796", "b580082"
+
+COMMANDS = {FIRST: ["demo", "check-data", "train", "infer", "evaluate", "compose", "convert"]}
+COMMANDS[FIRST] += ["export", "fetch", "taps"]
+COMMANDS[SECOND] = [*COMMANDS[FIRST], "distill", "compare", "doctor"]
 METRICS = ["pha_mad", "pha_mse", "pha_dtssd", "pha_grad", "pha_conn", "fgr_mad", "fgr_mse"]
-FUNCTIONS = [
+FUNCTIONS = {}
+FUNCTIONS[FIRST] = [
     *(f"mattekd.model:{name}" for name in ("MattingNetwork", "load_network")),
     *(f"mattekd.model:MattingNetwork.{name}" for name in ("forward", "predict")),
     *(f"mattekd.train_loss:{name}_loss" for name in ("matting", "coarse_matting", "segmentation")),
@@ -29,6 +23,14 @@ FUNCTIONS = [
     *(f"mattekd.inference:{name}" for name in ("matte_video", "export_onnx", "export_bits")),
     "mattekd.distill.terms:register_term",
     *(f"mattekd.distill.terms:Term.{name}" for name in ("error", "adapter", "mean_error")),
+]
+FUNCTIONS[SECOND] = [
+    *FUNCTIONS[FIRST],
+    "mattekd:train",
+    *(f"mattekd.inference:MattingStream{name}" for name in ("", ".matte", ".reset")),
+    *(f"mattekd.model:{name}" for name in ("Backbone.blocks", "register_architecture")),
+    "mattekd.distill.teachers:register_teacher",
+    "mattekd.optimizers:register_optimizer",
 ]
 
 

@@ -1,5 +1,6 @@
-"""The two promises: a program written against the release keeps working, and its files open."""
+"""The two promises: a program written against a release keeps working, and its files open."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -9,20 +10,52 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from torchvision.models.segmentation import lraspp_mobilenet_v3_large
 
+import mattekd
 from mattekd import MattekdError
 from mattekd.cli import main
 from mattekd.config.flags import parse_flags  # Private: no command only shows the settings.
 from mattekd.inference import export_bits, export_onnx, matte_video
 from mattekd.model import load_network
 from tests.release import interface, program
-from tests.support.processes import Ranks, metrics
+from tests.release.interface import FIRST, SECOND
+from tests.support.processes import ROOT, Ranks, metrics
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+since_the_first = pytest.mark.parametrize("release", [FIRST])
+since_the_second = pytest.mark.parametrize("release", [SECOND])
+
+
+def each_of(commands):
+    cases = [
+        pytest.param(release, name, marks=[needs_compiler] * ("bits" in name))
+        for release in commands
+        for name in commands[release]
+    ]
+    return pytest.mark.parametrize(("release", "name"), cases)
 
 
 def pictures(folder):
     return np.stack([Image.open(path) for path in sorted(Path(folder).iterdir())]).astype(int)
+
+
+def assert_same_matte(folder, name):
+    expected = pictures(f"mattes/{name}")
+    assert expected.std() > 2
+    assert np.abs(pictures(folder) - expected).max() <= 1
+
+
+def labels_in(folder):
+    return [path.read_bytes() for path in folder.glob("labels/**/*.zip")]
+
+
+def assert_labels_are_reused(before, after):
+    """None is changed or lost, and no part of the footage has been labelled a second time."""
+    old, new = labels_in(before), labels_in(after)
+    assert len(old) > (program.VIDEOS + program.PHOTOGRAPHS) / 2
+    assert set(old) <= set(new)
+    assert len(new) <= program.VIDEOS + program.PHOTOGRAPHS
 
 
 def train(words):
@@ -57,13 +90,19 @@ def test_every_flag_and_recipe_of_the_trainer_means_what_it_did(released, tmp_pa
             assert (settings == defaults) == ([recipe] == old_defaults), words
 
 
-def test_every_shipped_recipe_is_still_found_by_its_name(stored):
-    recipes = sorted((stored / "release/recipes").rglob("*.yaml"))
-    assert len(recipes) == 18
-    without = parse_flags(["--unlabeled", "footage"])
+def test_a_shipped_recipes_name_gives_todays_copy_which_does_the_same_job(released):
+    folder = Path(released["recipes"])
+    recipes = sorted(folder.rglob("*.yaml"))
+    assert recipes
     for recipe in recipes:
-        name = str(recipe.relative_to(stored / "release"))
-        assert parse_flags(["--config", name, "--unlabeled", "footage"]) != without
+        name = recipe.relative_to(folder.parent)
+        by_name, todays, old = (
+            parse_flags([f"--config={path}", "--unlabeled=footage"])[None]
+            for path in (name, ROOT / "mattekd" / name, recipe)
+        )
+        assert by_name == todays, name
+        for setting in ("model_variant", "passes", "dataset", "distill", "train_hr"):
+            assert getattr(by_name, setting) == getattr(old, setting), name
 
 
 def test_every_function_keeps_its_arguments(released):
@@ -75,10 +114,12 @@ def test_every_function_keeps_its_arguments(released):
                 assert value in (None, today[name][key]), f"{function}: {name}"
 
 
-def test_the_python_api_gives_the_same_results(stored, released):
-    assert program.layouts() == released["layouts"]
-    expected = torch.load("results.pt")
-    torch.testing.assert_close(program.results(stored), expected, rtol=1e-4, atol=1e-4)
+def test_the_python_api_gives_the_same_results(release, stored, released):
+    assert program.layouts(release) == released["layouts"]
+    results, expected = program.results(release, stored), torch.load("results.pt")
+    for name in expected:
+        tolerance = 1 if name.startswith("teacher.") else 1e-4  # A stream gives bytes.
+        torch.testing.assert_close(results[name], expected[name], rtol=1e-4, atol=tolerance)
     with pytest.raises(MattekdError, match=r"missing\.pth"):
         load_network("missing.pth")
 
@@ -92,17 +133,20 @@ def test_an_engine_checkpoint_and_its_plain_weights_open_whole(stored, tmp_path)
         torch.testing.assert_close(network.state_dict(), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("run", program.RUNS)
-def test_a_run_resumes_with_its_adapters_and_its_optimizer(stored, tmp_path, run):
-    folder = shutil.copytree(stored / run, tmp_path / run)
-    words = program.training(program.RUNS[run], folder, steps=3)
-    codebook = [f"--codebook={tmp_path / 'new.npy'}"] if run == "codebook" else []
+@each_of(program.RUNS)
+def test_a_run_resumes_with_its_adapters_and_its_optimizer(release, stored, tmp_path, name):
+    folder = shutil.copytree(stored / name, tmp_path / name)
+    words = program.training(program.RUNS[release][name], folder, steps=3)
+    codebook = [f"--codebook={tmp_path / 'new.npy'}"] if name == "codebook" else []
     changes = [line for line in train(words + codebook).splitlines() if "Changed" in line]
-    assert all(any(word in line for word in ("-dir", "-steps", "--codebook ")) for line in changes)
-    assert len(metrics(folder)) == len(metrics(stored / run)) + 1
+    moved_flags = "-dir", "-steps", "--codebook ", "--labels "
+    assert all(any(word in line for word in moved_flags) for line in changes)
+    if name == "labelled":
+        assert_labels_are_reused(stored / name, folder)
+    assert len(metrics(folder)) == len(metrics(stored / name)) + 1
 
     def before_and_after(part):
-        old = load_file(stored / run / f"checkpoint/step-00000002/{part}.safetensors")
+        old = load_file(stored / name / f"checkpoint/step-00000002/{part}.safetensors")
         new = load_file(folder / f"checkpoint/step-00000003/{part}.safetensors")
         assert old
         return [(key, old[key], new[key]) for key in old]
@@ -117,7 +161,7 @@ def test_a_run_resumes_with_its_adapters_and_its_optimizer(stored, tmp_path, run
 
 
 def test_plain_weights_bring_their_adapters(stored, tmp_path):
-    words = program.training(program.RUNS["distilled"], tmp_path, steps=1)
+    words = program.training(program.RUNS[FIRST]["distilled"], tmp_path, steps=1)
     train([*words, "--checkpoint=distilled/checkpoint/epoch-0.pth", "--seed=2"])
     old, new = (
         load_file(folder / "checkpoint/epoch-0.adapters.safetensors")
@@ -126,6 +170,7 @@ def test_plain_weights_bring_their_adapters(stored, tmp_path):
     torch.testing.assert_close(new, old, rtol=0, atol=0.002)
 
 
+@since_the_first
 def test_a_codebook_and_a_plugin_teach(stored, tmp_path):
     train(program.training(program.OWN_TERM, tmp_path, steps=1))
     (row,) = metrics(tmp_path)
@@ -133,14 +178,74 @@ def test_a_codebook_and_a_plugin_teach(stored, tmp_path):
     assert row["distill_lr/huber/f2"] > 0
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[needs_compiler] * (n == "bits")) for n in program.MATTES]
-)
-def test_each_kind_of_file_gives_the_same_matte(stored, tmp_path, name):
-    main(program.MATTES[name].format(out=tmp_path / "alpha").split())
-    expected = pictures(f"mattes/{name}")
-    assert expected.std() > 2
-    assert np.abs(pictures(tmp_path / "alpha") - expected).max() <= 1
+def train_with_the_documented_plugins(folder):
+    portraits = lraspp_mobilenet_v3_large(num_classes=1, weights_backbone=None)
+    torch.save(portraits.state_dict(), folder / "portraits.pth")
+    places = {"unlabeled": Path("footage").resolve(), "prefix": Path("data").resolve()}
+    plugins = sorted(Path().resolve().glob("documented_*.py"))
+    assert len(plugins) == 4
+    steps = []
+    with contextlib.chdir(folder):
+        result = mattekd.train(
+            plugin=plugins,
+            callback=lambda step, values: steps.append(step),
+            **places,
+            model_variant="slim",
+            optimizer="lion",
+            teacher_checkpoint="portraits",
+            passes=["unlabeled"],
+            resolution_lr=64,
+            seq_length_lr=1,
+            num_workers=0,
+            max_steps=1,
+        )
+        assert (result.step, result.finished, result.stop_reason) == (1, True, None)
+        assert steps
+        assert result.best_scores["valid_pha_mad"] <= result.scores["valid_pha_mad"]
+        for weights in (
+            result.weights,
+            result.best_weights["valid_pha_mad"],
+            result.checkpoint_dir,
+        ):
+            assert load_network(weights).widths["deepest"] == 64
+        assert (result.log_dir / "metrics.jsonl").exists()
+
+
+@since_the_second
+def test_the_documented_plugins_train_from_python(stored, tmp_path):
+    Ranks(train_with_the_documented_plugins, tmp_path).succeed()
+
+
+@since_the_second
+def test_a_finished_distill_folder_keeps_its_student_its_labels_and_its_report(stored, student):
+    left = stored / "student-as-left"
+    train(program.distilling(minutes=0.01))
+    weights = (torch.load(folder / "student.pth") for folder in (student, left))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert_labels_are_reused(left, student)
+    old, new = (json.loads((folder / "report.json").read_text()) for folder in (left, student))
+    assert old.keys() <= new.keys()
+    for part in ("rows", "clips", "verdicts"):
+        assert old[part][0].keys() <= new[part][0].keys()
+    with pytest.raises(SystemExit, match="--speedup"):
+        main([*program.distilling(minutes=0.01), "--speedup=3"])
+
+
+@pytest.mark.slow
+@since_the_second
+def test_more_minutes_carry_a_distill_folder_on(stored, student):
+    left = stored / "student-as-left"
+    train(program.distilling(minutes=2))
+    before, after = metrics(left), metrics(student)
+    assert after[: len(before)] == before
+    assert after[-1]["step"] > before[-1]["step"]
+    assert_labels_are_reused(left, student)
+
+
+@each_of(program.MATTES)
+def test_each_kind_of_file_gives_the_same_matte(release, stored, tmp_path, name):
+    main(program.MATTES[release][name].format(out=tmp_path / "alpha").split())
+    assert_same_matte(tmp_path / "alpha", name)
 
 
 def test_a_composed_set_gives_the_same_scores(stored, tmp_path):
@@ -157,6 +262,7 @@ def test_a_composed_set_gives_the_same_scores(stored, tmp_path):
     assert_holds(*(json.loads(path.read_text()) for path in (scores, stored / "scores.json")))
 
 
+@since_the_first
 def test_the_commands_run_with_all_their_flags(stored, released, tmp_path):
     commands = [
         "infer --checkpoint teacher.pth --input-source clip --output-composition {out}/com.mp4 "
@@ -186,11 +292,15 @@ def test_the_commands_run_with_all_their_flags(stored, released, tmp_path):
 
 
 @needs_compiler
+@since_the_first
 def test_the_functions_of_inference_run(stored, tmp_path):
     alpha = tmp_path / "alpha"
     options = {"keyframes": {1: "key.png"}, "keyframe_reach": 2, "progress": False}
     written = matte_video("teacher.pth", "clip", output_alpha=alpha, input_type="frames", **options)
     assert written == [alpha]
-    assert np.abs(pictures(alpha) - pictures("mattes/keyframe")).max() <= 1
-    assert export_onnx("teacher.pth", tmp_path / "a.onnx", size=(96, 64)) < 1e-3
-    assert export_bits("distilled/checkpoint", tmp_path / "a.bits") < 0.1
+    assert_same_matte(alpha, "keyframe")
+    export_onnx("teacher.pth", tmp_path / "a.onnx", size=(96, 64))
+    export_bits("distilled/checkpoint", tmp_path / "a.bits")
+    for name, export in (("fixed_onnx", "a.onnx"), ("bits", "a.bits")):
+        matte_video(tmp_path / export, "clip", output_alpha=tmp_path / name, input_type="frames")
+        assert_same_matte(tmp_path / name, name)
