@@ -1,4 +1,4 @@
-"""A small binary network that learns quickly from random weights. See docs/study.md."""
+"""A small binary network that learns quickly from random weights. See docs/results.md."""
 
 from collections import OrderedDict
 from itertools import accumulate, pairwise

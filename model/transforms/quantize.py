@@ -1,4 +1,4 @@
-"""Training with the roundings of an 8-bit export (after Jacob et al., 2018). See docs/int8.md."""
+"""Training with the roundings of an 8-bit export (after Jacob et al., 2018)."""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,4 @@
-"""The examples of docs/extending.md, as they are written there."""
+"""The plugins of docs/python.md, as they are written there."""
 
 import os
 import re
@@ -21,7 +21,7 @@ def example(tmp_path):
     """Return a function that writes an example to its file, and returns the flag that loads it."""
 
     def write(name):
-        page = (ROOT / "docs/extending.md").read_text()
+        page = (ROOT / "docs/python.md").read_text()
         (code,) = re.findall(rf"```python\n(# {name}\.py.*?)```", page, re.DOTALL)
         assert len(code.splitlines()) < 40
         (tmp_path / f"{name}.py").write_text(code)

@@ -1,4 +1,4 @@
-"""Folding a trained network into a `.bits` file. See docs/bits.md; runtime/file.cpp reads it."""
+"""Folding a trained network into a `.bits` file (docs/deploying.md). runtime/file.cpp reads it."""
 
 import hashlib
 import logging

@@ -1,4 +1,4 @@
-/* Matting video with a .bits file, from C or C++. docs/bits.md is the manual. */
+/* Matting video with a .bits file, from C or C++. docs/deploying.md is the manual. */
 #ifndef MATTEKD_H
 #define MATTEKD_H
 

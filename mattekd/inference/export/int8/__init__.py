@@ -1,1 +1,1 @@
-"""Quantising a float network to 8 bits, calibrated on footage. See docs/int8.md."""
+"""Quantising a float network to 8 bits, calibrated on footage. See docs/deploying.md."""
