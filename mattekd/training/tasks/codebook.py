@@ -12,7 +12,6 @@ from mattekd.dataset.loader import Batch
 from mattekd.distill.codebook import Codebook, colour_concepts, read_codebook, write_codebook
 from mattekd.distill.pairs import TappedNetwork
 from mattekd.errors import MattekdError, blaming
-from mattekd.model import MattingNetwork
 from mattekd.model.parts import Call, Mode, Tappable
 from mattekd.paths import user_path
 from mattekd.storage.checkpoint import Checkpoint
@@ -57,8 +56,6 @@ class CodebookTask(Task):
         (teacher,) = teachers.values()
         with blaming("--codebook-tap: "):
             channels = TappedNetwork(teacher).tap(settings.codebook_tap, "teacher").shape[0]
-        # Built only for its random draws, on which the codebook that a seed gives depends.
-        MattingNetwork(settings.model_variant)
         self.codebook = Codebook(settings.codebook_size, channels)
         load_extras(self, settings, resumed)
 
