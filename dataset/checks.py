@@ -13,7 +13,8 @@ from mattekd.dataset.sets.segmentation import IGNORED, StillSegmentationSet, Vid
 from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.dataset.sources.foregrounds import Foregrounds
 from mattekd.dataset.sources.pieces import Piece
-from mattekd.errors import MattekdError
+from mattekd.dataset.unreadable import require_readable
+from mattekd.errors import MattekdError, blaming
 from mattekd.media.frames import open_frames
 from mattekd.media.images import image_size, read_image
 from mattekd.media.index import Clips
@@ -21,7 +22,6 @@ from mattekd.media.index import Clips
 _CHUNK = 16
 _SMALL = 1 / 8
 _GLANCES = (12, 500)
-_FORGIVEN = 3
 Checkable = Foregrounds | Clips | StillSegmentationSet | VideoSegmentationSet
 
 
@@ -78,19 +78,11 @@ def glance(sets: Mapping[str, SampleSet], most_unreadable: float) -> None:
                 findings = [examine(origin.data, piece) for piece in spread(pieces, count)]
                 if not (verdict(findings) or any(finding.problem for finding in findings)):
                     break
-            if problem := _too_many_unreadable(findings, most_unreadable) or verdict(findings):
+            with blaming(f"In the {name} set: "):
+                problems = [finding.problem for finding in findings if finding.problem]
+                require_readable(problems, len(findings) - len(problems), most_unreadable)
+            if problem := verdict(findings):
                 raise MattekdError(f"In the {name} set, {problem}")
-
-
-def _too_many_unreadable(findings: Sequence[Finding], share: float) -> str | None:
-    problems = [finding.problem for finding in findings if finding.problem]
-    allowed = min(_FORGIVEN + share * len(findings), len(findings) / 2) if share else 0
-    if len(problems) <= allowed:
-        return None
-    return (
-        f"{len(problems)} of {len(findings)} frames tried are unreadable, which is past "
-        f"--max-unreadable-share. {problems[0]} `mattekd check-data` lists all bad files."
-    )
 
 
 def pieces_of(data: Checkable, whole_videos: bool = False) -> list[Piece]:

@@ -15,19 +15,19 @@ import cv2
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from mattekd.dataset.sampling import Request, SampleSet, StreamSet, seeded
+from mattekd.dataset.unreadable import by_file, require_readable
 from mattekd.errors import MattekdError
 
 log = logging.getLogger(__name__)
 
 Batch = dict[str, Tensor]
-_Loaded = tuple[Batch | None, int, list[str]]
-"""The batch, or None if it could not be filled; its number of samples; and what went wrong."""
+_Loaded = tuple[Mapping[str, Tensor | np.ndarray], int, list[str]]
+"""The batch, which is empty if it could not be filled; its number of samples; and what failed."""
 
 _TRIES = 8
-_FORGIVEN = 3
 _GROUP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
@@ -49,15 +49,16 @@ class Loader:
         pin: bool = False,
         most_unreadable: float = 0,
     ) -> None:
-        """Unreadable samples are replaced, until they are more than this share of those taken."""
-        self._most_unreadable, self._taken, self._replaced = most_unreadable, 0, 0
-        self._reported: set[str] = set()
+        """Unreadable files are passed over, until they are more than this share of the samples."""
+        self._most_unreadable, self._taken = most_unreadable, 0
+        self._problems: dict[str, str] = {}
         # Workers are the parallelism, and OpenCV's thread pool does not survive a fork.
         cv2.setNumThreads(0)
         self._requests = _Requests()
         self._pool: DataLoader[_Loaded] | None = DataLoader(
             _Batches(sets),
             batch_size=None,
+            collate_fn=lambda loaded: loaded,  # The default would turn arrays into tensors.
             sampler=self._requests,
             num_workers=workers,
             persistent_workers=workers > 0,
@@ -82,9 +83,9 @@ class Loader:
         for request in requests:
             whole, window = request._replace(window=None), request.window
             if (batch := streams.pop(whole, None)) is None:
-                batch, samples, problems = next(batches)
-                self._account(samples, problems, filled=batch is not None)
-                assert batch is not None
+                loaded, samples, problems = next(batches)
+                self._account(samples, problems, filled=bool(loaded))
+                batch = {name: torch.as_tensor(clips) for name, clips in loaded.items()}
             if _goes_on(request):
                 streams[whole] = batch
             yield (
@@ -93,20 +94,14 @@ class Loader:
 
     def _account(self, samples: int, problems: list[str], filled: bool) -> None:
         self._taken += samples
-        self._replaced += len(problems)
-        if problems and not self._most_unreadable:
-            raise MattekdError(problems[0])
-        # Early in a run, one unlucky file would be a large share.
-        if problems and (
-            not filled or self._replaced > _FORGIVEN + self._most_unreadable * self._taken
-        ):
-            raise MattekdError(
-                f"{problems[-1]} That makes {self._replaced} unreadable samples in {self._taken}, "
-                "past --max-unreadable-share. `mattekd check-data` lists all bad files."
-            )
-        for problem in set(problems) - self._reported:
+        new = {file: text for file, text in by_file(problems).items() if file not in self._problems}
+        self._problems |= new
+        if not filled:
+            require_readable(problems, 0, self._most_unreadable)
+        if new:
+            require_readable(self._problems.values(), self._taken, self._most_unreadable)
+        for problem in new.values():
             log.warning("%s Another sample takes its place.", problem)
-        self._reported.update(problems)
 
     def close(self) -> None:
         """End the workers."""
@@ -143,7 +138,7 @@ class _Requests:
 
 class _Batches(Dataset[_Loaded]):
     def __init__(self, sets: Mapping[str, SampleSet]) -> None:
-        self._sets = sets
+        self._sets, self._shares_memory = sets, True
 
     def __getitem__(self, request: Request) -> _Loaded:
         # Problems are returned: raised here, they would come back inside the worker's traceback.
@@ -160,9 +155,19 @@ class _Batches(Dataset[_Loaded]):
                     problems.append(str(error))
                     index = int(rng.integers(len(source)))
             else:
-                return None, len(draws), problems
-        batch = {key: torch.from_numpy(np.stack([s[key] for s in samples])) for key in samples[0]}
-        return batch, len(draws), problems
+                return {}, len(draws), problems
+        batch = {key: np.stack([sample[key] for sample in samples]) for key in samples[0]}
+        return self._for_the_rank(batch), len(draws), problems
+
+    def _for_the_rank(self, batch: dict[str, np.ndarray]) -> Mapping[str, Tensor | np.ndarray]:
+        """Left to the queue's thread, a batch that does not fit in /dev/shm would just be lost."""
+        if self._shares_memory and get_worker_info():
+            try:
+                return {key: torch.from_numpy(each).share_memory_() for key, each in batch.items()}
+            except RuntimeError:
+                log.warning("/dev/shm is too small for the batches, so they go through a pipe.")
+                self._shares_memory = False
+        return batch
 
 
 def _prepare_worker(_worker_id: int) -> None:

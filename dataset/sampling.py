@@ -53,6 +53,10 @@ class SampleSet(Protocol):
         """Name the files behind a sample, for messages."""
         ...
 
+    def fingerprint(self) -> str:
+        """Tell this data from other data by its content, without reading much of it."""
+        ...
+
 
 class StreamSet(SampleSet, Protocol):
     """A set whose clips can be as long as is asked for."""

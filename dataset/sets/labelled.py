@@ -7,6 +7,7 @@ import numpy as np
 
 from mattekd.dataset.augment import geometry, photometric
 from mattekd.dataset.sampling import Crop, Rng, Sample, back_and_forth
+from mattekd.dataset.sources.identity import clips_id, digest
 from mattekd.dataset.sources.labels import Labelled, LabelStore
 from mattekd.dataset.sources.pieces import Piece
 from mattekd.media.frames import open_frames
@@ -38,6 +39,9 @@ class HeldOutFootage:
     def describe(self, index: int) -> str:
         return str(self.store.footage.file(self.pieces[index].clip))
 
+    def fingerprint(self) -> str:
+        return digest(self.store.folder.name, sorted(self.store.path(p).name for p in self.pieces))
+
     def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
         places = range(len((piece := self.pieces[index]).numbers))
         frames = self.store.read(piece, places)
@@ -63,6 +67,9 @@ class LabelledFootage(HeldOutFootage):
         repeats = min(int(wanted / max(len(videos), 1)), 32)
         super().__init__(store, [*pieces, *videos * (repeats - 1)], size)
         self.backgrounds, self._frames = backgrounds, frames
+
+    def fingerprint(self) -> str:
+        return digest(super().fingerprint(), *map(clips_id, self.backgrounds))
 
     def load(self, index: int, rng: Rng, crop: Crop, frames: int | None = None) -> Sample:
         frames = frames or self._frames

@@ -14,6 +14,7 @@ from mattekd.dataset.augment.augmenter import (
 )
 from mattekd.dataset.sampling import Crop, Rng, Sample
 from mattekd.dataset.sources.foregrounds import Foregrounds
+from mattekd.dataset.sources.identity import clips_id, digest
 from mattekd.media.frames import Source, open_frames
 from mattekd.media.index import Clips
 
@@ -54,6 +55,11 @@ class MattingSet:
     def describe(self, index: int) -> str:
         clip, first = self._starts[index % len(self._starts)]
         return str(self.people.colour.frames(clip, [first])[0])
+
+    def fingerprint(self) -> str:
+        layers = filter(None, (self.people.colour, self.people.alpha))
+        people = [clips_id(layer, self.people.clips) for layer in layers]
+        return digest(people, *map(clips_id, self.backgrounds))
 
     def load(self, index: int, rng: Rng, crop: Crop, frames: int | None = None) -> Sample:
         clip, first = self._starts[index % len(self._starts)]

@@ -10,6 +10,7 @@ import numpy as np
 from mattekd.dataset.augment import geometry, photometric
 from mattekd.dataset.sampling import Crop, Rng, Sample, frame_offsets
 from mattekd.dataset.sources.annotations import VideoInstances
+from mattekd.dataset.sources.identity import clips_id, digest
 from mattekd.dataset.sources.layouts import subfolder
 from mattekd.dataset.sources.mattes import stored_samples
 from mattekd.errors import MattekdError
@@ -25,6 +26,8 @@ IGNORED = 128
 
 class MaskedStills(Protocol):
     images: Clips
+
+    def masks_id(self, used: np.ndarray) -> str: ...
 
     def mask(self, index: int, size: Size) -> np.ndarray:
         """Return an image's mask, as 0, 255 and `IGNORED`."""
@@ -50,6 +53,9 @@ class MaskFolder:
             lossy = any(suffix in (".jpg", ".jpeg") for suffix in suffixes)
             self._reader = MatteReader(stored_samples(self._masks), numbered=not lossy)
 
+    def masks_id(self, used: np.ndarray) -> str:
+        return clips_id(self._masks, used)
+
     def mask(self, index: int, size: Size) -> np.ndarray:
         path = self._masks.file(index)
         if self._reader is not None:
@@ -74,6 +80,9 @@ class StillSegmentationSet:
     def describe(self, index: int) -> str:
         source, index = self.locate(index)
         return str(source.images.file(index))
+
+    def fingerprint(self) -> str:
+        return digest([(clips_id(s.images, used), s.masks_id(used)) for s, used in self.sources])
 
     def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
         source, index = self.locate(index)
@@ -121,6 +130,9 @@ class VideoSegmentationSet:
     def describe(self, index: int) -> str:
         video, first = self._locate(index)
         return str(self._videos.frames(video, [first])[0])
+
+    def fingerprint(self) -> str:
+        return digest(clips_id(self._videos, self.clips), self.instances.masks_id())
 
     def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
         video, first = self._locate(index)

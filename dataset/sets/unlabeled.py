@@ -12,6 +12,7 @@ from mattekd.dataset.augment.augmenter import (
     Augmenter,
 )
 from mattekd.dataset.sampling import Crop, Rng, Sample, back_and_forth
+from mattekd.dataset.sources.identity import clips_id, digest
 from mattekd.errors import MattekdError
 from mattekd.media.frames import Frame, open_frames
 from mattekd.media.index import Clips, stills_in
@@ -57,6 +58,9 @@ class UnlabeledSet:
 
     def describe(self, index: int) -> str:
         return str(self.footage.frames(index, np.zeros(1, dtype=int))[0])
+
+    def fingerprint(self) -> str:
+        return digest(*map(clips_id, (self.footage.clips, *(self.backgrounds or ()))))
 
     def load(self, index: int, rng: Rng, crop: Crop, frames: int | None = None) -> Sample:
         clip = self.footage.frames(index, self._moving.lasting(frames).offsets(rng))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as rle
 
+from mattekd.dataset.sources.identity import file_id
 from mattekd.errors import MattekdError, first_line, listing, suggestion
 from mattekd.media.images import Size, read_image
 from mattekd.media.index import Clips, Strings
@@ -57,6 +58,9 @@ class Coco:
                 for k in keys
             )
 
+    def masks_id(self, used: np.ndarray) -> str:
+        return file_id(self._path)
+
     def mask(self, index: int, size: Size) -> np.ndarray:
         stated, shapes = json.loads(self._shapes[index])
         if not self.is_panoptic:
@@ -86,6 +90,9 @@ class VideoInstances:
                 for video in videos
                 for _, *masks in zip(video["file_names"], *tracks[str(video["id"])], strict=True)
             )
+
+    def masks_id(self) -> str:
+        return file_id(self._path)
 
     def mask(self, video: int, number: int, size: Size) -> np.ndarray:
         stated, masks = json.loads(self._masks[self.videos.starts[video] + number])

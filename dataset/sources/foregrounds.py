@@ -7,8 +7,10 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from mattekd.dataset.sources.layouts import FOLDER_NAMES, Part, find_parts, split_of, subfolder
+from mattekd.dataset.sources.identity import clip_id
+from mattekd.dataset.sources.layouts import Part, find_parts, split_of, subfolder
 from mattekd.dataset.sources.mattes import open_mattes, stored_samples
+from mattekd.dataset.sources.split import Split
 from mattekd.errors import MattekdError, listing
 from mattekd.media import index
 from mattekd.media.frames import Source, open_frames
@@ -16,8 +18,6 @@ from mattekd.media.index import Clips
 from mattekd.media.mattes import MatteReader
 
 log = logging.getLogger(__name__)
-
-HELD_OUT_EVERY = 10
 
 
 @dataclass(frozen=True)
@@ -45,43 +45,57 @@ def find_foregrounds(folder: Path, stills: bool) -> Foregrounds:
 
 
 def find_splits(
-    folder: Path, stills: bool, with_validation: bool = True
+    folder: Path,
+    stills: bool,
+    split: Split,
+    with_validation: bool = True,
+    smaller: Clips | None = None,
 ) -> tuple[Foregrounds, Foregrounds | None]:
-    """Return the training and the validation people. With no `train/`, some are held out."""
-    if train := subfolder(folder, "train"):
-        valid = subfolder(folder, "valid") or subfolder(folder, "test")
-        if valid is None or not with_validation:
-            return find_foregrounds(train, stills), None
-        if valid.name.lower() in FOLDER_NAMES["test"]:
-            return find_foregrounds(train, stills), _test_split(valid, stills)
-        return find_foregrounds(train, stills), find_foregrounds(valid, stills)
+    """Return the training and the validation people. With no `valid/`, some are held out.
+
+    `smaller` may have the same clips at another size. Namesakes then count as one clip.
+    """
+    found = _split_parts(folder)
+    people = _foregrounds(*found.get("train") or found[None], stills)
+    if "valid" in found:
+        return people, _foregrounds(*found["valid"], stills) if with_validation else None
+    namesakes = {_name(smaller, n): n for n in range(len(smaller))} if smaller else {}
+    ids = [
+        clip_id(smaller, namesakes[name])
+        if smaller and (name := _name(people.colour, clip)) in namesakes
+        else clip_id(people.colour, clip)
+        for clip in range(len(people.colour))
+    ]
+    wanted = None in found or (with_validation and not split.by_position)
+    kept, held = split.divide("foregrounds", people.colour, ids, wanted)
+    valid = replace(people, clips=held) if len(held) else None
+    if valid is None and with_validation and "test" in found and found["test"][1]:
+        log.warning("Nothing is held out, so best-*.pth is chosen on the test set of %s.", folder)
+        valid = _foregrounds(*found["test"], stills)
+    return replace(people, clips=kept), valid
+
+
+def _split_parts(folder: Path) -> dict[str | None, tuple[Path, list[Part]]]:
+    """Return the folder and the parts of each split, or under None those of an undivided set."""
+    if subfolder(folder, "train"):
+        folders = {name: subfolder(folder, name) for name in ("train", "valid", "test")}
+        if folders["valid"]:
+            del folders["test"]
+        return {name: (own, _labelled_parts(own)) for name, own in folders.items() if own}
     if subfolder(folder, "valid"):
         raise MattekdError(f"{folder} has a folder for validation, but no train/.")
     parts = _labelled_parts(folder)
-    if any(part.split == "train" for part in parts):  # As when an archive adds a folder.
-        splits = {part.split for part in parts}
-        aside = [p for p in parts if p.split == ("valid" if "valid" in splits else "test")]
-        return (
-            _foregrounds(folder, [p for p in parts if p.split in ("train", None)], stills),
-            _foregrounds(folder, aside, stills) if aside and with_validation else None,
-        )
-    everyone = _foregrounds(folder, parts, stills)
-    kept, held = hold_out(len(everyone.clips))
-    return replace(everyone, clips=kept), replace(everyone, clips=held) if len(held) else None
+    if not any(part.split == "train" for part in parts):
+        return {None: (folder, parts)}
+    found: dict[str | None, tuple[Path, list[Part]]] = {}
+    for part in parts:  # As when an archive adds a folder.
+        found.setdefault(part.split or "train", (folder, []))[1].append(part)
+    return found
 
 
-def hold_out(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Split the numbers below `count`. Every tenth is for validation, from the fifth on."""
-    held = np.arange(count) % HELD_OUT_EVERY == 4
-    return np.flatnonzero(~held), np.flatnonzero(held)
-
-
-def _test_split(folder: Path, stills: bool) -> Foregrounds | None:
-    """Return a `test/` to validate on, unless it comes without labels."""
-    if not (parts := _labelled_parts(folder)):
-        return None
-    log.warning("Validation uses %s, so best-*.pth is chosen on that test set.", folder)
-    return _foregrounds(folder, parts, stills)
+def _name(clips: Clips, clip: int) -> Path:
+    file = clips.file(clip).relative_to(clips.root)
+    return file.with_suffix("") if clips.is_one_file[clip] else file.parent
 
 
 def _labelled_parts(folder: Path) -> list[Part]:

@@ -24,9 +24,9 @@ FOLDER_NAMES = {
     "valid": ("valid", "val", "validation"),
     "test": ("test", "testing", "test_set"),
     "fgr": ("fgr", "fg", "foreground", "foregrounds"),
-    "img": ("img", "image", "images", *_FRAMES, *_PHOTOGRAPHS),
+    "img": ("img", "image", "images", "im", "src", *_FRAMES, *_PHOTOGRAPHS),
     "pha": ("pha", "alpha", "alphas", "matte", "mattes", "mask", "masks", "gt", "matting"),
-    "seg": ("seg", "mask", "masks", "label", "labels"),
+    "seg": ("seg", "mask", "masks", "label", "labels", "msk", "gt"),
 }
 """For each role, its names in lower case. Where a folder has several, the first wins."""
 _LAYERS = ("pha", "fgr", "img")

@@ -19,6 +19,7 @@ from mattekd.dataset import checks
 from mattekd.dataset.checks import Checkable, Finding
 from mattekd.dataset.sampling import Crop, Sample, SampleSet, seeded
 from mattekd.dataset.sources.layouts import subfolder
+from mattekd.dataset.sources.split import Split
 from mattekd.errors import MattekdError, listing
 from mattekd.media.sheets import contact_sheet
 from mattekd.storage import atomic
@@ -102,12 +103,12 @@ def _has_labeller(settings: Settings) -> bool:
 
 
 def _other_runs(settings: Settings) -> dict[str, Settings]:
-    paths, runs = paths_of(settings), {}
+    present, runs = {name for name, path in paths_of(settings).items() if path.exists()}, {}
     if settings.unlabeled is None:
         settings = replace(settings, passes=("matting",))
-    if paths["videomatte_dir"].exists() and paths["videomatte_hd_dir"].exists():
+    if {"videomatte_dir", "videomatte_hd_dir"} <= present:
         runs["--train-hr"] = replace(settings, train_hr=True)
-    if paths["imagematte_dir"].exists():
+    if "imagematte_dir" in present:
         runs["--dataset imagematte"] = replace(settings, dataset="imagematte")
     return runs
 
@@ -138,7 +139,9 @@ def _open_apart(settings: Settings) -> tuple[Sets, list[str]]:
     for family in task_of(settings).families:
         try:
             if settings.wants(family.family):
-                sets |= family.open_sets(SetFinder(settings), sets, _has_labeller(settings))
+                sets |= family.open_sets(
+                    SetFinder(settings, Split()), sets, _has_labeller(settings)
+                )
         except MattekdError as error:
             errors.append(str(error))
     return sets, errors

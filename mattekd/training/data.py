@@ -1,12 +1,16 @@
 """Finding the sets that a run's settings call for, and saying what is missing."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from copy import deepcopy
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from mattekd.config.sections.data import DEFAULT_PREFIX
 from mattekd.config.settings import Settings, flag
 from mattekd.dataset.sampling import SampleSet
 from mattekd.dataset.sets.matting import MattingSet
@@ -18,12 +22,13 @@ from mattekd.dataset.sets.segmentation import (
 )
 from mattekd.dataset.sets.unlabeled import Footage, UnlabeledSet
 from mattekd.dataset.sources.annotations import Coco, VideoInstances
-from mattekd.dataset.sources.foregrounds import Foregrounds, find_splits, hold_out
+from mattekd.dataset.sources.foregrounds import Foregrounds, find_splits
 from mattekd.dataset.sources.layouts import subfolder
+from mattekd.dataset.sources.split import Split
 from mattekd.errors import MattekdError, blaming
 from mattekd.media import index
 from mattekd.media.index import Clips
-from mattekd.paths import user_path
+from mattekd.storage.checkpoint import checkpoints_in, read_manifest
 
 log = logging.getLogger(__name__)
 
@@ -41,68 +46,83 @@ LAYOUT = {
     "youtubevis_frames_dir": "YouTubeVIS/train/JPEGImages",
     "youtubevis_annotations": "YouTubeVIS/train/instances.json",
 }
-_COCO_INSTANCES = "coco/annotations/instances_train2017.json"
+_OTHER_PLACES = {
+    "coco_annotations": "coco/annotations/instances_train2017.json",
+    "coco_panoptic_dir": "coco/panoptic_train2017",  # RobustVideoMatting's.
+}
 _FEW_BACKGROUNDS = 20
 
 Sets = dict[str, SampleSet]
 
 
 def paths_of(settings: Settings) -> dict[str, Path]:
-    prefix = user_path(settings.prefix)
-    given = {name: user_path(path) for name in LAYOUT if (path := getattr(settings, name))}
+    """Return the places that the settings name, by a set's own flag or by --prefix."""
+    given = {name: path for name in LAYOUT if (path := getattr(settings, name))}
     for name, path in given.items():
         if not path.exists():
             raise MattekdError(f"{flag(name)}: {path} does not exist.")
-    if not prefix.is_dir() and not (
-        (given or settings.unlabeled) and settings.prefix == Settings.prefix
-    ):
+    if (prefix := settings.prefix) is None:
+        return given
+    if not prefix.is_dir() and not ((given or settings.unlabeled) and prefix == DEFAULT_PREFIX):
         raise MattekdError(f"--prefix: {prefix} is not a folder.")
     usual = {name: prefix / path for name, path in LAYOUT.items()}
-    if not usual["coco_annotations"].exists() and (prefix / _COCO_INSTANCES).exists():
-        usual["coco_annotations"] = prefix / _COCO_INSTANCES
+    for name, path in _OTHER_PLACES.items():
+        if not usual[name].exists() and (prefix / path).exists():
+            usual[name] = prefix / path
     return usual | given
+
+
+def split_of(state: Mapping[str, Any]) -> Split:
+    """Return the split that a checkpoint's state records."""
+    record = state.get("held_out")
+    return Split(deepcopy(record or {}), by_position=record is None)
+
+
+def split_behind(start: Path | str | None) -> Split:
+    """Return the split of the run that these weights, or this folder, belong to, or a new one."""
+    if isinstance(start, Path):
+        for folder in (start, *checkpoints_in(start if start.is_dir() else start.parent)[::-1]):
+            with suppress(OSError, ValueError, KeyError):
+                return split_of(read_manifest(folder)["state"])
+    return Split()
 
 
 class SetFinder:
     """Lists each folder once."""
 
-    def __init__(self, settings: Settings, with_mistakes: bool = False) -> None:
+    def __init__(self, settings: Settings, split: Split, with_mistakes: bool = False) -> None:
+        self.settings, self.split, self.paths = settings, split, paths_of(settings)
         self._with_mistakes = with_mistakes
-        self._settings, self.paths = settings, paths_of(settings)
         self._splits = cache(self._find_splits)
         self._background_kinds = cache(self._find_background_kinds)
 
-    @property
-    def settings(self) -> Settings:
-        return self._settings
+    def existing(self, name: str) -> Path | None:
+        return path if (path := self.paths.get(name)) and path.exists() else None
 
     def matting(self) -> Sets:
-        settings, low = self._settings, self._folder(hr=False)
-        if not low.is_dir():
+        settings, low = self.settings, self._folder(hr=False)
+        if low is None:
             other = "imagematte" if settings.dataset == "videomatte" else "videomatte"
-            hint = f", or use --dataset {other}" if self.paths[f"{other}_dir"].is_dir() else ""
+            hint = f", or use --dataset {other}" if self.existing(f"{other}_dir") else ""
             raise MattekdError(
-                f"--dataset {settings.dataset} needs {low}, with train/fgr and train/pha inside. "
-                f"Set --prefix or --{settings.dataset}-dir{hint}."
+                f"--dataset {settings.dataset} needs {self.paths[f'{settings.dataset}_dir']}, with "
+                f"train/fgr and train/pha inside. Set --prefix or --{settings.dataset}-dir{hint}."
             )
         sets: Sets = {"lr": self._matting_set(self._splits(low)[0], hr=False)}
         if settings.train_hr:
-            if settings.dataset == "videomatte" and self._folder(hr=True) == low:
+            if settings.dataset == "videomatte" and not self.existing("videomatte_hd_dir"):
                 log.warning(
                     "%s is missing, so --train-hr enlarges the SD clips, and the refiner sees no "
                     "fine detail.",
-                    self.paths["videomatte_hd_dir"],
+                    self._place("videomatte_hd_dir"),
                 )
             sets["hr"] = self._matting_set(self._splits(self._folder(hr=True))[0], hr=True)
         return sets
 
     def validation(self, refined: bool) -> Sets:
         folder = self._folder(refined)
-        people = self._splits(folder)[1] if folder.is_dir() else None
-        if people is None:
-            log.warning(
-                "%s is missing, so there is no validation and no best-*.pth.", folder / "valid"
-            )
+        if folder is None or (people := self._splits(folder)[1]) is None:
+            log.warning("No true mattes are held out, so there is no best-*.pth by them.")
             return {}
         kinds = self._background_kinds("valid")
         scenes = [kind for kind in kinds if len(kind)]
@@ -111,10 +131,10 @@ class SetFinder:
         return {"valid": self._matting_set(people, refined, scenes, training=False)}
 
     def unlabeled(self, labelled: bool) -> UnlabeledSet:
-        settings = self._settings
+        settings = self.settings
         assert settings.unlabeled is not None
         with blaming("--unlabeled: "):
-            footage = Footage(user_path(settings.unlabeled), settings.seq_length_lr)
+            footage = Footage(settings.unlabeled, settings.seq_length_lr)
         if not labelled:
             return UnlabeledSet(footage, None, settings.resolution_lr, 1)
         scenes = [kind for kind in self._background_kinds("train") if len(kind)]
@@ -124,13 +144,14 @@ class SetFinder:
         """With `validated`, a part is held out as `valid`: of the stills if there are any."""
         missing: list[str] = []
         # These passes have no refiner, so their samples are as small as the network's frames.
-        size = max(round(self._settings.resolution_lr * self._settings.low_ratio), 64)
-        frames = self._settings.seq_length_lr
+        size = max(round(self.settings.resolution_lr * self.settings.low_ratio), 64)
+        frames = self.settings.seq_length_lr
         videos, (stills, own_valid) = self._videos(missing), self._stills(missing)
         train = [(source, np.arange(len(source.images))) for source in stills]
         valid = [(source, np.arange(len(source.images))) for source in own_valid]
-        if validated and not valid:
-            splits = [hold_out(len(source.images)) for source in stills]
+        divides = validated or "masks" in self.split.record
+        if divides and not valid:
+            splits = [self.split.divide("masks", s.images, wanted=validated) for s in stills]
             train, valid = (
                 [(s, p[n]) for s, p in zip(stills, splits, strict=True)] for n in (0, 1)
             )
@@ -139,13 +160,16 @@ class SetFinder:
             sets["valid"] = StillSegmentationSet(valid, size, training=False)
         if videos is not None:
             clips = np.arange(len(videos.videos))
-            if validated and not sets and len((split := hold_out(len(clips)))[1]):
-                clips = split[0]
-                sets["valid"] = VideoSegmentationSet(videos, split[1], size, frames, training=False)
+            if divides:
+                clips, held = self.split.divide(
+                    "masks", videos.videos, wanted=validated and not sets
+                )
+                if validated and not sets and len(held):
+                    sets["valid"] = VideoSegmentationSet(videos, held, size, frames, training=False)
             sets["seg_video"] = VideoSegmentationSet(videos, clips, size, frames)
         if stills:
             sets["seg_image"] = StillSegmentationSet(train, size)
-        if missing and not (validated and sets):
+        if missing and self.settings.prefix and not (validated and sets):
             cost = (
                 "The segmentation pass sees fewer real people and scenes."
                 if sets
@@ -153,24 +177,24 @@ class SetFinder:
                 "61 to 38."
             )
             log.warning("Training without %s. %s", ", ".join(missing), cost)
-        if self._settings.disable_validation:
+        if self.settings.disable_validation:
             sets.pop("valid", None)
         elif validated and sets and "valid" not in sets:
             log.warning("There are too few masks to hold any out, so there is no validation.")
         return sets
 
-    def _folder(self, hr: bool) -> Path:
-        dataset, high = self._settings.dataset, self.paths["videomatte_hd_dir"]
-        return (
-            high
-            if hr and dataset == "videomatte" and high.exists()
-            else self.paths[f"{dataset}_dir"]
-        )
+    def _place(self, name: str) -> Path | str:
+        return self.paths.get(name) or flag(name)
+
+    def _folder(self, hr: bool) -> Path | None:
+        dataset, high = self.settings.dataset, self.existing("videomatte_hd_dir")
+        return high if hr and dataset == "videomatte" and high else self.existing(f"{dataset}_dir")
 
     def _find_splits(self, folder: Path) -> tuple[Foregrounds, Foregrounds | None]:
-        settings = self._settings
+        stills, low = self.settings.dataset == "imagematte", self._folder(hr=False)
+        smaller = None if low in (None, folder) else self._splits(low)[0].colour
         return find_splits(
-            folder, settings.dataset == "imagematte", not settings.disable_validation
+            folder, stills, self.split, not self.settings.disable_validation, smaller
         )
 
     def _matting_set(
@@ -180,7 +204,7 @@ class SetFinder:
         scenes: list[Clips] | None = None,
         training: bool = True,
     ) -> MattingSet:
-        settings = self._settings
+        settings = self.settings
         size = settings.resolution_hr if hr else settings.resolution_lr
         frames = settings.seq_length_hr if hr else settings.seq_length_lr
         scenes = (scenes or self._backgrounds) if people.clean else []
@@ -190,7 +214,8 @@ class SetFinder:
 
     def _find_background_kinds(self, split: str) -> tuple[Clips, Clips]:
         def listed(name: str, lister: Callable[[Path], Clips]) -> Clips:
-            root = self.paths[name]
+            if (root := self.paths.get(name)) is None:
+                return Clips(Path(flag(name)), [])
             folder = subfolder(root, split)
             if (
                 folder is None
@@ -226,39 +251,40 @@ class SetFinder:
         return found
 
     def _present(self, missing: list[str], title: str, *names: str) -> list[Path]:
-        absent = [name for name in names if not self.paths[name].exists()]
-        if absent and any(getattr(self._settings, name) for name in names):
+        absent = [name for name in names if not self.existing(name)]
+        if absent and any(getattr(self.settings, name) for name in names):
             raise MattekdError(
-                f"{title} also needs {self.paths[absent[0]]}. Set {flag(absent[0])}."
+                f"{title} also needs {self.paths.get(absent[0], 'more')}. Set {flag(absent[0])}."
             )
         if absent:
-            missing.append(f"{title} (no {self.paths[absent[0]]})")
+            missing.append(f"{title} (no {self._place(absent[0])})")
         return [] if absent else [self.paths[name] for name in names]
 
     def _videos(self, missing: list[str]) -> VideoInstances | None:
         names = "youtubevis_frames_dir", "youtubevis_annotations"
         if not (found := self._present(missing, "YouTube-VIS", *names)):
             return None
-        instances = VideoInstances(found[0], found[1], self._settings.segmentation_categories)
+        instances = VideoInstances(found[0], found[1], self.settings.segmentation_categories)
         if not len(instances.videos):
             missing.append(f"{found[1]} (no video of a wanted category)")
         return instances if len(instances.videos) else None
 
     def _stills(self, missing: list[str]) -> tuple[list[MaskedStills], list[MaskedStills]]:
         """Return the sources for training, and those that the user has set aside to validate."""
-        settings, train, valid = self._settings, list[MaskedStills](), list[MaskedStills]()
+        settings, train, valid = self.settings, list[MaskedStills](), list[MaskedStills]()
         if found := self._present(missing, "COCO", "coco_images_dir", "coco_annotations"):
-            id_maps = self.paths["coco_panoptic_dir"]
+            id_maps = self.paths.get("coco_panoptic_dir", found[1].with_suffix(""))
             train.append(
                 coco := Coco(found[0], id_maps, found[1], settings.segmentation_categories)
             )
             if coco.is_panoptic and not id_maps.exists():
                 raise MattekdError(f"COCO panoptic also needs {id_maps}. Set --coco-panoptic-dir.")
-        train += map(MaskFolder, self._present(missing, "Supervisely Person", "supervisely_dir"))
-        if (own := self.paths["segmentation_dir"]).exists():
-            labels = settings.segmentation_labels or (), settings.ignore_label
-            train.append(MaskFolder(subfolder(own, "train") or own, *labels))
-            if folder := subfolder(own, "valid"):
-                valid.append(MaskFolder(folder, *labels))
+        own_labels = settings.segmentation_labels or (), settings.ignore_label
+        self._present(missing, "Supervisely Person", "supervisely_dir")
+        for name, labels in (("supervisely_dir", ((), None)), ("segmentation_dir", own_labels)):
+            if root := self.existing(name):
+                train.append(MaskFolder(subfolder(root, "train") or root, *labels))
+                if folder := subfolder(root, "valid"):
+                    valid.append(MaskFolder(folder, *labels))
         missing += [f"{s.images.root} (no wanted image)" for s in train if not len(s.images)]
         return [source for source in train if len(source.images)], valid

@@ -21,7 +21,7 @@ from mattekd.model.architectures import architecture_of
 from mattekd.training.checkpoints.resume import Resumed, report_changes
 from mattekd.training.checkpoints.state import RUN_ID, RunState
 from mattekd.training.compiling import check_can_compile
-from mattekd.training.data import Sets
+from mattekd.training.data import Sets, split_behind, split_of
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.ds_config import student_config, teacher_config
 from mattekd.training.inheriting import check_inheritance, inherited_start
@@ -91,8 +91,9 @@ def build_job(
     )
     labeller = labeller_of(sources)
     has_labeller = labeller is not None
+    split = cluster.broadcast(split_of(saved.state) if saved else split_behind(settings.checkpoint))
     with cluster.together("listing the data"):
-        sets = open_sets(settings, has_labeller, task_type.families)
+        sets = open_sets(settings, has_labeller, task_type.families, split)
         if cluster.leads_node:
             glance(sets, settings.max_unreadable_share)
     _require_same_data(cluster.gather({name: len(samples) for name, samples in sets.items()}))
@@ -134,6 +135,7 @@ def build_job(
     cleanup.callback(loader.close)
     plan = Plan(settings, seed, slots, sets, config.accumulation, cluster.rank, cluster.world_size)
     state = _starting_state(plan, config, resumed)
+    state.held_out = split.record
     state.validation_due |= inherits  # Such a start may be hard to beat.
     run_id = resumed.state.layout.get(RUN_ID) if resumed else None
     state.layout[RUN_ID] = run_id or cluster.broadcast(secrets.token_hex(16))

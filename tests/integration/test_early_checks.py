@@ -101,7 +101,7 @@ def test_an_unreadable_folder_is_refused_at_the_start(own_data, spoilt, name):
     for path in own_data.glob(spoilt):
         path.write_text("damaged")
     sets = sets_of(parse_flags([*TINY, f"--prefix={own_data}"])[None])
-    with pytest.raises(MattekdError, match=rf"In the {name} set, (\d+) of \1 frames tried are unr"):
+    with pytest.raises(MattekdError, match=rf"In the {name} set: .* beside 0 good samples"):
         glance(sets, 0.01)
 
 
@@ -109,7 +109,7 @@ def test_one_unreadable_file_is_refused_only_if_none_is_allowed(own_data):
     (own_data / "Backgrounds/train/0001.jpg").write_text("damaged")
     sets = sets_of(parse_flags([*TINY, f"--prefix={own_data}"])[None])
     glance(sets, 0.01)
-    with pytest.raises(MattekdError, match=r"1 of 4 frames .*0001\.jpg"):
+    with pytest.raises(MattekdError, match=r"0001\.jpg.* 1 unreadable file\(s\) beside 3"):
         glance(sets, 0)
 
 

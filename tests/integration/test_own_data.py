@@ -13,7 +13,7 @@ from mattekd.dataset.loader import Loader
 from mattekd.dataset.sampling import Crop, Draw, Request
 from mattekd.dataset.sources import annotations
 from mattekd.dataset.sources.annotations import Coco
-from mattekd.dataset.sources.foregrounds import find_foregrounds, find_splits
+from mattekd.dataset.sources.foregrounds import find_foregrounds
 from mattekd.media import images
 from mattekd.training.passes import open_sets
 from mattekd.training.validation import validate
@@ -179,13 +179,6 @@ def test_huge_files_are_refused_unread(tmp_path):
         Coco(tmp_path, tmp_path, tmp_path / "huge.json", ["person"])
 
 
-def test_with_no_split_every_tenth_clip_is_held_out(tmp_path):
-    save(tmp_path / "{}.png", [*RGBA, *RGBA])
-    train, valid = find_splits(tmp_path, stills=True)
-    assert valid.clips.tolist() == [4, 14]
-    assert sorted([*train.clips, *valid.clips]) == list(range(22))
-
-
 def test_every_form_of_foreground_trains(make_job, tmp_path):
     folder = tmp_path / "people"
     LOSSY_FORMS["VP9"](folder)
@@ -213,15 +206,17 @@ def test_pictures_with_no_clean_foreground_train_without_its_loss(make_job, tmp_
     assert "valid_fgr_mse" not in validate(job, lambda: False).scores
 
 
-def test_unreadable_samples_are_replaced_up_to_a_share(own_data):
+def test_unreadable_files_are_passed_over_up_to_a_share(own_data, caplog):
     sets = open_sets(Settings(prefix=str(own_data), dataset="imagematte", seq_length_lr=1))
+    requests = [Request("lr", 0, (Draw(n, 0),), Crop(32, 32)) for n in range(20)]
+    loader = Loader(sets, 0, most_unreadable=0.01)
     (own_data / "ImageMatte/train/fgr/0000.png").write_text("damaged")
-    loader = Loader(sets, 0, most_unreadable=0.1)
-    batches = loader.load(Request("lr", 0, (Draw(n, 0),), Crop(32, 32)) for n in range(9))
-    assert next(batches)["pha"].any()
-    assert len(loader._reported) == 1
-    with pytest.raises(MattekdError, match=r"0000\.png.* past --max-unreadable-share"):
-        list(batches)
+    assert all(batch["pha"].any() for batch in loader.load(requests))
+    assert caplog.text.count("Another sample takes its place") == 1
+    for path in own_data.glob("Backgrounds/train/*"):
+        path.write_text("damaged")
+    with pytest.raises(MattekdError, match="past --max-unreadable-share"):
+        list(loader.load(requests))
 
 
 def test_a_run_refuses_empty_mattes_at_its_start(make_job, own_data):

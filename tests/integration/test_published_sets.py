@@ -10,6 +10,7 @@ from PIL import Image
 from mattekd import MattekdError, cli
 from mattekd.dataset.sampling import seeded
 from mattekd.dataset.sources.foregrounds import find_splits
+from mattekd.dataset.sources.split import Split
 from mattekd.media import index
 from tests.support.videos import write_video
 
@@ -26,6 +27,7 @@ SETS = {
     ),
     "AM-2k": ([(f"{s}/original", f"{s}/mask") for s in ("train", "validation")], (2, 2, 2)),
     "AIM-500": ([("original", "mask")], (2, 0, 2)),
+    "DIS5K": ([("im", "gt")], (2, 0, 2)),
     "PPM-100": ([("image", "matte")], (2, 0, 2)),
     "Distinctions-646": ([(f"{s}/FG", f"{s}/GT") for s in ("Train", "Test")], (2, 2, 2)),
     "Composition-1k": (
@@ -100,7 +102,7 @@ def rows(tmp_path):
 def test_a_download_gives_its_training_and_validation_pictures(tmp_path, name, stills, wrapped):
     download(tmp_path / name if wrapped else tmp_path, name)
     counts = [0, 0]
-    for split, people in enumerate(filter(None, find_splits(tmp_path, stills))):
+    for split, people in enumerate(filter(None, find_splits(tmp_path, stills, Split()))):
         assert people.colour.lengths.max() == (2 if name in VIDEO_SETS and not stills else 1)
         for clip in people.clips:
             _, alpha = people.open(clip, np.arange(people.colour.lengths[clip]))

@@ -98,7 +98,7 @@ def test_saved_settings_read_back(tmp_path, encoding):
         ("seed: 1\nlearning_rate_backbon: 1", "line 2.*Did you mean 'learning_rate_backbone'"),
         ("seed: 1\nseed: 2", "given twice"),
         ("seed: [1]", "single value"),
-        ("prefix:", "'prefix' is empty"),
+        ("log_dir:", "'log_dir' is empty"),
         ("train_hr: maybe", "true or false"),
         ("seed: 1\n  a: b", "line 2 is not valid YAML"),
         ("seed:\N{NBSP}1\nmax_steps: 2", "no-break space"),

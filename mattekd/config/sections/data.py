@@ -6,6 +6,7 @@ from pydantic import Field
 from mattekd.config.sections import Section
 from mattekd.config.values import Count, Few, Several, Share, UserPath, Whole
 
+DEFAULT_PREFIX = Path("data")
 _Side = Annotated[int, Field(ge=64, le=16384)]
 
 
@@ -24,8 +25,9 @@ class DataSettings(Section):
 
     dataset: Literal["videomatte", "imagematte"] = "videomatte"
     """Take the foregrounds and their mattes from the set of videos, or from the set of stills."""
-    prefix: UserPath = Path("data")
-    """The folder that holds the data sets, each under its usual name."""
+    prefix: UserPath | None = None
+    """The folder that holds the data sets, each under its usual name. By default it is `data`, but
+    a run on --unlabeled footage reads only the folders that it is given."""
     unlabeled: UserPath | None = None
     """Also train on this folder of pictures and videos, with a teacher's mattes as the labels."""
     labels: UserPath | None = None
@@ -60,8 +62,14 @@ class DataSettings(Section):
     num_workers: Whole = 8
     """The number of processes that load data for each rank, up to one for each core."""
     max_unreadable_share: Annotated[float, Field(ge=0, lt=1)] = 0.01
-    """A sample that cannot be read is replaced by another. The run ends when more have failed than
-    this share of all samples so far, plus three. With 0, the first failure ends it."""
+    """A sample that cannot be read is replaced by another. The run ends when more files have failed
+    than this share of all samples so far, plus three. With 0, the first failure ends it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        needs_labels = self.unlabeled is None or {*(self.passes or ())} - {"unlabeled", "codebook"}
+        if self.prefix is None and needs_labels:
+            object.__setattr__(self, "prefix", DEFAULT_PREFIX)
 
     def wants(self, family: str) -> bool:
         """Whether to run a family of passes, if its data is there."""

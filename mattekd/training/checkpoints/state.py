@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from mattekd.dataset.sources.split import Record
 from mattekd.training.plan import Progress
 
 WATCHED_SCORES = {
@@ -32,6 +33,8 @@ class RunState:
     layout: dict[str, Any] = field(default_factory=dict)
     """The ranks, the engine and what the run started from, to notice when they change."""
     saved_at: float = 0
+    held_out: Record | None = None
+    """The record of the run's `Split`. Checkpoints up to format 2 have none."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -7,6 +7,7 @@ from mattekd.config.settings import Settings
 from mattekd.dataset.sampling import SampleSet
 from mattekd.dataset.sets.labelled import HeldOutFootage
 from mattekd.dataset.sets.matting import MattingSet
+from mattekd.dataset.sources.split import Split
 from mattekd.errors import MattekdError
 from mattekd.model.parts import Call, Mode
 from mattekd.training.data import SetFinder, Sets
@@ -22,13 +23,17 @@ NETWORK_FAMILIES: Families = (MattingPass, FootagePass, SegmentationPass)
 
 
 def open_sets(
-    settings: Settings, has_labeller: bool = True, families: Families = NETWORK_FAMILIES
+    settings: Settings,
+    has_labeller: bool = True,
+    families: Families = NETWORK_FAMILIES,
+    split: Split | None = None,
 ) -> Sets:
     """Return the sets of the run's passes by their names, and `valid` if there is one.
 
-    `has_labeller` says whether a teacher can matte the unlabelled footage.
+    `has_labeller` says whether a teacher can matte the unlabelled footage. `split` holds what
+    earlier runs held out, and gains what this one does.
     """
-    finder = SetFinder(settings)
+    finder = SetFinder(settings, split or Split())
     sets: Sets = {}
     for family in families:
         if settings.wants(family.family):

@@ -25,10 +25,11 @@ class MattingPass(ScoredPass):
     @classmethod
     def open_sets(cls, finder: SetFinder, opened: Sets, has_labeller: bool) -> Sets:
         settings = finder.settings
-        folder = finder.paths[f"{settings.dataset}_dir"]
+        name = f"{settings.dataset}_dir"
         # Unlabelled footage is enough, unless the user has pointed at labelled data too.
-        if settings.unlabeled and not (settings.passes or folder.exists()):
-            log.warning("There is no %s, so no matting pass has true labels.", folder)
+        if settings.unlabeled and not (settings.passes or finder.existing(name)):
+            if folder := finder.paths.get(name):
+                log.warning("There is no %s, so no matting pass has true labels.", folder)
             return {}
         sets = finder.matting()
         return sets if settings.disable_validation else sets | finder.validation("hr" in sets)

@@ -34,7 +34,7 @@ class CodebookPass(Pass):
         if finder.settings.unlabeled is not None:
             return {"codebook": finder.unlabeled(labelled=False)}
         stills = replace(finder.settings, seq_length_lr=1, train_hr=False)
-        return {"codebook": SetFinder(stills).matting()["lr"]}
+        return {"codebook": SetFinder(stills, finder.split).matting()["lr"]}
 
     @classmethod
     def slots(cls, settings: Settings, batch_size: int, sets: Sets, has_labeller: bool) -> Slots:

@@ -35,7 +35,7 @@ class FusionPass(Pass):
     @classmethod
     def open_sets(cls, finder: SetFinder, opened: Sets, has_labeller: bool) -> Sets:
         settings = replace(finder.settings, train_hr=False)
-        return {"fusion": SetFinder(settings, with_mistakes=True).matting()["lr"]}
+        return {"fusion": SetFinder(settings, finder.split, with_mistakes=True).matting()["lr"]}
 
     @classmethod
     def slots(cls, settings: Settings, batch_size: int, sets: Sets, has_labeller: bool) -> Slots:
