@@ -40,18 +40,17 @@ def _run(arguments: argparse.Namespace) -> None:
         raise MattekdError(f"{output} must end in .pth or .safetensors.")
     from mattekd.model import load_network
     from mattekd.storage.deepspeed_checkpoint import files_of
-    from mattekd.storage.weights import adapters_path, write_weights
+    from mattekd.storage.weights import adapters_path, has_unnamed_adapters, write_weights
 
     inputs = {"the checkpoint": [source, *files_of(source)]}
     check_outputs({"The output": output}, inputs, writes_weights=True)
+    adapters = adapters_path(output)
+    are_its_own = source.is_file() and adapters.resolve() == adapters_path(source).resolve()
+    if has_unnamed_adapters(output) and not are_its_own:
+        raise MattekdError(
+            f"{adapters} does not say which weights it belongs to, so --checkpoint would load it "
+            "with the new ones. Move it away, or choose another name."
+        )
     network = load_network(source, key_prefix=arguments.key_prefix)
     write_weights(output, network.state_dict())
     log.info("Wrote %s: %s in fp32.", output, network.variant)
-    # It is not removed, since a .pth and a .safetensors file of one name share it.
-    adapters = adapters_path(output).resolve()
-    if adapters.exists() and (source.is_dir() or adapters != adapters_path(source).resolve()):
-        log.warning(
-            "%s was there before, and --checkpoint would load it with these weights. "
-            "Move it away if it belongs to other weights.",
-            adapters_path(output),
-        )

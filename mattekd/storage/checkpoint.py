@@ -15,13 +15,13 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from mattekd.errors import MattekdError, first_line, listing
+from mattekd.errors import MattekdError, first_line
 from mattekd.storage import atomic
 from mattekd.storage.outputs import CHECKPOINT_MANIFEST as _MANIFEST
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _FORMAT = "mattekd checkpoint"
 _NAME = re.compile(r"step-(\d+)")
 _TENSOR_FILES = ("weights.safetensors", "adapters.safetensors", "optimizer.safetensors")
@@ -85,6 +85,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return json.loads((folder / _MANIFEST).read_bytes())
 
 
+def checksum_of(folder: Path) -> str:
+    """Return that of a whole checkpoint's weights and adapters."""
+    digests = read_manifest(folder)["sha256"]
+    return "".join(digests[name][:16] for name in _TENSOR_FILES[:2])
+
+
 def update_state(folder: Path, state: dict[str, Any]) -> None:
     """Replace the part of a checkpoint that is not tensors."""
     digests = read_manifest(folder)["sha256"]
@@ -129,29 +135,6 @@ def newest_checkpoint(path: Path) -> tuple[Path, Checkpoint] | None:
                 raise DamagedCheckpointError(f"{error} No whole checkpoint is left.") from error
             log.warning("%s Trying the one before it.", error)
     return None
-
-
-def require_checkpoint(path: Path) -> Checkpoint:
-    """Read a `step-N`, a run's newest one, or the newest one of a run of stages."""
-    found = newest_checkpoint(path) or _latest_stage(path)
-    if found is None:
-        inside = sorted(entry.name for entry in path.iterdir())
-        hint = f" It holds {listing(inside)}." if inside else ""
-        raise MattekdError(f"{path} holds no engine checkpoint (a folder step-N).{hint}")
-    return found[1]
-
-
-def _latest_stage(directory: Path) -> tuple[Path, Checkpoint] | None:
-    folders = (path for path in directory.iterdir() if not path.name.startswith("earlier-"))
-    saved = (newest_checkpoint(folder) for folder in folders if checkpoints_in(folder))
-    stages = {found[0].parent.name: found for found in saved if found and found[1].has_network}
-    starts = [each.state["settings"].get("checkpoint") or "" for _, each in stages.values()]
-    if sum(Path(start).name not in stages for start in starts) > 1:
-        raise MattekdError(f"{directory} holds several runs: {listing(sorted(stages))}. Name one.")
-    latest = max(stages.values(), key=lambda found: found[1].state["saved_at"], default=None)
-    if latest is not None:
-        log.info("Using %s, the stage that was trained last.", latest[0])
-    return latest
 
 
 def _manifest(digests: dict[str, str], state: dict[str, Any]) -> bytes:

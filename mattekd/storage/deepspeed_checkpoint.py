@@ -85,6 +85,11 @@ def _choose_tag(folder: Path) -> Path:
 
 def _read_tag(tag: Path, named: str | None) -> Mapping[str, Any]:
     in_stage_3 = named != _WHOLE_MODEL and any(tag.glob(_RANKS_MODEL.format("*")))
+    if in_stage_3 and not named and (tag / _WHOLE_MODEL).exists():
+        raise MattekdError(
+            f"{tag} was saved twice, once in ZeRO 3. Name the file of the run that you mean: "
+            f"{_RANKS_MODEL.format(0)} for ZeRO 3, or {_WHOLE_MODEL}."
+        )
     (model,) = _read_all(tag, [_RANKS_MODEL.format(0) if in_stage_3 else _WHOLE_MODEL])
     if "buffer_names" not in model:  # Only its name is DeepSpeed's.
         return model
@@ -92,7 +97,9 @@ def _read_tag(tag: Path, named: str | None) -> Mapping[str, Any]:
         raise MattekdError(f"{tag} is from a pipeline or tensor-parallel run, which is not read.")
     weights = dict(model["module"])
     ranks = range(min(model["dp_world_size"], _MOST_RANKS))
-    prefix = "bf16_" if any(tag.glob(f"bf16_{_RANKS_MASTERS.format('*')}")) else ""
+    # Not by the files that are there: a tag that is saved again keeps another precision's shards.
+    dtypes = {value.dtype for name, value in weights.items() if name not in model["buffer_names"]}
+    prefix = "bf16_" if torch.bfloat16 in dtypes else ""
     shards = [prefix + _RANKS_MASTERS.format(rank) for rank in ranks]
     if in_stage_3:
         others = _read_all(tag, [_RANKS_MODEL.format(rank) for rank in ranks[1:]])

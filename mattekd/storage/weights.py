@@ -1,10 +1,12 @@
 """Plain state dicts, and the adapters beside them. Reading one never runs code."""
 
 import io
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -13,11 +15,16 @@ from torch import Tensor, nn
 
 from mattekd.errors import MattekdError, listing
 from mattekd.storage import atomic
-from mattekd.storage.checkpoint import require_checkpoint
+from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.deepspeed_checkpoint import is_deepspeed_checkpoint, read_deepspeed_checkpoint
+from mattekd.storage.digests import digest_of_weights
+from mattekd.storage.runs import newest_weights
 from mattekd.storage.tensor_files import read_tensor_file
 
-_ADAPTERS_VERSION = 1
+TEACHER = "the teacher"
+"""How the names of teachers begin in a run's `made_from`."""
+_FITTED_TO_A_TEACHER = ("distiller.", "kept.")
+_ADAPTERS_VERSION = 2
 _WRAPPING_KEYS = ("module", "model", "state_dict", "model_state_dict")
 # DistributedDataParallel and Lightning put theirs in front, and torch.compile at any depth.
 _WRAPPERS = re.compile(r"^((module|model|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
@@ -28,7 +35,9 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     if is_deepspeed_checkpoint(path):
         weights = _unwrap(read_deepspeed_checkpoint(path), path)
     elif path.is_dir():
-        checkpoint = require_checkpoint(path)
+        file, checkpoint, _ = newest_weights(path)
+        if checkpoint is None:
+            return read_weights(file)
         if not checkpoint.has_network:
             passes = checkpoint.state.get("settings", {}).get("passes")
             names = listing(passes) if isinstance(passes, list) else passes
@@ -73,48 +82,78 @@ def adapters_path(weights_path: Path) -> Path:
     return weights_path.with_suffix(".adapters.safetensors")
 
 
-def write_adapters(weights_path: Path, adapters: Mapping[str, Tensor]) -> None:
-    """Write the adapters that belong to a weights file; with none, remove stale ones."""
-    path = adapters_path(weights_path)
-    if adapters:
-        write_beside(path, adapters)
+def write_with_adapters(path: Path, checkpoint: Checkpoint) -> None:
+    """Write a weights file, and its adapters, which say whose they are. Remove stale ones."""
+    write_weights(path, checkpoint.weights)
+    if checkpoint.adapters:
+        owners = {"weights": digest_of_weights(checkpoint.weights)}
+        owners["teachers"] = json.dumps(_teachers_in(checkpoint.state))
+        write_beside(adapters_path(path), checkpoint.adapters, owners)
     else:
-        path.unlink(missing_ok=True)
+        adapters_path(path).unlink(missing_ok=True)
 
 
-def write_beside(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_beside(
+    path: Path, tensors: Mapping[str, Tensor], owners: Mapping[str, str] | None = None
+) -> None:
     """Write what was trained beside the network."""
-    metadata = {"format": "mattekd adapters", "version": str(_ADAPTERS_VERSION)}
+    version = _ADAPTERS_VERSION if owners else 1
+    metadata = {"format": "mattekd adapters", "version": str(version), **(owners or {})}
     atomic.write_file(path, safetensors.torch.save(dict(tensors), metadata))
 
 
 def read_part(path: Path, part: str) -> dict[str, Tensor]:
     """Return one module's state from a file of `write_beside`, or from an engine checkpoint."""
-    tensors = require_checkpoint(path).adapters if path.is_dir() else _read_beside(path)
+    tensors = read_adapters(path) if path.is_dir() else _read_beside(path)[0]
     return {k.partition(".")[2]: v for k, v in tensors.items() if k.startswith(f"{part}.")}
 
 
-def read_adapters(weights_path: Path) -> dict[str, Tensor]:
-    """Return the adapters saved with a weights file or an engine checkpoint, if any."""
-    if is_deepspeed_checkpoint(weights_path):
+def read_adapters(path: Path, teachers: Collection[str] | None = None) -> dict[str, Tensor]:
+    """Return the adapters that were saved with these weights, if any.
+
+    Given the checksums of `teachers`, leave out what was fitted to another teacher.
+    """
+    if is_deepspeed_checkpoint(path):
         return {}
-    if weights_path.is_dir():
-        return require_checkpoint(weights_path).adapters
-    path = adapters_path(weights_path)
-    return _read_beside(path) if path.exists() else {}
+    checkpoint = None
+    if path.is_dir():
+        path, checkpoint, _ = newest_weights(path)
+    if checkpoint is not None:
+        adapters, taught_by = checkpoint.adapters, _teachers_in(checkpoint.state)
+    elif adapters_path(path).exists():
+        adapters, metadata = _read_beside(adapters_path(path))
+        taught_by = json.loads(metadata.get("teachers", "[]"))
+        if "weights" in metadata and metadata["weights"] != digest_of_weights(read_weights(path)):
+            return {}
+    else:
+        return {}
+    if teachers is not None and taught_by and not set(taught_by) & set(teachers):
+        return {key: v for key, v in adapters.items() if not key.startswith(_FITTED_TO_A_TEACHER)}
+    return adapters
+
+
+def has_unnamed_adapters(path: Path) -> bool:
+    """Return whether adapters of version 1, which any weights would take, lie beside a file."""
+    return adapters_path(path).exists() and "weights" not in _read_beside(adapters_path(path))[1]
+
+
+def _teachers_in(state: Mapping[str, Any]) -> list[str]:
+    inputs = state.get("made_from", {})
+    return [each["checksum"] for name, each in inputs.items() if name.startswith(TEACHER)]
 
 
 def without_wrappers(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
 
-def _read_beside(path: Path) -> dict[str, Tensor]:
-    adapters, version = read_weights(path), ""
+def _read_beside(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    adapters, metadata = read_weights(path), {}
     with suppress(safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
-        version = (file.metadata() or {}).get("version", "")
+        metadata = file.metadata() or {}
+    version = metadata.get("version", "")
     if not version.isdigit() or int(version) > _ADAPTERS_VERSION:
         raise MattekdError(f"{path} is not a file of adapters or fusion that this release reads.")
-    return adapters
+    return adapters, metadata
 
 
 def _unwrap(content: object, path: Path) -> dict[str, Tensor]:

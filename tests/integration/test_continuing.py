@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from mattekd import MattekdError, cli
 from mattekd.config.flags import parse_flags
 from mattekd.console import show_messages
-from mattekd.storage.checkpoint import read_manifest, require_checkpoint, update_state
+from mattekd.storage.checkpoint import read_manifest, update_state
 from mattekd.storage.weights import read_weights
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.reporting.log_files import LogFile
@@ -58,7 +58,7 @@ def test_a_later_stage_starts_again_when_an_earlier_one_has_changed(run, tmp_pat
 
     shutil.copytree(folder / "1", folder / "other")
     with pytest.raises(MattekdError, match="holds several runs: 1, 2, other"):
-        require_checkpoint(folder)
+        read_weights(folder)
 
 
 def test_a_run_spares_the_files_of_another(run, tmp_path):

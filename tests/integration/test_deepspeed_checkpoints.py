@@ -181,6 +181,19 @@ def test_a_missing_shard_is_named(saved, tmp_path, case, file):
         read_weights(folder)
 
 
+@pytest.mark.parametrize(
+    ("first", "second"), [("2-bf16", "2-fp32"), ("1-fp16", "1-bf16"), ("3-bf16", "3-fp16")]
+)
+def test_a_tag_that_was_saved_again_gives_the_later_weights(saved, tmp_path, first, second):
+    for case in (first, second):
+        shutil.copytree(saved / case, tmp_path, dirs_exist_ok=True)
+    assert not changed(read_weights(tmp_path), expected_of(saved / second))
+    other_stage = "1-fp32" if second[0] == "3" else "3-fp32"
+    shutil.copytree(saved / other_stage, tmp_path, dirs_exist_ok=True)
+    with pytest.raises(MattekdError, match="saved twice"):
+        read_weights(tmp_path)
+
+
 def test_a_lone_file_gives_the_rounded_weights(saved, tmp_path):
     shutil.copy(saved / "2-bf16/global_step1/mp_rank_00_model_states.pt", tmp_path)
     file, expected = tmp_path / "mp_rank_00_model_states.pt", expected_of(saved / "2-bf16")

@@ -108,9 +108,9 @@ def test_a_run_writes_what_users_scripts_and_dashboards_expect(flags, distilling
     best = min(value for _, value in logged["valid_pha_mad"])
     assert latest(run).state["best"]["mad"] == pytest.approx(best)
 
-    # Format 2, as docs/checkpoints.md has it. A change here needs a new version and a migration.
+    # Format 3, as docs/checkpoints.md has it. A change here needs a new version and a migration.
     manifest = json.loads((run / "ckpt/step-00000019/checkpoint.json").read_text())
-    assert (manifest["format"], manifest["version"]) == ("mattekd checkpoint", 2)
+    assert (manifest["format"], manifest["version"]) == ("mattekd checkpoint", 3)
     page = (ROOT / "docs/checkpoints.md").read_text()
     for key in (*manifest, *manifest["sha256"], *manifest["state"], *manifest["state"]["progress"]):
         assert f"`{key}`" in page

@@ -18,7 +18,13 @@ from mattekd.storage.checkpoint import (
     write_checkpoint,
 )
 from mattekd.storage.download import Download
-from mattekd.storage.weights import read_adapters, read_weights, write_adapters, write_weights
+from mattekd.storage.weights import (
+    read_adapters,
+    read_weights,
+    write_beside,
+    write_weights,
+    write_with_adapters,
+)
 from mattekd.training.networks import split_weights
 from tests.support.jobs import changed
 from tests.support.processes import Ranks
@@ -106,18 +112,31 @@ def test_convert_refuses_a_codebook_run_and_its_own_input(tmp_path):
         cli.main(["convert", *[str(tmp_path / "w.pth")] * 2])
 
 
-def test_convert_warns_of_the_adapters_of_other_weights_and_keeps_them(tmp_path, capsys):
-    def warns(source, output):
+def test_adapters_go_only_with_their_own_weights_and_teacher(tmp_path):
+    def convert(source, output):
         cli.main(["convert", str(tmp_path / source), str(tmp_path / output)])
-        return "old.adapters.safetensors was there before" in capsys.readouterr().out
+        return read_adapters(tmp_path / output)
 
-    for name in ("old.pth", "new.pth"):
-        write_weights(tmp_path / name, MattingNetwork("bimobilenet_small").state_dict())
-    write_adapters(tmp_path / "old.pth", WEIGHTS)
-    assert not warns("old.pth", "old.safetensors")
-    assert not warns("old.pth", "copy.pth")
-    assert warns("new.pth", "old.pth")
-    assert not changed(read_adapters(tmp_path / "old.pth"), WEIGHTS)
+    old, new = (MattingNetwork("bimobilenet_small").state_dict() for _ in range(2))
+    adapters = {
+        "distiller.a": torch.ones(2),
+        "kept.f1": torch.arange(2),
+        "auxiliary.a": torch.ones(1),
+    }
+    state = {"made_from": {"the teacher 'matting'": {"checksum": "1"}}}
+    write_with_adapters(tmp_path / "old.pth", Checkpoint(old, adapters, {}, state))
+    write_checkpoint(tmp_path / "run", 1, Checkpoint(old, adapters, {}, state))
+    write_weights(tmp_path / "new.pth", new)
+    for source in ("old.pth", "run"):
+        assert not changed(read_adapters(tmp_path / source, ["1"]), adapters)
+        assert list(read_adapters(tmp_path / source, ["2"])) == ["auxiliary.a"]
+    assert not changed(convert("old.pth", "old.safetensors"), adapters)
+    assert convert("new.pth", "old.pth") == {}
+
+    write_beside(tmp_path / "old.adapters.safetensors", adapters)  # Version 1 names no weights.
+    assert not changed(convert("old.safetensors", "old.pth"), adapters)
+    with pytest.raises(SystemExit, match="does not say which weights it belongs to"):
+        convert("new.pth", "old.pth")
 
 
 def test_loading_weights_runs_no_code(tmp_path):

@@ -27,7 +27,7 @@ from mattekd.model import Prediction
 from mattekd.model.blocks.ops import resize
 from mattekd.model.parts import PARTS, Call, Mode, Tappable, part_of
 from mattekd.storage.checkpoint import Checkpoint
-from mattekd.storage.weights import write_adapters, write_weights
+from mattekd.storage.weights import write_with_adapters
 from mattekd.training.compiling import compiled
 from mattekd.training.engine import Engine
 from mattekd.training.inheriting import KeptChannels, parent_of
@@ -201,8 +201,7 @@ class MattingTask(Task):
 
     @classmethod
     def write(cls, folder: Path, stem: str, checkpoint: Checkpoint) -> None:
-        write_weights(folder / f"{stem}.pth", checkpoint.weights)
-        write_adapters(folder / f"{stem}.pth", checkpoint.adapters)
+        write_with_adapters(folder / f"{stem}.pth", checkpoint)
 
     def _passes_in(self, modes: Collection[Mode]) -> list[str]:
         return [each.name for each in self.passes if each.call.mode in modes]
