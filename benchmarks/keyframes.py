@@ -31,8 +31,8 @@ def main() -> None:
     for folder in arguments.true_dir:
         scores: dict[str, list[float]] = {}
         for clip in find_truth(folder, ["img"]).series.values():
-            pixels = np.stack([read_image(folder / path, "RGB") for path in clip.files["img"]])
-            mattes = [folder / path for path in clip.files["pha"]]
+            pixels = np.stack([read_image(folder / path, "RGB") for path in clip["img"]])
+            mattes = [folder / path for path in clip["pha"]]
             truth = to_floats(np.stack([read_image(path, "matte") for path in mattes]), CPU)
             fgr, old = TorchPredictor(network, CPU)(to_floats(pixels, CPU), None)
             worst = int(pha_mad(old, truth).argmax())

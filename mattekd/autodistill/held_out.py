@@ -8,7 +8,7 @@ from mattekd.dataset.sets.unlabeled import Footage as UnlabelledFootage
 from mattekd.dataset.sources.pieces import hold_out_footage
 from mattekd.errors import MattekdError, blaming
 from mattekd.evaluation.comparison import Limits
-from mattekd.evaluation.comparison.footage import Footage
+from mattekd.evaluation.comparison.selection import Selection, open_footage
 from mattekd.media.images import Size
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def hold_out(folder: Path) -> HeldOutFiles:
     if set(valid) & set(pieces):
         log.warning("There are so few files that the report repeats some of the validation's.")
     paths = [clips.file(piece.clip) for piece in pieces]
-    opened = Footage(paths, None, Limits(), "photos")
+    opened = Selection(*open_footage(paths, None, "photos"), Limits())
     size = opened.commonest_size
     has_smaller = any(max(clip.size) < max(size) for clip in opened.clips)
     return HeldOutFiles(paths, [len(piece.numbers) for piece in pieces], size, has_smaller)

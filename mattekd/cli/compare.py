@@ -53,7 +53,7 @@ def add_command(add: AddCommand) -> None:
         "footage is shrunk to a long side of 512.",
     )
     for name, what in (
-        ("frames", "the first N frames of a clip (100 by default)"),
+        ("frames", "N frames from all over a clip (100 by default)"),
         ("clips", "N clips (20 by default)"),
         ("photos", "N photographs (100 by default)"),
     ):

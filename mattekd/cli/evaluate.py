@@ -43,7 +43,7 @@ def add_command(add: AddCommand) -> None:
         choices=("auto", "frames", "photos"),
         default="auto",
         help="Take each folder of pictures as the frames of one clip, or as unrelated "
-        "photographs. By default the folders' names and the pictures' sizes decide.",
+        "photographs. By default the set's layout and the pictures decide.",
     )
     flag(
         "--metrics",
@@ -77,17 +77,18 @@ def add_command(add: AddCommand) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     from mattekd.evaluation import benchmark, reports
+    from mattekd.evaluation.scoring import METRICS
     from mattekd.inference.loading import load_predictor
     from mattekd.memory import reuse_freed_memory
 
     reuse_freed_memory()
-    metrics = list(dict.fromkeys(arguments.metrics or benchmark.METRICS))
+    metrics = list(dict.fromkeys(arguments.metrics or METRICS))
     ratio, workers = arguments.downsample_ratio, arguments.num_workers
     for name in metrics:
-        if name not in benchmark.METRICS:
-            known = ", ".join(benchmark.METRICS)
+        if name not in METRICS:
+            known = ", ".join(METRICS)
             raise MattekdError(
-                f"--metrics: '{name}' is none of {known}.{suggestion(name, benchmark.METRICS)}"
+                f"--metrics: '{name}' is none of {known}.{suggestion(name, METRICS)}"
             )
     if ratio is not None and not 0 < ratio <= 1:
         raise MattekdError("--downsample-ratio must be above 0 and at most 1.")

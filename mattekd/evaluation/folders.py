@@ -2,8 +2,9 @@
 
 import logging
 import posixpath
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -13,24 +14,20 @@ from mattekd.dataset.sources.layouts import Part, find_parts
 from mattekd.dataset.sources.mattes import open_mattes, stored_samples
 from mattekd.errors import MattekdError, listing
 from mattekd.media import index
+from mattekd.media.footage import group_clips
 from mattekd.media.frames import is_moving, open_frames
 from mattekd.media.images import image_size
-from mattekd.media.index import Clips
+from mattekd.media.index import Clips, Listing
 from mattekd.media.mattes import MatteReader
 
 log = logging.getLogger(__name__)
 
 Layers = dict[str, np.ndarray]
 """One frame's pixels by role: `pha`, and `fgr` and `img` where they are needed and there."""
+Files = dict[str, list[str]]
+"""For each role, the paths inside a set: of pictures, or of one video."""
 
-
-@dataclass(frozen=True)
-class Series:
-    """The frames of one clip, or the photographs of one folder."""
-
-    files: dict[str, list[str]]
-    """For each role, the paths inside the set: of pictures, or of one video."""
-    is_clip: bool
+_PLAIN_BACKGROUND = 128
 
 
 @dataclass(frozen=True)
@@ -38,72 +35,92 @@ class ScoredFolder:
     """True mattes or predictions."""
 
     root: Path
-    series: dict[str, Series]
+    series: dict[str, Files]
+    """Each video, and the pictures of each folder."""
+    clips: dict[str, tuple[str, list[int]]]
+    """For each clip or photograph, its series, and its places there unless it is all of it."""
     may_hold_ones: bool = True
     """Whether its mattes may be masks of 0 and 1."""
 
     @cached_property
     def reader(self) -> MatteReader:
-        mattes = Clips(self.root, [each.files["pha"] for each in self.series.values()])
-        return MatteReader(stored_samples(mattes), ones=self.may_hold_ones)
+        mattes = [each["pha"] for each in self.series.values() if _opened(self.root, each["pha"])]
+        return MatteReader(stored_samples(Clips(self.root, mattes)), ones=self.may_hold_ones)
 
     def lacking(self, role: str) -> list[str]:
-        return [name for name, each in self.series.items() if role not in each.files]
+        return [name for name, files in self.series.items() if role not in files]
 
-    def read(self, name: str, roles: Collection[str]) -> Iterator[tuple[str, Layers]]:
-        """Yield each frame's name and pixels, for the matte and those of the roles it has."""
-        series = self.series[name]
-        clips = {
-            role: Clips(self.root, [files])
-            for role, files in series.files.items()
-            if role == "pha" or role in roles
+    def is_photograph(self, clip: str) -> bool:
+        return len(self.clips[clip][1]) == 1
+
+    def files(self, clip: str) -> Files:
+        name, places = self.clips[clip]
+        return {role: [own[p] for p in places] or own for role, own in self.series[name].items()}
+
+    def read(
+        self, clip: str, roles: Collection[str], numbers: range | None = None
+    ) -> Iterator[tuple[str, Layers]]:
+        """Yield each frame's name and pixels, for the matte and those of the roles it has.
+
+        Where there is no `img`, the foreground on plain grey takes its place.
+        """
+        files = self.files(clip)
+        on_grey = "img" in roles and "img" not in files
+        layers = {
+            role: Clips(self.root, [own])
+            for role, own in files.items()
+            if role in ("pha", *roles) or on_grey
         }
-        length = int(clips["pha"].lengths[0])
-        step = length if series.is_clip else 1  # A clip is streamed, in one pass of its decoder.
-        for first in range(0, length, step):
-            numbers = range(first, min(first + step, length))
-            mattes = open_mattes(self.reader, clips["pha"].frames(0, numbers))
-            sources = {
-                role: open_frames(clip.frames(0, numbers), "RGB", mattes.size)
-                for role, clip in clips.items()
-                if role != "pha"
-            } | {"pha": mattes}
-            for place, frame in enumerate(mattes.frames):
-                yield (
-                    frame.stem if isinstance(frame, Path) else str(frame.number),
-                    {role: each.decode(each.frames[place], 1) for role, each in sources.items()},
-                )
+        numbers = numbers or range(layers["pha"].lengths[0])
+        mattes = open_mattes(self.reader, layers.pop("pha").frames(0, numbers))
+        sources = {
+            role: open_frames(layer.frames(0, numbers), "RGB", mattes.size)
+            for role, layer in layers.items()
+        } | {"pha": mattes}
+        for place, frame in enumerate(mattes.frames):
+            pixels = {role: each.decode(each.frames[place], 1) for role, each in sources.items()}
+            if on_grey:
+                shown = (pixels["fgr"] - np.float32(_PLAIN_BACKGROUND)) * (pixels["pha"] / 255)
+                pixels["img"] = (_PLAIN_BACKGROUND + shown).round().astype(np.uint8)
+            yield frame.stem if isinstance(frame, Path) else str(frame.number), pixels
 
 
 def find_truth(root: Path, roles: Collection[str], input_type: str = "auto") -> ScoredFolder:
     """List the mattes with their partners of these roles, and say what is left out."""
-    series = _series_in(root, _scored_parts(root), roles)
-    for name, each in series.items():
-        if input_type != "auto" and not any(
-            is_moving(root / files[0]) for files in each.files.values()
-        ):
-            series[name] = replace(each, is_clip=input_type == "frames")
-        elif each.is_clip and _sizes_differ(root, each):
-            log.warning("The pictures of %s differ in size, so they are photographs.", root / name)
-            series[name] = replace(each, is_clip=False)
-    return ScoredFolder(root, series)
+    truth = ScoredFolder(root, {}, {})
+    for part in _scored_parts(root):
+        for name, files in _series_in(root, part, roles).items():
+            kind = _implied_kind(root, part, files) if input_type == "auto" else input_type
+            truth.series[name] = files
+            truth.clips.update(_clips_of(root, name, files, kind))
+    return truth
+
+
+def with_pictures(truth: ScoredFolder, root: Path, found: Listing, input_type: str) -> ScoredFolder:
+    """Give true mattes the pictures of another folder, which pair with them by name."""
+    paired = ScoredFolder(truth.root, {}, {})
+    for name, partner in _partners(truth, root, found).items():
+        mattes = truth.series[name]["pha"]
+        pictures = _aligned(truth.root, mattes, root, found[partner])
+        files = {"pha": mattes, "img": [str(root.absolute() / each) for each in pictures]}
+        paired.series[partner] = files
+        paired.clips.update(_clips_of(truth.root, partner, files, input_type))
+    return paired
 
 
 def find_predictions(root: Path, truth: ScoredFolder, roles: Collection[str]) -> ScoredFolder:
     """Return the predictions under the truth's names, and in its order."""
-    found = _series_in(root, _scored_parts(root), roles)
-    if len(found) == len(truth.series) == 1 and "." in (*found, *truth.series):
-        found = dict(zip(truth.series, found.values(), strict=True))
-    series = {}
-    for name, partner in index.partners(truth.root, truth.series, root, found).items():
-        true = truth.series[name]
-        files = {
-            role: _aligned(truth.root, true.files["pha"], root, own)
-            for role, own in found[partner].files.items()
+    parts = _scored_parts(root)
+    found = {name: own for part in parts for name, own in _series_in(root, part, roles).items()}
+    series = {
+        name: {
+            role: _aligned(truth.root, truth.series[name]["pha"], root, own)
+            for role, own in found[partner].items()
         }
-        series[name] = Series(files, true.is_clip)
+        for name, partner in _partners(truth, root, found).items()
+    }
     # A prediction whose highest level is 1 is nearly empty, unless the truth is stored so too.
-    return ScoredFolder(root, series, truth.reader.has_ones)
+    return ScoredFolder(root, series, truth.clips, truth.reader.has_ones)
 
 
 def files_in(root: Path) -> Iterator[Path]:
@@ -111,7 +128,7 @@ def files_in(root: Path) -> Iterator[Path]:
     parts = find_parts(root) if root.is_dir() else []
     for folder in [folder for part in parts for folder in part.layers.values()] or [root]:
         if folder.is_dir():
-            yield from (folder / file for (file,) in index.list_clips(folder, stills=True).values())
+            yield from (folder / file for file in index.list_files(folder))
     if (record := root / "compose.json").exists():
         yield record
 
@@ -135,45 +152,74 @@ def _scored_parts(root: Path) -> list[Part]:
     return labelled
 
 
-def _series_in(root: Path, parts: list[Part], roles: Collection[str]) -> dict[str, Series]:
-    series = {}
-    for part in parts:
-        listings = {
-            role: {
-                name: [str(folder.relative_to(root) / file) for file in files]
-                for name, files in index.list_clips(folder, stills=False, is_clip=True).items()
-            }
-            for role, folder in part.layers.items()
-            if role == "pha" or role in roles
+def _series_in(root: Path, part: Part, roles: Collection[str]) -> dict[str, Files]:
+    listings = {
+        role: {
+            name: [str(folder.relative_to(root) / file) for file in files]
+            for name, files in index.list_clips(folder, stills=False, is_clip=True).items()
         }
-        if not (mattes := listings["pha"]):
-            raise MattekdError(f"{part.layers['pha']} holds no images or videos.")
-        partners = {
-            role: index.partners(part.layers["pha"], mattes, part.layers[role], own)
-            for role, own in listings.items()
+        for role, folder in part.layers.items()
+        if role == "pha" or role in roles
+    }
+    if not (mattes := listings["pha"]):
+        raise MattekdError(f"{part.layers['pha']} holds no images or videos.")
+    partners = {
+        role: index.partners(part.layers["pha"], mattes, part.layers[role], own)
+        for role, own in listings.items()
+    }
+    return {
+        posixpath.normpath(f"{part.name}/{name}"): {
+            role: _aligned(root, own, root, listings[role][partners[role][name]])
+            for role in listings
         }
-        for name, own in mattes.items():
-            files = {
-                role: _aligned(root, own, root, listings[role][partners[role][name]])
-                for role in listings
-            }
-            is_clip = part.is_clip if name == "." else not part.holds_photographs
-            has_video = any(is_moving(root / each[0]) for each in files.values())
-            path = posixpath.normpath(f"{part.name}/{name}")
-            series[path] = Series(files, is_clip or has_video)
-    return series
+        for name, own in mattes.items()
+    }
+
+
+def _implied_kind(root: Path, part: Part, files: Files) -> str:
+    """The layouts of the published sets say what their pictures are. Elsewhere, content does."""
+    if part.holds_photographs:
+        return "photos"
+    # The benchmarks' layout is <subset>/<clip>/pha, alone or beside com/ or har/.
+    if part.is_clip and ("img" in part.layers or ("/" in part.name and len(part.layers) == 1)):
+        with suppress(MattekdError):  # Whoever reads the matte will report it.
+            if len({image_size(root / file) for file in files["pha"]}) > 1:
+                return "auto"
+        return "frames"
+    return "auto"
+
+
+def _clips_of(root: Path, name: str, files: Files, kind: str) -> dict[str, tuple[str, list[int]]]:
+    if kind == "frames" or any(is_moving(root / own[0]) for own in files.values()):
+        return {name: (name, [])}
+    pictures = files.get("img") or files.get("fgr") or files["pha"]
+    clips = list(group_clips(root, pictures, kind).values())
+    if len(clips) == 1 < len(pictures):
+        return {name: (name, [])}
+    places = {picture: place for place, picture in enumerate(pictures)}
+    return {
+        posixpath.normpath(f"{name}/{Path(own[0]).stem}"): (name, [places[each] for each in own])
+        for own in clips
+    }
+
+
+def _partners(truth: ScoredFolder, root: Path, found: Mapping[str, object]) -> dict[str, str]:
+    if len(found) == len(truth.series) == 1 and "." in (*found, *truth.series):
+        return dict(zip(truth.series, found, strict=True))
+    return index.partners(truth.root, truth.series, root, found)
 
 
 def _aligned(first: Path, ours: list[str], second: Path, theirs: list[str]) -> list[str]:
     """Put pictures in the order of their partners. A video pairs by frame number."""
     if not (is_moving(first / ours[0]) or is_moving(second / theirs[0])):
         return index.paired_frames(first, ours, second, theirs)
-    if (first, ours) != (second, theirs):
-        index.require_same_lengths(Clips(first, [ours]), Clips(second, [theirs]))
+    if (own := _opened(first, ours)) and (other := _opened(second, theirs)):
+        index.require_same_lengths(own, other)
     return theirs
 
 
-def _sizes_differ(root: Path, series: Series) -> bool:
-    if any(is_moving(root / files[0]) for files in series.files.values()):
-        return False
-    return len({image_size(root / file) for file in series.files["pha"]}) > 1
+def _opened(root: Path, files: list[str]) -> Clips | None:
+    try:
+        return Clips(root, [files])
+    except MattekdError:
+        return None  # Whoever reads the video will report it.

@@ -4,12 +4,11 @@ import csv
 import io
 import json
 import math
-from collections.abc import Mapping
+import posixpath
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
-from mattekd.evaluation.benchmark import METRICS, Result, known_mean
+from mattekd.evaluation.scoring import METRICS, Result, error_picture, known_mean
 from mattekd.media.sheets import contact_sheet
 from mattekd.storage import atomic
 
@@ -23,11 +22,17 @@ def table(results: Results) -> str:
         subsets = dict.fromkeys(clip.rpartition("/")[0] for clip in result.clips)
         if len(subsets) > 1:
             means |= {f"{name}: {subset}": result.means(subset) for subset in subsets}
-    metrics, width = _metrics_in(results), max(map(len, means))
-    lines = [" " * width + "".join(f"{metric:>11}" for metric in metrics)]
-    for name, row in means.items():
-        lines.append(f"{name:{width}}" + "".join(f"{row.get(m, math.nan):11.3f}" for m in metrics))
-    return "\n".join(lines)
+    metrics = _metrics_in(results)
+    rows = {name: [f"{row.get(m, math.nan):.3f}" for m in metrics] for name, row in means.items()}
+    return text_table(metrics, list(rows.items()))
+
+
+def text_table(titles: Sequence[str], rows: Sequence[tuple[str, Sequence[str]]]) -> str:
+    width = max(len(name) for name, _ in rows)
+    return "\n".join(
+        name.ljust(width) + "".join(f"{cell:>11}" for cell in cells)
+        for name, cells in [("", titles), *rows]
+    )
 
 
 def write_json(path: Path, results: Results) -> None:
@@ -58,11 +63,11 @@ def write_worst(path: Path, results: Results) -> None:
     """Draw the worst frame of each of the worst clips: input, truth, prediction and error."""
     rows = []
     for name, result in results.items():
-        for frame in result.worst:
-            true, pred = (picture[..., 0].astype(int) for picture in frame.pictures[-2:])
-            error = np.dstack([pred - true, 0 * true, true - pred]).clip(0).astype(np.uint8)
-            caption = f"{name}: {frame.name}, MAD {frame.mad:.1f} (red: too much; blue: missing)"
-            rows.append((caption, [*frame.pictures, error]))
+        for mad, clip, frame, true, pred in result.worst:
+            place = posixpath.normpath(f"{clip}/{frame}")
+            caption = f"{name}: {place}, MAD {mad:.1f} (red: too much; blue: missing)"
+            shown = [true[role] for role in ("img", "pha") if role in true]
+            rows.append((caption, [*shown, pred["pha"], error_picture(pred["pha"], true["pha"])]))
     atomic.write_picture(path, contact_sheet(rows))
 
 

@@ -19,7 +19,7 @@ from mattekd.model import MattingNetwork, load_network
 from mattekd.model.blocks.ops import rescale
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.network import decode, matte
-from mattekd.ratios import default_ratio
+from mattekd.ratios import default_ratio, require_enough_pixels
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +73,13 @@ class Predictor(ABC):
         """Do what the following frames wait for, and return the rest of the call."""
         result = self(src, ratio)
         return lambda: result
+
+    def matte(self, frame: np.ndarray, ratio: float | None) -> tuple[np.ndarray, np.ndarray]:
+        """Take the next frame (H, W, 3) in uint8, and return its foreground and alpha (H, W)."""
+        size = frame.shape[1], frame.shape[0]
+        require_enough_pixels(size, ratio or self.default_ratio(size))
+        fgr, pha = self(to_floats([frame], self.device), ratio)
+        return to_bytes(fgr)[0], to_bytes(pha)[0][..., 0]
 
 
 class TorchPredictor(Predictor):

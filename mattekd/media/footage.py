@@ -120,15 +120,18 @@ def find_clips(path: Path, kind: str = "auto") -> Listing:
         if path.suffix.lower() in (".heic", ".heif", ".hif"):  # FFmpeg would give one of its tiles.
             raise MattekdError(f"{path} cannot be read: convert it to PNG or JPEG.")
         return {path.name: [path.name]}
+    return group_clips(path, list_files(path), kind)
+
+
+def group_clips(root: Path, files: Iterable[str], kind: str = "auto") -> Listing:
+    """Divide files under `root` into clips, as `find_clips` does."""
     found: Listing = {}
-    for folder, files in _grouped(list_files(path), posixpath.dirname).items():
-        alone = {file: [file] for file in files}
-        sequences = list(_sequences(path, [f for f in files if not is_moving(path / f)], kind))
+    for folder, own in _grouped(files, posixpath.dirname).items():
+        sequences = list(_sequences(root, [f for f in own if not is_moving(root / f)], kind))
         for frames in sequences:
             found[(folder or ".") if len(sequences) == 1 else frames[0]] = frames
-            for frame in frames:
-                del alone[frame]
-        found |= alone
+        taken = set().union(*sequences)
+        found |= {file: [file] for file in own if file not in taken}
     return found
 
 

@@ -102,8 +102,10 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
             yield from _walk(folder, f"{path}/", trail) if entry.is_dir() else [path]
 
 
-def list_clips(folder: Path, stills: bool, is_clip: bool = False) -> Listing:
-    """List a layer of a labelled set, whose layout says what is a clip.
+def list_clips(
+    folder: Path, stills: bool, is_clip: bool = False, only: Sequence[str] = ()
+) -> Listing:
+    """List a layer of a labelled set, whose layout says what is a clip, or `only` these files.
 
     The images of a subfolder are the frames of one clip, unless `stills`. Those directly in the
     folder are stills, unless it `is_clip` too, by the name ".".
@@ -115,7 +117,7 @@ def list_clips(folder: Path, stills: bool, is_clip: bool = False) -> Listing:
         # The same name with another extension: a pair could not tell which is meant.
         found[f"{files[0]}?" if name in found else name] = files
 
-    for path in list_files(folder):
+    for path in only or list_files(folder):
         parent = path.rpartition("/")[0] or "."
         is_frame = is_image(path) and not stills and (is_clip or parent != ".")
         if is_frame and parent in frames:

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from mattekd.config.sections.paths import PathSettings
 from mattekd.config.sections.segmentation import SegmentationSettings
 from mattekd.config.settings import Settings
+from mattekd.cores import usable_cores
 from mattekd.dataset import checks
 from mattekd.dataset.checks import Checkable, Finding
 from mattekd.dataset.sampling import Crop, Sample, SampleSet, seeded
@@ -185,7 +186,7 @@ def _read_all(sets: Sets, sample: int | None, problems: list[str]) -> None:
 def _examine_all(data: Checkable, sample: int | None) -> list[Finding]:
     pieces = checks.pieces_of(data, whole_videos=sample is None)
     pieces = pieces if sample is None else checks.spread(pieces, sample)
-    pool = ThreadPoolExecutor(os.cpu_count())
+    pool = ThreadPoolExecutor(usable_cores())
     try:
         findings = (
             finding

@@ -75,7 +75,7 @@ def test_weights_and_an_export_are_compared_on_one_page(teacher, exported, tmp_p
         frames = [(f.time, f.to_ndarray(format="rgb24")) for f in container.decode(video=0)][:4]
     assert [time for time, _ in frames] == pytest.approx([0, 0.1, 0.2, 0.3])
     sources = (pixels[: len(pixels) // 2, :512] for _, pixels in frames)
-    assert list(map(videos.number_shown, sources)) == [0, 1, 2, 3]
+    assert list(map(videos.number_shown, sources)) == [1, 2, 3, 4]
 
 
 def test_a_composed_set_scores_as_in_evaluate(exported, data, tmp_path):
@@ -130,7 +130,7 @@ def test_bad_input_is_named(exported, footage, tmp_path):
     (tmp_path / "file").touch()
     good = {"models": [exported], "footage": footage / "clip.mp4", "output": tmp_path / "out"}
     for change, words in (
-        ({"footage": tmp_path}, "holds no videos or pictures"),
+        ({"footage": tmp_path}, "holds no pictures or videos"),
         ({"footage": tmp_path / "nowhere"}, "nowhere does not exist"),
         ({"footage": []}, "Give --footage"),
         ({"output": tmp_path / "file"}, "is not a folder"),

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from mattekd import cli
-from mattekd.evaluation.benchmark import METRICS, Result
+from mattekd.evaluation.scoring import METRICS, Result
 from mattekd.inference import matte_video
 from tests.parity import FOLDER
 from tests.parity.seeded import seeded_frames
@@ -59,7 +59,7 @@ def test_reports(tmp_path, capsys):
     with (tmp_path / "clips.csv").open() as file:
         rows = {row["clip"]: float(row["pha_mad"]) for row in csv.DictReader(file)}
     assert rows == pytest.approx({"'=cmd()": 200, "b": 1 / 0.255})
-    assert Image.open(tmp_path / "worst.png").getpixel((400, 100)) == (51, 0, 0)
+    assert Image.open(tmp_path / "worst.png").getpixel((400, 100)) == (48, 14, 14)
 
     (tmp_path / "pred/b/pha/0001.png").unlink()
     with pytest.raises(SystemExit, match="pred/b/pha has no partner for 0001"):

@@ -12,6 +12,7 @@ from mattekd.dataset.sampling import seeded
 from mattekd.dataset.sources.foregrounds import find_splits
 from mattekd.dataset.sources.split import Split
 from mattekd.media import index
+from tests.support.pictures import pan, photographs, save
 from tests.support.videos import write_video
 
 ADOBE = "Adobe-licensed images"
@@ -131,10 +132,9 @@ def test_a_photograph_is_scored_without_the_one_before(tmp_path, rows, teacher):
     assert "pha_dtssd" not in first
 
 
-def test_pictures_of_different_sizes_are_photographs(tmp_path, rows, teacher, capsys):
+def test_pictures_of_different_sizes_are_photographs(tmp_path, rows, teacher):
     root = clips(tmp_path / "set", "a", widths=(48, 40))
     assert list(rows("--checkpoint", teacher, "--true-dir", root)) == ["a/0", "a/1"]
-    assert "differ in size" in capsys.readouterr().out
 
 
 def test_predictions_may_be_a_bare_folder_or_a_video(tmp_path, rows):
@@ -177,12 +177,12 @@ def test_a_folder_does_not_differ_from_itself(tmp_path, rows, faint):
 def test_slips_get_one_line(tmp_path, rows, teacher):
     root = clips(tmp_path / "set", "a")
     model = "--checkpoint", teacher, "--true-dir", root
-    assert rows(*model, "--downsample-ratio", 2 / 32)
+    assert rows(*model, "--downsample-ratio", 16 / 32)
     with pytest.raises(SystemExit, match="48×32 is too small"):
         rows(*model, "--downsample-ratio", 0.01)
     with pytest.raises(SystemExit, match="None of --metrics fgr_mad applies"):
         rows(*model, "--metrics", "fgr_mad")
-    with pytest.raises(SystemExit, match="a/0 is 40×32, but"):
+    with pytest.raises(SystemExit, match=r"a/0: its matte in .*pred is 40×32, but"):
         rows("--pred-dir", clips(tmp_path / "pred", "a", widths=(40, 40)), "--true-dir", root)
     sources = f"--foregrounds={root}", f"--backgrounds={root}", f"--output={tmp_path}/new"
     with pytest.raises(SystemExit, match="at most 4096"):
@@ -203,3 +203,29 @@ def test_no_report_replaces_an_input_or_another_report(tmp_path, rows):
         rows(*folders, "--worst", tmp_path / "worst.pdf")
     assert [path.name for path in tmp_path.iterdir()] == ["set"]
     assert rows(*folders, "--worst", root / "w.png") == rows(*folders, "--worst", root / "w.png")
+
+
+@pytest.mark.parametrize("layers", [("fgr", "pha"), ("image", "mask"), ("fgr/a", "pha/a")])
+def test_content_tells_stills_from_frames_in_any_layout(tmp_path, rows, layers):
+    for name, pictures in (("stills", photographs(4)), ("frames", pan(0, 4))):
+        root = tmp_path / name
+        save(root / layers[0] / "{}.png", pictures)
+        save(root / layers[1] / "{}.png", [picture[..., 0] for picture in pictures])
+        lengths = [row["frames"] for row in rows("--pred-dir", root, "--true-dir", root).values()]
+        assert lengths == (["1"] * 4 if name == "stills" else ["4"])
+
+
+def test_a_broken_file_of_the_truth_is_left_out_but_a_broken_prediction_is_not(
+    tmp_path, rows, capsys
+):
+    good, bad = (clips(tmp_path / name, "a", "b") for name in ("good", "bad"))
+    (bad / "a/pha/1.png").write_bytes(b"")
+    for root in (good, bad):
+        write_video(root / "c/pha/0.mp4", [matte()[..., None]] * 2)
+    (bad / "c/pha/0.mp4").write_bytes(b"")
+    assert list(rows("--pred-dir", good, "--true-dir", bad)) == ["b"]
+    output = capsys.readouterr().out
+    assert "a/pha/1.png" in output
+    assert "c/0 is left out" in output
+    with pytest.raises(SystemExit, match=r"Cannot read .*bad/a/pha/1\.png"):
+        rows("--pred-dir", bad, "--true-dir", good)

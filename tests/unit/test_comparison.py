@@ -13,10 +13,11 @@ from PIL import Image
 
 from mattekd import MattekdError
 from mattekd.evaluation.comparison import Limits, Report, Row, error_against_time, lineup
-from mattekd.evaluation.comparison.footage import Footage
 from mattekd.evaluation.comparison.models import Model
+from mattekd.evaluation.comparison.selection import Selection, open_footage
 from mattekd.evaluation.comparison.verdicts import infer_command, judge
 from mattekd.inference.predictors import Predictor
+from mattekd.media.footage import Footage, Piece
 from tests.support import videos
 
 
@@ -26,7 +27,11 @@ def save(path, level, size=(64, 48)):
 
 
 def footage(*paths, true_dir=None, **limits):
-    return Footage(paths, true_dir, Limits(**limits), "auto")
+    return Selection(*open_footage(paths, true_dir, "auto"), Limits(**limits))
+
+
+def frames(found, clip, role="img"):
+    return [layers[role] for run in clip.runs for layers in found.read(clip, run)]
 
 
 def shapes(found):
@@ -55,7 +60,7 @@ def test_videos_frames_and_photographs_are_told_apart_and_the_rest_is_named(tmp_
     fewer = footage(tmp_path / "album", photographs=1)
     assert len(fewer.clips) == 1
     assert "left out 1 of 2 photographs" in fewer.notes[0]
-    with pytest.raises(MattekdError, match=r"None of the footage.*broken\.mp4"):
+    with pytest.raises(MattekdError, match=r"--footage: Cannot read .*broken\.mp4"):
         footage(tmp_path / "broken.mp4")
 
 
@@ -68,9 +73,9 @@ def test_true_mattes_are_paired_by_name(tmp_path, pictures, mattes):
         save(tmp_path / pictures / f"{name}.jpg", level)
         save(tmp_path / mattes / f"{name}_alpha.png", level)
     found = footage(tmp_path / pictures, true_dir=tmp_path / mattes)
-    levels = {c.name: [f.true_matte.max() for f in found.frames(c)] for c in found.clips}
-    assert levels == {"talk.mp4": [100, 101, 102], "ann.jpg": [30], "bob.jpg": [200]}
-    assert [videos.number_shown(f.picture) for f in found.frames(found.clips[0])] == [0, 1, 2]
+    levels = {c.name: [f.max() for f in frames(found, c, "pha")] for c in found.clips}
+    assert levels == {"talk": [100, 101, 102], "ann": [30], "bob": [200]}
+    assert [videos.number_shown(f) for f in frames(found, found.clips[0])] == [0, 1, 2]
 
 
 def test_of_a_test_set_only_the_inputs_are_footage(tmp_path):
@@ -78,17 +83,27 @@ def test_of_a_test_set_only_the_inputs_are_footage(tmp_path):
         for layer, level in (("com", 10), ("fgr", 20), ("pha", 255)):
             for number in range(2):
                 save(tmp_path / f"still/{clip}/{layer}/{number}.png", level)
-    for found in (footage(tmp_path), footage(true_dir=tmp_path)):
-        assert list(shapes(found)) == ["still/a", "still/b"]
-        assert [frame.picture.max() for frame in found.frames(found.clips[0])] == [10, 10]
+    for found, layer in ((footage(tmp_path), "/com"), (footage(true_dir=tmp_path), "")):
+        assert list(shapes(found)) == [f"still/a{layer}", f"still/b{layer}"]
+        assert [frame.max() for frame in frames(found, found.clips[0])] == [10, 10]
     assert list(shapes(footage(tmp_path / "still/b", true_dir=tmp_path))) == ["still/b"]
+
+
+def test_the_frames_scored_come_from_all_over_a_long_clip_or_from_the_given_pieces(tmp_path):
+    videos.write_video(tmp_path / "long.mp4", videos.numbered_frames(240))
+    found = footage(tmp_path, frames=50)
+    shown = list(map(videos.number_shown, frames(found, found.clips[0])))
+    assert shown == [*range(48, 73), *range(168, 193)]
+    pieces = [Piece(0, range(10, 20)), Piece(0, range(200, 204))]
+    (clip,) = Selection(Footage(tmp_path), None, Limits(frames=6), pieces).clips
+    assert clip.runs == [range(12, 18), range(200, 204)]
 
 
 def test_foregrounds_alone_are_put_on_grey(tmp_path):
     save(tmp_path / "fgr/a/0.png", 228)
     save(tmp_path / "pha/a/0.png", 51)
     found = footage(true_dir=tmp_path)
-    assert next(found.frames(found.clips[0])).picture.max() == 148
+    assert frames(found, found.clips[0])[0].max() == 148
     assert "plain grey" in found.notes[0]
 
 
@@ -100,7 +115,7 @@ def test_a_size_is_covered_and_cropped_without_stretching(tmp_path):
         pixels[height // 2 - 8 : height // 2 + 8, width // 2 - 8 : width // 2 + 8] = 255
         Image.fromarray(pixels).save(tmp_path / "square.png")
         found = footage(tmp_path, size=size)
-        ((picture, _),) = found.frames(found.clips[0])
+        (picture,) = frames(found, found.clips[0])
         assert picture.shape == (size[1], size[0], 3)
         scale = max(size[0] / width, size[1] / height)
         for places, side in zip(np.nonzero(picture[..., 0] > 127), size[::-1], strict=True):
@@ -186,7 +201,7 @@ def test_the_verdict_is_plain(mad, smaller_mad, outcome, command, words):
 @pytest.mark.parametrize("name", ["it's $(here) `now`.mp4", "-a b", "new\nline'\\\udcff.mp4"])
 def test_a_shell_reads_the_names_in_the_command_as_they_are(name):
     entry = lineup.Entry(Model("t", Path(name), Costing(None), 0.4), "first")
-    clip = SimpleNamespace(size=(512, 288), scale=0.25, reader=SimpleNamespace(path=Path(name)))
+    clip = SimpleNamespace(size=(512, 288), scale=0.25, path=Path(name))
     script = f"mattekd() {{ printf '%s\\0' \"$@\"; }}; {infer_command(entry, clip)}"
     words = os.fsdecode(subprocess.check_output(["bash", "-c", script])).split("\0")
     assert Path(words[2]) == Path(words[4]) == Path(name)

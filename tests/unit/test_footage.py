@@ -3,28 +3,14 @@
 import shutil
 from itertools import pairwise
 
-import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
 from mattekd import MattekdError
 from mattekd.media.footage import Footage, Piece, require_few_unreadable, spread_runs
-from tests.support.pictures import save
+from tests.support.pictures import pan, photographs, save, scene
 from tests.support.videos import number_shown, numbered_frames, write_video
-
-
-def scene(seed, width=96):
-    coarse = np.random.default_rng(seed).integers(256, size=(6, width // 8, 3), dtype=np.uint8)
-    return cv2.resize(coarse, (width, 48), interpolation=cv2.INTER_CUBIC)
-
-
-def pan(seed, count=8):
-    return [scene(seed)[:, shift : shift + 64] for shift in range(count)]
-
-
-def photographs(count=8):
-    return [scene(seed, 64) for seed in range(count)]
 
 
 def lengths(footage):

@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from mattekd.errors import require
-from mattekd.evaluation.comparison.footage import Clip, spread
+from mattekd.evaluation.comparison.selection import Clip
+from mattekd.media.footage import spread
 from mattekd.media.images import Size
 
 _MOST_CLIPS, _MOST_FRAMES = 6, 60
@@ -24,7 +25,8 @@ class Film:
 
     def __init__(self, clips: Sequence[Clip], size: Size, panels: int) -> None:
         self._av = require("av", "video")
-        self._clips = spread([clip for clip in clips if clip.length > 1] or clips, _MOST_CLIPS)
+        shown = spread([clip for clip in clips if clip.length > 1] or clips, _MOST_CLIPS)
+        self._frames = dict.fromkeys(shown, 0)
         self.columns = 4 if size[0] <= size[1] or panels > 6 else 2
         self.rows = -(-panels // self.columns)
         width = _WIDTH // self.columns
@@ -41,10 +43,11 @@ class Film:
         stream.codec_context.colorspace = _BT709
         self._last: Any = None
 
-    def add(self, clip: Clip, number: int, picture: np.ndarray, mattes: list[np.ndarray]) -> None:
-        if clip not in self._clips or number >= _MOST_FRAMES:
+    def add(self, clip: Clip, picture: np.ndarray, mattes: list[np.ndarray]) -> None:
+        if self._frames.get(clip, _MOST_FRAMES) >= _MOST_FRAMES:
             return
-        if number == 0:
+        self._frames[clip] += 1
+        if self._frames[clip] == 1:
             self.chapters.append((clip.name, float(self._time)))
         source = Image.fromarray(picture)
         green = Image.new("RGB", source.size, _GREEN)
@@ -57,7 +60,7 @@ class Film:
         frame = self._av.VideoFrame.from_image(sheet)
         self._last = frame.reformat(format="yuv420p", dst_colorspace="ITU709")
         self._show_last()
-        self._time += max(1 / clip.reader.rate, _TICK) if clip.length > 1 else 1
+        self._time += max(1 / clip.rate, _TICK) if clip.length > 1 else 1
 
     def finish(self) -> bytes:
         """Return an MP4 file, or nothing if none of the chosen clips could be read."""

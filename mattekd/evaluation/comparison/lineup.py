@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mattekd.errors import MattekdError
-from mattekd.evaluation.comparison.footage import SMALLEST_SIDE
+from mattekd.errors import blaming
 from mattekd.evaluation.comparison.models import Model
 from mattekd.evaluation.comparison.report import Role
 from mattekd.evaluation.timing import Case, frame_times
 from mattekd.media.images import Size
+from mattekd.ratios import SMALLEST_SIDE, require_enough_pixels
 
 SAME_TIME = 0.05
 """How far a rival's time may be from its model's."""
@@ -70,11 +70,8 @@ class Lineup:
 
 def line_up(models: Sequence[Model], size: Size) -> Lineup:
     for model in models:
-        if model.ratio and model.ratio * min(size) < SMALLEST_SIDE:
-            raise MattekdError(
-                f"{model.name}: at that ratio, {size[0]}×{size[1]} pixels shrink to a side of less "
-                f"than {SMALLEST_SIDE}."
-            )
+        with blaming(f"{model.name}: "):
+            require_enough_pixels(size, model.ratio or 1)
     first, others = Entry(models[0], "first"), [Entry(model, "model") for model in models[1:]]
     ladder = {first.ratio_at(size): first}
     for share in _SMALLER:

@@ -11,16 +11,20 @@ from mattekd.evaluation.comparison.film import Film
 from mattekd.evaluation.comparison.lineup import Lineup
 from mattekd.evaluation.comparison.markup import render
 from mattekd.evaluation.comparison.report import Report
-from mattekd.evaluation.comparison.scoring import BadFrame, Scores
+from mattekd.evaluation.comparison.scoring import Scores
 from mattekd.evaluation.comparison.summary import scope
+from mattekd.evaluation.scoring import BadFrame, error_picture
 
 _LARGEST_PICTURE = (512, 512)
-_TOO_MUCH, _MISSING = (239, 68, 68), (59, 130, 246)
+_WORST_CLIPS = 3
 
 
 def page(report: Report, lineup: Lineup, scores: Scores, film: Film | None) -> str:
     pairs = [[lineup.name(entry) for entry in pair] for pair in lineup.shown_pairs]
-    worst = [[(frame, _pictures(frame)) for frame in frames] for frames in scores.worst]
+    worst = [
+        [(frame, _panels(frame)) for frame in scores.results[ours].worst[:_WORST_CLIPS]]
+        for ours, _ in lineup.shown_pairs
+    ]
     video = film.finish() if film else b""
     return render(
         "page.html",
@@ -36,16 +40,13 @@ def page(report: Report, lineup: Lineup, scores: Scores, film: Film | None) -> s
     )
 
 
-def _pictures(frame: BadFrame) -> list[str]:
-    marked = (_marked(matte, frame.reference) for matte in frame.mattes)
-    return [_jpeg(pixels) for pixels in (frame.picture, frame.reference[..., 0], *marked)]
-
-
-def _marked(matte: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """Return a matte in grey, with its errors in colour."""
-    error = (matte.astype(np.float32) - reference) / 255
-    colour = np.where(error > 0, _TOO_MUCH, _MISSING)
-    return (np.minimum(matte, reference) + abs(error) * colour).round().astype(np.uint8)
+def _panels(frame: BadFrame) -> list[tuple[str, float | None]]:
+    """Return the source, the reference, and each matte's errors with its MAD."""
+    true = frame.true["pha"]
+    return [(_jpeg(frame.true["img"]), None), (_jpeg(true[..., 0]), None)] + [
+        (_jpeg(error_picture(matte, true)), abs(matte - true.astype(int)).mean() / 0.255)
+        for matte in (frame.pred["pha"], frame.pred["rival"])
+    ]
 
 
 def _jpeg(pixels: np.ndarray) -> str:

@@ -6,16 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+
 from mattekd.errors import MattekdError
 from mattekd.evaluation.comparison.film import Film
-from mattekd.evaluation.comparison.footage import Footage, Limits
 from mattekd.evaluation.comparison.lineup import Entry, Lineup, line_up
 from mattekd.evaluation.comparison.models import open_models, required_size
 from mattekd.evaluation.comparison.page import page
 from mattekd.evaluation.comparison.report import Report, Row, ScoredClip, counted, printable
 from mattekd.evaluation.comparison.scoring import CONSTANTS, Scored, Scores
+from mattekd.evaluation.comparison.selection import Limits, Selection, open_footage
 from mattekd.evaluation.comparison.verdicts import infer_command, judge
+from mattekd.evaluation.scoring import means_by_frame
 from mattekd.evaluation.timing import one_thread
+from mattekd.media.footage import Footage, Piece
 from mattekd.storage import atomic
 from mattekd.storage.outputs import check_outputs
 
@@ -27,29 +31,32 @@ _NEARLY_CONSTANT = 5
 
 def compare(
     models: Sequence[str | Path],
-    footage: Path | Sequence[Path],
+    footage: Path | Sequence[Path] | Footage,
     output: Path,
     *,
     true_dir: Path | None = None,
     limits: Limits | None = None,
     input_type: str = "auto",
+    pieces: Sequence[Piece] = (),
 ) -> Report:
     """Write report.html and report.json into `output`, and leave its other files alone.
 
     A model's path may end in @ and a ratio. `footage` is videos, pictures and folders of either.
-    It may be empty if `true_dir` holds pictures too. With one further model, a scored frame costs
-    about three times the first model's time, and the timing about as much as 30 frames.
+    It may be empty if `true_dir` holds pictures too. Of a `Footage`, `pieces` may name what is
+    scored. With one further model, a scored frame costs about three times the first model's time,
+    and the timing about as much as 30 frames.
     """
-    paths, limits = [footage] if isinstance(footage, Path) else footage, limits or Limits()
-    if not paths and true_dir is None:
-        raise MattekdError("Give --footage, or a --true-dir that holds pictures too.")
+    limits, truth = limits or Limits(), None
     html_file, json_file = output / "report.html", output / "report.json"
     check_outputs({"--output": [html_file, json_file]}, {})
-    chosen = Footage(paths, true_dir, limits, input_type)  # Its faults show before any tracing.
+    if not isinstance(footage, Footage):
+        paths = [footage] if isinstance(footage, Path) else footage
+        footage, truth = open_footage(paths, true_dir, input_type)
+    chosen = Selection(footage, truth, limits, pieces)  # Its faults show before any tracing.
     log.info("Opening %s.", counted(len(models), "model"))
     opened = open_models(models)
     if (size := required_size(opened, limits.size)) != limits.size:
-        chosen = Footage(paths, true_dir, replace(limits, size=size), input_type)
+        chosen = Selection(footage, truth, replace(limits, size=size), pieces)
         chosen.notes.append("All was scaled and cropped to the size that an export has built in.")
     log.info("Timing them at %d×%d.", *chosen.commonest_size)
     lineup = line_up(opened, chosen.commonest_size)
@@ -68,10 +75,10 @@ def compare(
     return report
 
 
-def _report(lineup: Lineup, scores: Scores, footage: Footage) -> Report:
+def _report(lineup: Lineup, scores: Scores, chosen: Selection) -> Report:
     rows = {entry: _row(entry, lineup, scores) for entry in lineup.entries}
     constant = min((_row(name, lineup, scores) for name in CONSTANTS), key=lambda row: row.mad)
-    all_rows, notes = [*rows.values(), constant], list(footage.notes)
+    all_rows, notes = [*rows.values(), constant], list(chosen.notes)
     example = max(scores.clips, key=lambda clip: clip.size == lineup.timed_size)
     if len({clip.size for clip in scores.clips}) > 1:
         notes.append(
@@ -89,7 +96,7 @@ def _report(lineup: Lineup, scores: Scores, footage: Footage) -> Report:
             judge(rows[model], rows[rival], all_rows, commands)
             for model, rival in lineup.rivals.items()
         ],
-        has_true_mattes=footage.has_true_mattes,
+        has_true_mattes=chosen.truth is not None,
         timed_size=lineup.timed_size,
         rows=all_rows,
         clips=[
@@ -101,14 +108,22 @@ def _report(lineup: Lineup, scores: Scores, footage: Footage) -> Report:
 
 
 def _row(key: Scored, lineup: Lineup, scores: Scores) -> Row:
-    tally = scores.tallies[key]
+    clips = scores.results[key].clips
+    mads = [fmean(each["pha_mad"]) for each in clips.values()]
+    dtssds = [fmean(each["pha_dtssd"]) for each in clips.values() if "pha_dtssd" in each]
+    runs = [
+        run
+        for clip in scores.clips
+        if clip.length > 1
+        for run in np.split(clips[clip.name]["pha_mad"], np.cumsum(list(map(len, clip.runs))))
+    ]
     row = Row(
         name=lineup.name(key) if isinstance(key, Entry) else key,
         role=key.role if isinstance(key, Entry) else "constant",
-        mad=fmean(tally.mad_by_clip),
-        dtssd=fmean(tally.dtssd_by_clip) if tally.dtssd_by_clip else None,
-        mad_by_clip=tally.mad_by_clip,
-        mad_by_frame=scores.mad_by_frame(key),
+        mad=fmean(mads),
+        dtssd=fmean(dtssds) if dtssds else None,
+        mad_by_clip=mads,
+        mad_by_frame=means_by_frame(runs),
     )
     if isinstance(key, Entry):
         path, times = key.model.path, lineup.milliseconds

@@ -3,6 +3,7 @@
 import textwrap
 
 from mattekd.evaluation.comparison.report import Report, Row, counted, figure
+from mattekd.evaluation.reports import text_table
 
 _WIDTH = 100
 
@@ -35,11 +36,9 @@ def scope(report: Report) -> str:
 
 
 def _table(rows: list[Row]) -> str:
-    names = [f"  rival: {row.name}" if row.role == "rival" else row.name for row in rows]
-    width = max(map(len, names))
-    titles = ("ms", "speed-up", "MAD", "worst clip", "dtSSD")
-    lines = [" " * width + "".join(f"{title:>12}" for title in titles)]
-    for name, row in zip(names, rows, strict=True):
+    cells = []
+    for row in rows:
         values = (row.milliseconds, row.speedup, row.mad, max(row.mad_by_clip), row.dtssd)
-        lines.append(f"{name:{width}}" + "".join(f"{figure(value):>12}" for value in values))
-    return "\n".join(lines)
+        name = f"  rival: {row.name}" if row.role == "rival" else row.name
+        cells.append((name, list(map(figure, values))))
+    return text_table(("ms", "speed-up", "MAD", "worst clip", "dtSSD"), cells)

@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from mattekd.evaluation.comparison.footage import Clip
 from mattekd.evaluation.comparison.lineup import SAME_TIME, Entry
 from mattekd.evaluation.comparison.report import Outcome, Row, Verdict, figure
+from mattekd.evaluation.comparison.selection import Clip
 
 _LEVEL = 0.05
 """Errors that differ by less than this share count as the same."""
@@ -79,7 +79,7 @@ def infer_command(entry: Entry, clip: Clip) -> str:
     ratio = min(entry.ratio_at(clip.size) * clip.scale, 1)
     return (
         f"mattekd infer --checkpoint {_argument(entry.model.path)} "
-        f"--input-source {_argument(clip.reader.path)} --downsample-ratio {ratio:.3g}"
+        f"--input-source {_argument(clip.path)} --downsample-ratio {ratio:.3g}"
     )
 
 

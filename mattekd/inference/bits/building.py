@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from mattekd.cores import usable_cores
 from mattekd.errors import MattekdError
 from mattekd.storage import atomic
 
@@ -54,7 +55,7 @@ def _units(machine: str) -> list[tuple[str, ...]]:
 
 
 def _build(compiler: Sequence[str], units: Sequence[Sequence[str]], library: Path) -> None:
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(usable_cores()) as pool:
         objects = [f"{folder}/{number}.o" for number in range(len(units))]
         commands = (
             [*compiler, "-c", str(SOURCES / source), *flags, "-o", name]

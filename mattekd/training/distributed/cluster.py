@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -11,6 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from mattekd.cores import usable_cores
 from mattekd.errors import MattekdError, first_line
 from mattekd.training.distributed.launch import Launch
 from mattekd.training.distributed.rendezvous import meet
@@ -46,9 +46,7 @@ class Cluster:
         self.nodes = [
             [r for r, node in enumerate(nodes) if node == n] for n in dict.fromkeys(nodes)
         ]
-        self.cores = (
-            len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        )
+        self.cores = usable_cores()
         if not self.on_gpu and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(torch.get_num_threads() // nodes.count(launch.node), 1))
 

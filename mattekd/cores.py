@@ -1,0 +1,8 @@
+"""The processor cores that a job was given, which on a cluster are a few of the machine's."""
+
+import os
+import sys
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
