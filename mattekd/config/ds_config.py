@@ -1,5 +1,6 @@
-"""Reading a DeepSpeed JSON, and the little of it that is needed before torch has loaded."""
+"""Reading a DeepSpeed JSON, and the settings that it gives. Importing this needs no torch."""
 
+import copy
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ import hjson
 
 from mattekd.config.recipes import locate, read_text
 from mattekd.config.settings import spread_lr
+from mattekd.config.values import JsonPath
 from mattekd.errors import MattekdError
 
 Json = dict[str, Any]
@@ -64,9 +66,14 @@ class EngineConfig:
         return f"{self.precision}, ZeRO {self.zero_stage}, {clips}"
 
 
-def read_json(path: Path) -> Json:
-    """Return a file's content, without the keys that are comments or null."""
+def content_of(path: JsonPath) -> Json:
+    """Return a copy of a file's content, without the keys that are comments or null."""
+    if path.content is None:
+        path.content = _read(path)
+    return copy.deepcopy(path.content)
 
+
+def _read(path: Path) -> Json:
     def as_dict(pairs: list[tuple[str, Any]]) -> Json:
         pairs = [(k, v) for k, v in pairs if not k.startswith(("_", "#", "//", "$"))]
         for key, count in Counter(key for key, _ in pairs).items():
@@ -89,14 +96,11 @@ def read_json(path: Path) -> Json:
     return config
 
 
-def settings_in(path: Path) -> dict[str, Any]:
-    """Return the settings that a JSON gives. What is wrong in it is reported later, all at once."""
-    try:
-        config = read_json(path)
-    except MattekdError:
-        return {}
-    rate = scheduler_peak(config.get("scheduler")) or value_at(config, "optimizer.params.lr")
-    settings = spread_lr({"lr": rate}) if is_amount(rate) and rate > 0 else {}
+def settings_in(path: JsonPath) -> dict[str, Any]:
+    """Return the settings that a JSON gives. Its wrong values are reported later, all at once."""
+    config = content_of(path)
+    rate = scheduler_peak(config.get("scheduler")) or optimizer_rate(config.get("optimizer"))
+    settings = spread_lr({"lr": rate}) if rate else {}
     # The JSON's AdamW is Adam with decoupled decay: unlike --optimizer adamw, it has none unasked.
     if (name := optimizer_named(config.get("optimizer"))) not in (None, "adam", "adamw"):
         settings["optimizer"] = name
@@ -108,6 +112,11 @@ def optimizer_named(section: Any) -> str | None:
     if not isinstance(name, str) or not name.strip():
         return None
     return COMPRESSED_OPTIMIZERS.get(name.lower(), name.lower())
+
+
+def optimizer_rate(section: Any) -> float | None:
+    rates = (value_at(section, f"params.{key}") for key in ("adam_lr", "lr"))
+    return next(filter(is_amount, rates), None)
 
 
 def scheduler_peak(section: Any) -> float | None:

@@ -54,7 +54,7 @@ def settings_from(given: Mapping[str, Any]) -> dict[str | None, Settings]:
 def _over_json(values: dict[str, Any]) -> Settings:
     name = "deepspeed_config"
     path = convert(values.get(name), TYPES[name], flag(name))
-    return Settings(**(settings_in(path) if path else {}) | values)
+    return Settings(**(settings_in(path) if path else {}) | values | {name: path})
 
 
 def as_typed(value: Any) -> str:

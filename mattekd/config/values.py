@@ -3,10 +3,17 @@
 import re
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    WrapValidator,
+)
 
 from mattekd.errors import MattekdError, suggestion
 from mattekd.paths import user_path
@@ -19,6 +26,19 @@ def split_list(value: Any, separator: str = r"[,\s]") -> Any:
     if isinstance(value, str):
         return [word for word in re.split(separator, value) if word.strip()]
     return value if isinstance(value, list | tuple) else [value]
+
+
+class JsonPath(PosixPath):
+    """A path that keeps what was read from it, so that a run sees one version of the file."""
+
+    content: dict[str, Any] | None = None
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _source: Any, handler: Any) -> Any:
+        def keep(value: Any, validate: Any) -> Any:
+            return value if isinstance(value, cls) else cls(validate(value))
+
+        return handler.generate_schema(Annotated[UserPath, WrapValidator(keep)])
 
 
 Whole = Annotated[int, Field(ge=0, lt=2**63)]

@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch.optim import SGD, Adam, Optimizer
+from torch.optim import SGD, Adadelta, Adagrad, Adam, Adamax, NAdam, Optimizer, RAdam, RMSprop
 
 from mattekd.errors import MattekdError
 from mattekd.optimizers.lamb import Lamb
+from mattekd.optimizers.lion import Lion
 from mattekd.optimizers.muon import Muon
 from mattekd.registry import Registry
 
@@ -98,3 +99,15 @@ OPTIMIZERS["sgd"] = OptimizerSpec(
 )
 OPTIMIZERS["lamb"] = OptimizerSpec(Lamb, *_ADAM_STATE)
 OPTIMIZERS["muon"] = OptimizerSpec(Muon, *_ADAM_STATE)
+OPTIMIZERS["lion"] = OptimizerSpec(Lion, ("exp_avg",), works_on_shards=True)
+OPTIMIZERS["nadam"] = OptimizerSpec(NAdam, ("exp_avg", "exp_avg_sq"), ("step", "mu_product"))
+OPTIMIZERS.update(
+    (kind.__name__.lower(), OptimizerSpec(kind, state, ("step",), works_on_shards=True))
+    for kind, state in (
+        (Adagrad, ("sum",)),
+        (Adadelta, ("square_avg", "acc_delta")),
+        (Adamax, ("exp_avg", "exp_inf")),
+        (RAdam, ("exp_avg", "exp_avg_sq")),
+        (RMSprop, ("square_avg", "momentum_buffer", "grad_avg")),
+    )
+)

@@ -23,7 +23,10 @@ class Muon(torch.optim.Optimizer):
     """Steps each matrix along its orthogonalised momentum, and all other parameters with AdamW.
 
     A convolution is the matrix of its output channels by all the rest. Vectors, depthwise kernels
-    and heads are left to AdamW. `betas[0]` is the momentum of both.
+    and heads are left to AdamW. `betas[0]` is the momentum of both, unless `momentum` is given.
+
+    With `matrix_rate`, the matrices have that multiple of the rate, and their updates the size
+    that they have in the original and in DeepSpeed, where Adam's rates do not carry over.
     """
 
     def __init__(
@@ -33,7 +36,10 @@ class Muon(torch.optim.Optimizer):
         betas: tuple[float, float] = (0.9, 0.98),
         eps: float = 1e-8,
         weight_decay: float = 0,
+        momentum: float | None = None,
+        matrix_rate: float | None = None,
     ) -> None:
+        self._momentum, self._matrix_rate = momentum, matrix_rate
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"fused": True})
 
@@ -51,15 +57,21 @@ class Muon(torch.optim.Optimizer):
             self._step_with_adam(others, group)
 
     def _step_matrices(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        momentum, rate = group["betas"][0], group["lr"]
+        momentum = group["betas"][0] if self._momentum is None else self._momentum
         averages = self._states(parameters, "exp_avg")
         gradients = [p.grad for p in parameters]
         torch._foreach_lerp_(averages, gradients, 1 - momentum)
         nesterov = torch.stack(torch._foreach_lerp(gradients, averages, momentum))
         updates = orthogonalize(nesterov.flatten(2))
+        rows, columns = updates.shape[1:]
+        if self._matrix_rate is None:
+            rate = group["lr"]
+            size = rate * _UPDATE_RMS * max(rows, columns) ** 0.5
+        else:
+            rate = group["lr"] * self._matrix_rate
+            size = rate * max(rows / columns, 1) ** 0.5
         if group["weight_decay"]:
             torch._foreach_mul_(parameters, 1 - rate * group["weight_decay"])
-        size = rate * _UPDATE_RMS * max(updates.shape[1:]) ** 0.5
         torch._foreach_add_(parameters, list(updates.reshape(nesterov.shape)), alpha=-size)
 
     def _step_with_adam(self, parameters: list[Any], group: dict[str, Any]) -> None:

@@ -71,6 +71,18 @@ class PlainLamb:
                 p -= RATE * (1 - 0.999**n) ** 0.5 / (1 - 0.9**n) * trust * update
 
 
+class PlainLion:
+    def __init__(self, parameters, lr, weight_decay):
+        self.momenta = dict.fromkeys(parameters, 0)
+
+    @torch.no_grad()
+    def step(self):
+        for p, m in self.momenta.items():
+            if p.grad is not None:
+                p -= RATE * ((0.9 * m + 0.1 * p.grad).sign() + DECAY * p)
+                self.momenta[p] = 0.999 * m + 0.001 * p.grad
+
+
 @register_optimizer("counting", state=["row_var", "col_var", "variance"], counters=["step", "n"])
 class Counting(torch.optim.Adafactor):
     """A plugin whose state has other shapes than its parameters, and holds a Python number."""
@@ -92,6 +104,12 @@ PLAIN = {
     "muon": PlainMuon,
     "counting": Counting,
 }
+# They act on a gradient's sign at first, which 16 bits may flip, so they are compared in fp32.
+IN_FP32 = {"lion": PlainLion} | {
+    name.lower(): getattr(torch.optim, name)
+    for name in ("Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop")
+}
+PLAIN |= IN_FP32
 
 
 class Network(nn.Module):
@@ -212,12 +230,12 @@ def check_on_each_rank(folder, cases):
 
 
 QUICK = [("adamw", 3, "fp32"), ("sgd", 2, "fp16"), ("muon", 0, "fp32"), ("counting", 0, "fp32")]
-QUICK += [("lamb", 0, "fp32")]
+QUICK += [("lamb", 0, "fp32"), ("lion", 2, "fp32"), ("adagrad", 1, "fp32")]
 MATRIX = [
     (name, stage, precision)
     for name in PLAIN
     for stage in range(4 if OPTIMIZERS[name].works_on_shards else 1)
-    for precision in DTYPES
+    for precision in (["fp32"] if name in IN_FP32 else DTYPES)
 ]
 
 

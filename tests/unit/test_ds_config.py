@@ -1,12 +1,17 @@
 """How a DeepSpeed JSON is read."""
 
 import json
+from dataclasses import replace
 
+import deepspeed
 import pytest
+import torch
 
 from mattekd import MattekdError
 from mattekd.config.flags import settings_from
 from mattekd.config.settings import Settings
+from mattekd.optimizers import OPTIMIZERS
+from mattekd.optimizers.muon import orthogonalize
 from mattekd.training.ds_config import student_config, teacher_config
 from tests.support.processes import ROOT
 
@@ -104,7 +109,11 @@ def test_the_jsons_rate_is_that_of_every_part_that_nothing_else_sets(settings_wi
 @pytest.mark.parametrize(
     ("content", "name", "options"),
     [
-        (optimizer("AdamW", torch_adam=True), "adam", {"decoupled_weight_decay": True}),
+        (optimizer("AdamW"), "adam", {"decoupled_weight_decay": True}),
+        (optimizer("Lion", betas=[0.9, 0.99]), "lion", {"betas": [0.9, 0.99]}),
+        (optimizer("Adagrad", lr_decay=0.1), "adagrad", {"lr_decay": 0.1}),
+        (optimizer("RMSprop", momentum=0.9), "rmsprop", {"momentum": 0.9}),
+        (optimizer("Muon", ns_method="gram", per_head_muon=False), "muon", {}),
         (optimizer("Adam", adam_w_mode=False), "adam", {"decoupled_weight_decay": False}),
         (optimizer("SGD", lr=0.1), "sgd", {"momentum": 0}),
         (optimizer("Lamb", max_coeff=0.3, max_grad_norm=0), "lamb", {"max_coeff": 0.3}),
@@ -128,6 +137,10 @@ def test_the_type_picks_one_of_our_optimizers(resolve, content, name, options):
         {"data_efficiency": {"enabled": False}, "elasticity": {"enabled": False}},
         {"bf16": {"enabled": "false", "loss_scale": 0, "_comment": "as in fp16"}},
         zero(offload_optimizer="auto") | {"wandb": "auto"},
+        {"gradient_checkpointing": True, "eval_batch_size": 4, "cuda_visible_devices": 0},
+        {"optimizer": {"type": "Adam", "adam_w_mode": True}, "torch_autocast": {"cache": True}},
+        {"steps_per_print": "inf", "vocabulary_size": 3, "dataloader_drop_last": True},
+        optimizer("Muon") | zero(stage=2, offload_optimizer={"device": "cpu"}),
         {"zero_optimization": False, "scheduler": None},
         zero(offload_optimizer={"device": "cpu"}, cpu_offload_param=True, mics_shard_size=-1),
     ],
@@ -136,7 +149,48 @@ def test_keys_that_change_nothing_pass(resolve, content):
     config = resolve(content)
     assert str(config) == "fp32, ZeRO 0, no clipping"
     assert config.json["zero_optimization"] == resolve({}).json["zero_optimization"]
-    assert not config.json.keys() & {"autotuning", "amp", "elasticity", "comms_config"}
+    assert config.json.keys() <= resolve({"bf16": {}, "torch_autocast": {}}).json.keys()
+
+
+@pytest.mark.parametrize("more", [{}, {"adam_w_mode": False}, {"weight_decay": 0}])
+def test_torch_adam_has_the_decay_that_deepspeed_gives_it(cluster, resolve, more):
+    content, layer = optimizer("Adam", torch_adam=True, **more), torch.nn.Linear(1, 1)
+    engine, theirs, *_ = deepspeed.initialize(
+        model=layer, model_parameters=layer.parameters(), config=content | {"train_batch_size": 1}
+    )
+    engine.destroy()
+    ours = OPTIMIZERS["adam"].build(layer.parameters(), **resolve(content).optimizer_options)
+    for key in ("weight_decay", "decoupled_weight_decay"):
+        assert ours.defaults[key] == theirs.defaults[key]
+
+
+@pytest.mark.parametrize(
+    ("content", "of_matrices", "of_the_rest"),
+    [
+        (optimizer("Muon", lr=0.5, muon_lr=0.02, adam_lr=0.001), 0.02, 0.001),
+        (optimizer("Muon", lr=0.02, adam_lr=0.001, momentum=0.5, betas=[0.9, 0.95]), 0.02, 0.001),
+        (optimizer("Muon", lr=0.001, muon_lr=0.02), 0.02, 0.001),
+        (optimizer("Muon", muon_lr=0.02), 0.02, 2e-4),
+        (optimizer("Muon", muon_lr=0.02) | scheduler("WarmupLR", warmup_max_lr=0.1), 0.1, 0.1),
+    ],
+)
+def test_muons_two_rates_mean_what_they_do_in_deepspeed(
+    settings_with, content, of_matrices, of_the_rest
+):
+    settings = settings_with(content)
+    options = student_config(settings, 1, on_gpu=False).optimizer_options
+    matrix, vector = parameters = [torch.zeros(32, 8), torch.zeros(8)]
+    matrix.grad, vector.grad = torch.randn(32, 8), torch.ones(8)
+    OPTIMIZERS["muon"].build(parameters, settings.learning_rate_decoder, **options).step()
+    expected = -of_matrices * (32 / 8) ** 0.5 * orthogonalize(matrix.grad[None])[0]
+    torch.testing.assert_close(matrix, expected)
+    assert vector.tolist() == pytest.approx(8 * [-of_the_rest])
+
+
+def test_a_run_sees_the_file_as_it_was_at_the_start(settings_with):
+    settings = settings_with(zero(stage=2))
+    settings.deepspeed_config.unlink()
+    assert student_config(replace(settings, seed=1), 1, on_gpu=False).zero_stage == 2
 
 
 def test_what_earlier_deepspeeds_took_is_respelt(resolve):
@@ -168,20 +222,21 @@ def test_what_earlier_deepspeeds_took_is_respelt(resolve):
         ({"wandb": {"projekt": "a"}}, "Did you mean 'project'"),
         (zero(stage=2, overlap=True), "Did you mean 'overlap_comm'"),
         (zero(stage=2, offload_optimizer={"devise": "cpu"}), "Did you mean 'device'"),
-        ({"optimizer": {"type": "AdamW", "lr": 0.01}}, '"optimizer.lr" is not a key'),
+        ({"optimizer": {"type": "AdamW", "parms": {}}}, "Did you mean 'params'"),
+        (optimizer("Muon", muon_rl=0.1), "Did you mean 'muon_lr'"),
+        (optimizer("Muon", muon_lr=-1), '"muon_lr" must be above 0'),
         (optimizer("Adam", weight_decy=0.1), "Did you mean 'weight_decay'"),
         (scheduler("WarmupLR", warmup_steps=5), "Did you mean 'warmup_num_steps'"),
-        ({"gradient_clipping": "1"}, "must be a number"),
-        ({"prescale_gradients": "no"}, "must be true or false"),
-        ({"steps_per_print": 0}, "from 1 up"),
+        ({"gradient_clipping": "high"}, "must be a number"),
+        ({"prescale_gradients": "some"}, "must be true or false"),
+        ({"steps_per_print": 0}, "at least 1"),
         ({"communication_data_type": "fp8"}, "Invalid communication_data_type"),
         ({"data_types": {"grad_accum_dtype": "bf16"}}, "must be fp32"),
         ({"deterministic_mode": True}, "needs a GPU"),
-        (zero(stage=4), "0, 1, 2 or 3"),
+        (zero(stage=4), "at most 3"),
         (optimizer("Adam", betas=[2, 2]), "Invalid beta"),
         (optimizer("Adam", lr="1e-3"), '"lr" must be above 0'),
-        (optimizer("Lion"), "'lion' is none of adam"),
-        (optimizer("Lamb") | zero(stage=1), "needs whole parameters"),
+        (optimizer("MuAdam"), "'muadam' is none of adam"),
         (scheduler("WarmupLr"), "Did you mean 'WarmupLR'"),
         (scheduler("WarmupDecayLR"), 'needs "total_num_steps"'),
         (scheduler("WarmupLR", warmup_max_lr=[1, 2]), "one number"),

@@ -1,5 +1,5 @@
 from mattekd.config.sections import Section
-from mattekd.config.values import Few, UserPath
+from mattekd.config.values import Few, JsonPath
 
 
 class EngineSettings(Section):
@@ -9,11 +9,11 @@ class EngineSettings(Section):
     """The number of clips in each rank's batch. By default it is the DeepSpeed JSON's, or 1."""
     gradient_accumulation_steps: Few | None = None
     """The number of batches that make one step. By default it is the DeepSpeed JSON's, or 1."""
-    deepspeed_config: UserPath | None = None
+    deepspeed_config: JsonPath | None = None
     """A DeepSpeed JSON file, which sets the precision, the ZeRO stage and gradient clipping, and
     may set the optimizer, the rates and a scheduler. Without one, training is in fp16 on a GPU and
     in fp32 on a CPU."""
-    teacher_deepspeed_config: UserPath | None = None
+    teacher_deepspeed_config: JsonPath | None = None
     """A DeepSpeed JSON file for the teachers. By default they run in the student's precision."""
     disable_mixed_precision: bool = False
     """Train in fp32, whatever the DeepSpeed JSON says."""

@@ -10,8 +10,9 @@ class OptimisationSettings(Section):
     """Optimisation"""
 
     optimizer: str = "adam"
-    """The optimizer: adam, adamw, sgd (with a momentum of 0.9), lamb, muon, or one that a --plugin
-    registers. Lamb and Muon need ZeRO stage 0. Muon takes the same learning rates as Adam."""
+    """The optimizer: adam, adamw, sgd (with a momentum of 0.9), lamb, muon, lion, adagrad,
+    adadelta, adamax, nadam, radam, rmsprop, or one that a --plugin registers. Lamb, Muon and NAdam
+    need ZeRO stage 0. Muon takes the same learning rates as Adam."""
     weight_decay: Amount | None = None
     """The optimizer's weight decay, on all trained parameters. By default it is 0.01 for adamw,
     and 0 for the others."""

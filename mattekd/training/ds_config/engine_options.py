@@ -1,16 +1,15 @@
 """The part of a JSON that goes on to DeepSpeed: precision, ZeRO, clipping and the batch."""
 
-from mattekd.config.ds_config import Json, is_amount, value_at
+import math
+
+from mattekd.config.ds_config import Json, value_at
 from mattekd.config.sections.engine import EngineSettings
-from mattekd.config.values import convert
 from mattekd.errors import MattekdError
 from mattekd.training.ds_config.findings import Findings
-from mattekd.training.ds_config.keys import check_keys, check_values, sift
+from mattekd.training.ds_config.keys import BATCH_KEYS, PRECISIONS
+from mattekd.training.engine.parsing import dtype_named, objections
 from mattekd.training.engine.runtime import has_bf16
-from mattekd.training.engine.schema import Keys, dtype_named, known_keys, objections
 
-PRECISIONS = ("fp16", "bf16", "torch_autocast")
-BATCH_KEYS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
 # DeepSpeed's default takes 2 GB, whatever the size of the network.
 _BUCKET_SIZE = 5_000_000
 _NEEDS_CUDA = (
@@ -22,23 +21,18 @@ _NEEDS_CUDA = (
 
 
 def normalise(config: Json, settings: EngineSettings, on_gpu: bool, findings: Findings) -> None:
-    """Make a JSON without its optimizer, scheduler and batch sizes one that the engine runs."""
-    _modernise(config, findings)
-    sift(config, findings)
+    """Make a sifted JSON, less its optimizer, scheduler and batch, one that the engine runs."""
     precision = _choose_precision(config, settings, on_gpu, findings)
-    _drop_auto(config)
-    zero = config.get("zero_optimization", {})
-    zero.pop("compute_grad_norm", None)  # The norm is logged, and tells of non-finite gradients.
-    if str(zero.get("stage", 0)) not in ("0", "1", "2", "3"):
-        stage = zero.pop("stage")
-        findings.problems.append(f'"zero_optimization.stage" must be 0, 1, 2 or 3, not {stage!r}.')
-    check_values(config, findings)
+    for key in list(config):  # DeepSpeed stops at its first objection, so ask for each section.
+        for inside, objection in objections({key: config[key]}):
+            name = ".".join(filter(None, (key, inside.removeprefix(f"{key}."))))
+            findings.problems.append(f'"{name}": {objection.rstrip(".")}.')
+            config.pop(key, None)
     _choose_zero(config, findings)
     _check_data_types(config, precision, findings)
-    if not is_amount(config.setdefault("gradient_clipping", 0.0)):  # DeepSpeed would clip at 1.
-        findings.problems.append('"gradient_clipping" must be a number from 0 up.')
-    if type(interval := config.get("steps_per_print", 1)) not in (int, float) or interval < 1:
-        findings.problems.append('"steps_per_print" must be a number from 1 up.')
+    config.setdefault("gradient_clipping", 0.0)  # DeepSpeed would clip at 1.
+    if config.get("steps_per_print") == math.inf:  # Never. No log in JSON could hold that value.
+        del config["steps_per_print"]
     if not on_gpu:
         findings.problems += [f'"{k}" needs a GPU.' for k in _NEEDS_CUDA if value_at(config, k)]
     config |= {"zero_force_ds_cpu_optimizer": False, "managed_gradient_accumulation": True}
@@ -46,11 +40,7 @@ def normalise(config: Json, settings: EngineSettings, on_gpu: bool, findings: Fi
 
 
 def take_batch_sizes(config: Json, settings: EngineSettings, world_size: int) -> dict[str, int]:
-    given = {key: config.pop(key, "auto") for key in BATCH_KEYS}
-    stated = {key: value for key, value in given.items() if value != "auto"}
-    for key, value in stated.items():
-        if type(value) is not int or value < 1:
-            raise MattekdError(f'"{key}" must be a whole number above 0 or "auto", not {value!r}.')
+    stated = {key: config.pop(key) for key in BATCH_KEYS if key in config}
     batch = settings.batch_size_per_gpu or stated.get("train_micro_batch_size_per_gpu")
     steps = settings.gradient_accumulation_steps or stated.get("gradient_accumulation_steps")
     per_rank = stated.get("train_batch_size", 0) // world_size
@@ -65,37 +55,18 @@ def take_batch_sizes(config: Json, settings: EngineSettings, world_size: int) ->
     return sizes
 
 
-def _modernise(config: Json, findings: Findings) -> None:
-    """Respell what was written for an earlier DeepSpeed."""
-    if "bfloat16" in config:
-        config.setdefault("bf16", config.pop("bfloat16"))
-    if isinstance(config.get("zero_optimization"), bool):
-        config["zero_optimization"] = {"stage": int(config["zero_optimization"])}
-    if isinstance(config.get("bf16"), dict):  # It has no loss scale, and once ignored these.
-        for key in known_keys()["fp16"].keys() - {"enabled"}:
-            config["bf16"].pop(key, None)
-    if isinstance(config.get("fp16"), dict):
-        for key in ("opt_level", "fp16_opt_level"):
-            config["fp16"].pop(key, None)
-    if isinstance(amp := config.pop("amp", None), dict):
-        check_keys(amp, Keys(enabled=False, opt_level=None), "amp.", findings)
-    if (enabled := value_at(amp, "enabled")) and value_at(amp, "opt_level") != "O0":
-        config.setdefault("torch_autocast", {"enabled": enabled})
-        findings.notices.append('DeepSpeed has dropped "amp", so it is read as "torch_autocast".')
-
-
 def _choose_precision(
     config: Json, settings: EngineSettings, on_gpu: bool, findings: Findings
 ) -> str:
     """Turn on at most one precision, and return that of the weights."""
+    amp = config.pop("amp", {})
+    if amp.get("enabled") and amp.get("opt_level") != "O0":
+        config.setdefault("torch_autocast", {"enabled": amp["enabled"]})
+        findings.notices.append('DeepSpeed has dropped "amp", so it is read as "torch_autocast".')
     if settings.disable_mixed_precision:
         for key in (*PRECISIONS, "data_types", "communication_data_type"):
             config.pop(key, None)
-    states: dict[str, bool | str] = {name: False for name in PRECISIONS if name in config}
-    for name in states:
-        state = config[name].get("enabled", False)
-        with findings.collecting():
-            states[name] = state if state == "auto" else convert(state, bool, f'"{name}.enabled"')
+    states = {name: config[name].get("enabled") for name in PRECISIONS if name in config}
     chosen = [name for name, state in states.items() if state is True]
     if len(chosen) > 1:
         findings.problems.append(f"enable only one of {' and '.join(chosen)}.")
@@ -105,8 +76,7 @@ def _choose_precision(
     for name in states:
         config[name]["enabled"] = name == arithmetic
     if arithmetic == "torch_autocast":
-        dtype = config[arithmetic].get("dtype", "auto")
-        arithmetic, weights = "fp16" if dtype == "auto" else str(dtype_named(dtype)), "fp32"
+        arithmetic, weights = dtype_named(config[arithmetic].get("dtype", "fp16")) or "", "fp32"
         if arithmetic not in ("fp16", "bf16"):
             findings.problems.append('"torch_autocast.dtype" must be float16 or bfloat16.')
         config["torch_autocast"]["dtype"] = "bf16" if arithmetic == "bf16" else "fp16"
@@ -119,8 +89,9 @@ def _choose_precision(
 
 
 def _choose_zero(config: Json, findings: Findings) -> None:
-    zero = config.setdefault("zero_optimization", {})
-    stage = zero["stage"] = int(zero.get("stage", 0))
+    zero = config.setdefault("zero_optimization", {"stage": 0})
+    stage = zero["stage"]
+    zero.pop("compute_grad_norm", None)  # The norm is logged, and tells of non-finite gradients.
     for key in ("reduce_bucket_size", "allgather_bucket_size"):
         zero.setdefault(key, _BUCKET_SIZE)
     if stage in (1, 2) and float(zero["allgather_bucket_size"]) % 2:
@@ -167,12 +138,3 @@ def _check_data_types(config: Json, precision: str, findings: Findings) -> None:
     if (precision, accumulation, zero["stage"]) == ("bf16", "fp32", 1):
         zero["stage"] = 2  # In stage 1, DeepSpeed has another optimizer for this one case.
         findings.notices.append("bf16 with fp32 gradients runs in ZeRO stage 2 instead of 1.")
-
-
-def _drop_auto(section: Json) -> None:
-    """Leave every remaining "auto" to its default."""
-    for key, value in list(section.items()):
-        if value == "auto":
-            del section[key]
-        elif isinstance(value, dict):
-            _drop_auto(value)

@@ -9,89 +9,86 @@ from mattekd.config.settings import Settings
 from mattekd.errors import MattekdError
 from mattekd.optimizers import OPTIMIZERS
 from mattekd.training.ds_config.findings import Findings
-from mattekd.training.ds_config.keys import check_keys
-from mattekd.training.engine.schema import OnlyKeys
+from mattekd.training.ds_config.keys import KEYS, drop_unknown
 
 _ADAMS = ("adam", "adamw")
-_SECTION = OnlyKeys(type=None, params=None, legacy_fusion=False)
-# These choose among implementations of the same arithmetic.
-_IDLE = ("torch_adam", "set_grad_none", "fp32_optimizer_states", "fused", "foreach")
-_COMPRESSION = (
-    *("freeze_step", "cuda_aware", "comm_backend_name", "var_freeze_step", "var_update_scaler"),
-    *("local_step_scaler", "local_step_clipper", "coeff_beta", "factor_max", "factor_min"),
-    "factor_threshold",
-)
-_ONLY_OFF = {"max_grad_norm": 'Use "gradient_clipping".', "amsgrad": "It is not supported."}
+_OF_DEEPSPEED = {
+    **dict.fromkeys(_ADAMS, ("adam_w_mode", "bias_correction")),
+    "muon": ("muon_lr", "adam_lr", "adam_w_mode"),
+}
+_ONLY_OFF = {
+    "max_grad_norm": 'Use "gradient_clipping".',
+    **dict.fromkeys(("amsgrad", "initial_accumulator_value"), "It is not supported."),
+}
 
 
 def read_optimizer(
-    section: Json, settings: Settings, has_own_rate: bool, findings: Findings
+    section: Json, settings: Settings, peak: float | None, findings: Findings
 ) -> tuple[str, Json]:
-    """Return the optimizer's name and options. `has_own_rate` says that a scheduler sets one."""
-    decay = {} if settings.weight_decay is None else {"weight_decay": settings.weight_decay}
-    if not section:
-        return settings.optimizer, decay
-    check_keys(section, _SECTION, "optimizer.", findings)
-    kind, params = optimizer_named(section), section.get("params", {})
-    if kind is None or not isinstance(params, dict):
-        raise MattekdError('the "optimizer" needs a "type", and an object as its "params".')
+    """Return the optimizer's name and options. `peak` is the rate that a scheduler sets."""
     name = settings.optimizer
-    if kind != name.lower() and not (kind in _ADAMS and name in _ADAMS):
-        raise MattekdError(f'remove the "optimizer" to use --optimizer {name}.')
-    name = next((each for each in OPTIMIZERS if each.lower() == name.lower()), name)
-    params = {key: v for key, v in params.items() if v != "auto" and key not in _IDLE}
-    if section["type"].lower() in COMPRESSED_OPTIMIZERS:
-        params = {key: value for key, value in params.items() if key not in _COMPRESSION}
-        findings.notices.append(f"DeepSpeed has dropped {section['type']}, so {name} is used.")
-    for key, advice in _ONLY_OFF.items():
-        if params.pop(key, None):
-            findings.problems.append(f'remove "optimizer.params.{key}". {advice}')
-    rate = params.pop("lr", 1)
-    if not is_amount(rate) or not (rate or has_own_rate):
-        findings.problems.append(f'the optimizer\'s "lr" must be above 0 or "auto", not {rate!r}.')
-    if known := _options_of(name):
-        check_keys(params, known, "optimizer.params.", findings)
-    if decay | params != params | decay:
-        findings.problems.append('"weight_decay" contradicts --weight-decay. Set it to "auto".')
-    return name, _as_deepspeed_reads(kind, name, params | decay)
-
-
-def check_optimizer(name: str, options: Json, zero_stage: int, findings: Findings) -> None:
+    options = {} if settings.weight_decay is None else {"weight_decay": settings.weight_decay}
+    if section:
+        name = next((each for each in OPTIMIZERS if each.lower() == name.lower()), name)
+        params = _checked_params(section, name, peak, findings)
+        if options | params != params | options:
+            findings.problems.append('"weight_decay" contradicts --weight-decay. Set it to "auto".')
+        options = params | options
+        if name == "muon":
+            _respell_muon(options, peak, settings.learning_rate_decoder)
+        _as_deepspeed_reads(section, name, options)
     spec = OPTIMIZERS[name]
-    if zero_stage > 0 and not spec.works_on_shards:
-        findings.problems.append(
-            f"--optimizer {name} needs whole parameters, and ZeRO stage {zero_stage} cuts them up. "
-            "Set the stage to 0."
-        )
     try:
         spec.try_out(options)
     except Exception as error:  # Also a plugin's.
         reason = " ".join(str(error).split()) or type(error).__name__
         findings.problems.append(f"--optimizer {name}: {reason}")
+    return name, options
 
 
-def _options_of(name: str) -> OnlyKeys | None:
-    """Return the keys that "params" may have, or None if the optimizer takes any."""
+def _checked_params(section: Json, name: str, peak: float | None, findings: Findings) -> Json:
+    if (kind := optimizer_named(section)) is None:
+        raise MattekdError('the "optimizer" needs a "type".')
+    if kind != name.lower() and not (kind in _ADAMS and name in _ADAMS):
+        raise MattekdError(f'remove the "optimizer" to use --optimizer {name}.')
+    unused = KEYS["implementation"]
+    if section["type"].lower() in COMPRESSED_OPTIMIZERS:
+        unused = unused + KEYS["compression"]
+        findings.notices.append(f"DeepSpeed has dropped {section['type']}, so {name} is used.")
+    params = {k: v for k, v in section.get("params", {}).items() if v != "auto" and k not in unused}
+    for key, advice in _ONLY_OFF.items():
+        if params.pop(key, None):
+            findings.problems.append(f'remove "optimizer.params.{key}". {advice}')
+    for key in params.keys() & {"lr", "muon_lr", "adam_lr"}:
+        if not is_amount(rate := params[key]) or not (rate or peak):
+            raise MattekdError(f'the optimizer\'s "{key}" must be above 0 or "auto", not {rate!r}.')
     build = torch.optim.Adam if name in _ADAMS else OPTIMIZERS[name].build
-    parameters = list(inspect.signature(build).parameters.values())[1:]
-    if any(each.kind is each.VAR_KEYWORD for each in parameters):
-        return None
-    known = OnlyKeys({each.name: each.default for each in parameters})
-    if name in _ADAMS:
-        known |= {"adam_w_mode": True, "bias_correction": True}
-    if name == "muon":
-        known["momentum"] = 0.9
-    return known
+    taken = list(inspect.signature(build).parameters.values())[1:]
+    if not any(each.kind is each.VAR_KEYWORD for each in taken):
+        known = ["lr", *(each.name for each in taken), *_OF_DEEPSPEED.get(name, ())]
+        drop_unknown(params, "optimizer.params.", known, findings, closed=name != "muon")
+    return params
 
 
-def _as_deepspeed_reads(kind: str, name: str, options: Json) -> Json:
+def _respell_muon(options: Json, peak: float | None, default_rate: float) -> None:
+    options.pop("adam_w_mode", None)
+    if options.keys() & {"muon_lr", "adam_lr"}:
+        of_adam = options.pop("adam_lr", options.get("lr", default_rate))
+        of_muon = options.pop("muon_lr", options.get("lr", 0.02))
+        # A scheduler with a rate of its own gives it to both.
+        options["matrix_rate"] = 1.0 if peak or not of_adam else of_muon / of_adam
+    if "momentum" in options and "betas" not in options:
+        options["betas"] = [options.pop("momentum"), 0.98]
+
+
+def _as_deepspeed_reads(section: Json, name: str, options: Json) -> None:
+    options.pop("lr", None)  # It is in the settings.
     if name in _ADAMS:
-        decoupled = options.pop("adam_w_mode", True) or "adamw" in (kind, name)
+        decoupled = options.pop("adam_w_mode", True) or "adamw" in (optimizer_named(section), name)
         options.setdefault("decoupled_weight_decay", bool(decoupled))
+        if decoupled and section.get("params", {}).get("torch_adam"):
+            options.setdefault("weight_decay", 0.01)  # DeepSpeed builds torch's AdamW.
     elif name == "sgd":
         options.setdefault("momentum", 0)
-    elif name == "muon" and "momentum" in options:
-        options.setdefault("betas", [options.pop("momentum"), 0.98])
     if isinstance(betas := options.get("betas"), list) and all(map(is_amount, betas)):
         options["betas"] = list(map(float, betas))  # torch refuses a 0 that is an integer.
-    return options

@@ -5,9 +5,8 @@ from mattekd.config.sections import flag
 from mattekd.config.settings import Settings
 from mattekd.errors import MattekdError, first_line, suggestion
 from mattekd.training.ds_config.findings import Findings
-from mattekd.training.ds_config.keys import check_keys
+from mattekd.training.ds_config.keys import drop_unknown
 from mattekd.training.engine.schedulers import SCHEDULERS
-from mattekd.training.engine.schema import OnlyKeys
 from mattekd.training.schedule import schedule_of
 
 _FROM_FLAGS = {
@@ -16,19 +15,16 @@ _FROM_FLAGS = {
 }
 
 
-def read_scheduler(section: Json, settings: Settings, findings: Findings) -> Json:
+def check_scheduler(section: Json, settings: Settings, findings: Findings) -> None:
     if not section:
-        return {}
+        return
     before = len(findings.problems)
-    check_keys(section, OnlyKeys(type=None, params=None), "scheduler.", findings)
     name, params = str(section.get("type")), section.setdefault("params", {})
     if name not in SCHEDULERS:
         raise MattekdError(
             f'"scheduler.type" must be one of {", ".join(SCHEDULERS)}, not {name!r:.80}.'
             f"{suggestion(name, SCHEDULERS)}"
         )
-    if not isinstance(params, dict):
-        raise MattekdError('"scheduler.params" must be an object in braces.')
     _check_params(name, params, findings)
     if len(findings.problems) == before:
         try:
@@ -38,12 +34,11 @@ def read_scheduler(section: Json, settings: Settings, findings: Findings) -> Jso
         except (ValueError, ArithmeticError) as error:
             findings.problems.append(f'"scheduler": {first_line(error)}.')
     _check_flags(params, settings, findings)
-    return section
 
 
 def _check_params(name: str, params: Json, findings: Findings) -> None:
     known = SCHEDULERS[name]
-    check_keys(params, OnlyKeys(dict.fromkeys(known)), "scheduler.params.", findings)
+    drop_unknown(params, "scheduler.params.", known, findings)
     for key, parameter in known.items():
         value = params.get(key, "auto")
         if key not in params and parameter.default is parameter.empty:
