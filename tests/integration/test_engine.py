@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
+from mattekd import MattekdError
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import Mode
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
@@ -16,6 +17,7 @@ from mattekd.training.networks import split_weights
 from tests.support.jobs import changed, iterate, relative_error, section, steps
 from tests.support.processes import zero
 
+IS_BATCHED = deepspeed.__version__ in trainable.TESTED_RELEASES
 EVERY_PASS = {"train_hr": True, "learning_rate_refiner": 2e-4}
 HALF = [(0, "fp16"), (2, "fp16"), (3, "fp16"), (0, "autocast"), (1, "autocast"), (3, "autocast")]
 BRAIN = [(0, "bf16"), (1, "bf16"), (3, "bf16")]
@@ -27,6 +29,18 @@ UNUSED = {
     "seg_video": MATTING_ONLY,
     "seg_image": MATTING_ONLY,
 }
+
+
+@pytest.fixture(autouse=True)
+def _exact_on_a_gpu(cluster, monkeypatch):
+    """The tolerances are those of fp32 in a fixed order, which a GPU must be asked for."""
+    if cluster.on_gpu:
+        monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    if cluster.on_gpu:
+        torch.use_deterministic_algorithms(False)
 
 
 def network_weights(job):
@@ -204,20 +218,19 @@ def test_the_binary_network_learns_in_16_bits(make_job, distilling, stage, preci
 @pytest.mark.parametrize(
     ("stage", "precision"), [(0, "fp16"), (0, "bf16"), (1, "fp32"), (2, "fp16")]
 )
+@pytest.mark.skipif(not IS_BATCHED, reason="This release of DeepSpeed takes its own step.")
 @pytest.mark.tiny
 def test_the_batched_step_is_deepspeeds_to_the_bit(make_job, monkeypatch, stage, precision):
-    if stage == 0:
-        pytest.importorskip("deepspeed", minversion="0.20.4")  # 0.20.3 sums in another order.
-
     def train():
         job = make_job(config=zero(stage, precision, gradient_clipping=0.25))
         results, engine = iterate(job, 1), job.learner.engine
         assert not any(result.skipped for result in results)
+        assert ("allreduce_and_copy" in vars(engine._engine)) == bool(trainable.TESTED_RELEASES)
         scalars = {tag: value for result in results for tag, value in result.scalars.items()}
         return engine.weights() | engine.optimizer_state() | scalars
 
     batched = train()
-    monkeypatch.setattr(trainable, "batch_the_step", lambda _engine: None)
+    monkeypatch.setattr(trainable, "TESTED_RELEASES", ())
     assert not changed(batched, train())
 
 
@@ -243,8 +256,12 @@ def test_fp16_recovers_from_an_overflow(make_job, stage, precision):
 
 
 @pytest.mark.parametrize(("stage", "precision"), [(0, "fp32"), (2, "fp32"), (0, "bf16")])
+@pytest.mark.parametrize("releases", [trainable.TESTED_RELEASES, ()], ids=["tested", "untested"])
 @pytest.mark.tiny
-def test_a_non_finite_loss_with_finite_gradients_is_skipped(make_job, stage, precision):
+def test_a_non_finite_loss_with_finite_gradients_is_skipped(
+    make_job, monkeypatch, stage, precision, releases
+):
+    monkeypatch.setattr(trainable, "TESTED_RELEASES", releases)
     job = make_job(config=zero(stage, precision))
     engine, (current, (batch,)) = job.learner.engine, next(steps(job, 1))
     before = engine.optimizer_state()
@@ -304,6 +321,22 @@ def test_the_json_optimizer_is_honoured(make_job):
     moments = section(job.learner.engine.optimizer_state(), "exp_avg/").values()
     norm = torch.cat([moment.flatten() for moment in moments]).norm()
     assert norm == pytest.approx(0.5 * float(outcome.scalars["grad_norm/lr"]), rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["torch_autocast_z0_gradscaler", "torch_autocast_gradscaler"])
+@pytest.mark.tiny
+def test_a_name_that_deepspeed_has_dropped_stops_the_start(make_job, monkeypatch, name):
+    initialize = deepspeed.initialize
+
+    def renamed(**arguments):
+        engine, *rest = initialize(**arguments)
+        for owner in (engine, engine.optimizer):
+            vars(owner).pop(name, None)
+        return engine, *rest
+
+    monkeypatch.setattr(deepspeed, "initialize", renamed)
+    with pytest.raises(MattekdError, match=f"has no '{name}'.*pip install deepspeed=="):
+        make_job(config=zero(1, "autocast"))
 
 
 @pytest.mark.tiny

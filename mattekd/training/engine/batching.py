@@ -1,7 +1,7 @@
 """DeepSpeed's step with a few calls for all parameters, where it makes several for each.
 
 On a GPU those calls, and the waits for their results, take longer than the arithmetic. The sums
-keep the order and precision of DeepSpeed 0.20.4, so on a CPU every bit of the result is the same.
+keep the order and precision of DeepSpeed's, so on a CPU every bit of the result is the same.
 """
 
 import math
@@ -16,18 +16,23 @@ from deepspeed.runtime.utils import get_global_norm
 from deepspeed.runtime.zero.utils import get_norm_dtype
 from torch import Tensor
 
+from mattekd.training.engine.runtime import override
+
 
 def batch_the_step(engine: Any) -> None:
     wrapper = engine.optimizer
-    engine.allreduce_and_copy = partial(_reduce, engine)
+    override(engine, allreduce_and_copy=partial(_reduce, engine))
     if isinstance(wrapper, FP16_UnfusedOptimizer):
-        wrapper.step = _HalfStep(wrapper)
+        override(wrapper, step=_HalfStep(wrapper))
     elif engine.zero_optimization_stage() in (1, 2) and not wrapper.cpu_offload:
-        # The norm is summed over the ranks, and a step is skipped if it is not finite.
-        wrapper.check_overflow = lambda partition_gradients: None
-        wrapper.get_grad_norm_direct = partial(_norm_of_shards, wrapper.dp_process_group)
         norm = wrapper.scaled_global_norm
-        wrapper.scaled_global_norm = lambda: norm().cpu()  # It is tested again for each group.
+        override(
+            wrapper,
+            # The norm is summed over the ranks, and a step is skipped if it is not finite.
+            check_overflow=lambda partition_gradients: None,
+            get_grad_norm_direct=partial(_norm_of_shards, wrapper.dp_process_group),
+            scaled_global_norm=lambda: norm().cpu(),  # It is tested again for each group.
+        )
 
 
 def _reduce(engine: Any, bucket: list[Tensor], *args: Any, **kwargs: Any) -> None:

@@ -18,20 +18,35 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import groups
 
 from mattekd.config.ds_config import EngineConfig
+from mattekd.errors import MattekdError
 
 DEEPSPEED_VERSION: str = deepspeed.__version__
+TESTED_RELEASES = ("0.20.4",)
+"""Those whose step batching.py was found to equal."""
+
+
+def override(owner: Any, **values: Any) -> None:
+    """Assign to names of DeepSpeed's. Plain assignment would not notice that one was renamed."""
+    for name, value in values.items():
+        if not hasattr(owner, name):
+            raise MattekdError(
+                f"DeepSpeed {DEEPSPEED_VERSION} has no '{name}', which mattekd needs to replace. "
+                f"Run: pip install deepspeed=={TESTED_RELEASES[-1]}"
+            )
+        setattr(owner, name, value)
+
 
 # DeepSpeed's own calls, which a user can do nothing about.
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
 # `OptimizerSpec` rules on that. DeepSpeed would also take seconds to load torch's compiler for it.
-deepspeed.runtime.engine.is_zero_supported_optimizer = lambda _optimizer: True
+override(deepspeed.runtime.engine, is_zero_supported_optimizer=lambda _optimizer: True)
 
 if get_accelerator().device_name() == "cpu":
     # It would spend a minute compiling this op, which training never uses.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # It refuses fp16 on most CPUs, though torch's half arithmetic runs on all of them.
-    get_accelerator().is_fp16_supported = lambda: True
+    override(get_accelerator(), is_fp16_supported=lambda: True)
 
 
 def has_bf16() -> bool:
@@ -57,6 +72,8 @@ def initialize(
     # This timer waits for the GPU twice in each step, and only `steps_per_print` shows it.
     json.setdefault("timers", {"throughput": {"enabled": "steps_per_print" in json}})
     engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=json)
+    if optimizer is not None and config.zero_stage:
+        override(engine.optimizer, optimizer=optimizer)  # ZeRO swaps an Adagrad for a new one.
     return engine
 
 
@@ -77,7 +94,8 @@ def overwrite(module: nn.Module, values: Mapping[str, Tensor]) -> None:
 @contextmanager
 def own_process_groups() -> Iterator[None]:
     """Keep DeepSpeed from carrying its copy of the world's group into or out of the block."""
-    before, groups._WORLD_GROUP = groups._WORLD_GROUP, None
+    before = getattr(groups, "_WORLD_GROUP", None)
+    override(groups, _WORLD_GROUP=None)
     try:
         yield
     finally:

@@ -7,6 +7,7 @@ import torch
 from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
 
 from mattekd.config.ds_config import EngineConfig
+from mattekd.training.engine.runtime import override
 
 _STATE = {
     "scale": "cur_scale",
@@ -28,15 +29,17 @@ class LossScale:
             # Its GradScaler never backs off under ZeRO, and hides skipped steps without it.
             arguments = fp16.loss_scale, self._dynamic, fp16.dynamic_loss_scale_args()
             self._scaler = CreateLossScaler(torch.half, *arguments)
-            engine.torch_autocast_z0_gradscaler = None
+            override(engine, torch_autocast_z0_gradscaler=None)
             if self._in_zero:
-                optimizer.torch_autocast_gradscaler = None
-                optimizer.loss_scaler, optimizer.dynamic_loss_scale = self._scaler, self._dynamic
-                optimizer.check_grad_overflow = True
+                override(optimizer, torch_autocast_gradscaler=None)
+                override(optimizer, loss_scaler=self._scaler, dynamic_loss_scale=self._dynamic)
+            if config.zero_stage in (1, 2):
+                override(optimizer, check_grad_overflow=True)
         elif config.precision == "fp16":
             self._scaler = optimizer.loss_scaler if self._in_zero else optimizer.loss_scale_config
-        if self._scaler is not None:
-            self._scaler.raise_error_at_min_scale = False  # The trainer says more when it gives up.
+        # The trainer says more when it gives up. The fp16 optimizer of ZeRO 0 never does.
+        if self._dynamic and (self._in_zero or config.precision != "fp16"):
+            override(self._scaler, raise_error_at_min_scale=False)
 
     @property
     def value(self) -> float:
@@ -63,5 +66,4 @@ class LossScale:
 
     def load(self, state: Mapping[str, float] | None) -> None:
         if self._dynamic and state:
-            for key, attribute in _STATE.items():
-                setattr(self._scaler, attribute, state[key])
+            override(self._scaler, **{attribute: state[key] for key, attribute in _STATE.items()})

@@ -12,10 +12,15 @@ from torch import Tensor, nn
 from mattekd.config.ds_config import EngineConfig
 from mattekd.optimizers import OPTIMIZERS
 from mattekd.training.engine.average import Average
-from mattekd.training.engine.batching import batch_the_step
 from mattekd.training.engine.masters import Masters
 from mattekd.training.engine.optimizer_state import OptimizerState
-from mattekd.training.engine.runtime import initialize, overwrite
+from mattekd.training.engine.runtime import (
+    DEEPSPEED_VERSION,
+    TESTED_RELEASES,
+    initialize,
+    override,
+    overwrite,
+)
 from mattekd.training.engine.scaling import LossScale
 from mattekd.training.transfers import copies_on_cpu
 
@@ -75,8 +80,11 @@ class Engine:
             **config.optimizer_options,
         )
         self._engine = initialize(module, config, self._optimizer)
-        self._engine.clip_fp32_gradients = lambda: None  # `_bare_step` has the norm, and clips.
-        batch_the_step(self._engine)
+        override(self._engine, clip_fp32_gradients=lambda: None)  # `_bare_step` clips.
+        if DEEPSPEED_VERSION in TESTED_RELEASES:  # It only saves time, and uses many private names.
+            from mattekd.training.engine.batching import batch_the_step
+
+            batch_the_step(self._engine)
         self.loss_scale = LossScale(self._engine, config)
         shapes = {name: value.shape for name, value in weights.items()}
         self._masters = Masters(
