@@ -20,7 +20,7 @@ from mattekd.model import MattingNetwork, load_network
 from mattekd.model.transforms.quantize import simulate_int8
 from tests.integration.test_export import CPU, calibrated, in_pytorch
 from tests.support.jobs import changed
-from tests.support.videos import write_video
+from tests.support.videos import number_shown, numbered_frames, write_video
 
 SIZE = 64, 48
 on_tiny_networks = pytest.mark.parametrize("stand_ins", ["tiny"], indirect=True)
@@ -116,7 +116,7 @@ def test_rounding_stays_on_the_grid_and_beats_the_nearest_level():
 
 
 def test_footage_may_mix_videos_frames_photographs_and_damaged_files(tmp_path):
-    write_video(tmp_path / "a.mp4", example_clip((1024, 96), 20))
+    write_video(tmp_path / "a.mp4", example_clip((1024, 96), 40))
     (tmp_path / "b.mp4").write_bytes(b"no video")
     (tmp_path / "frames").mkdir()
     for number, frame in enumerate([*example_clip(SIZE, 1)] * 5):
@@ -124,8 +124,20 @@ def test_footage_may_mix_videos_frames_photographs_and_damaged_files(tmp_path):
     for name, size in (("one", (40, 50)), ("speck", (8, 8)), ("two", (50, 40))):
         Image.new("RGB", size).save(tmp_path / f"{name}.png")
     calibrating, checking = ([np.shape(c) for c in part] for part in read_footage(tmp_path, None))
-    assert calibrating == [(16, 48, 512, 3), (2, 50, 40, 3), (2, 40, 50, 3)]
-    assert checking == [(5, 48, 64, 3)]
+    assert calibrating == [(16, 48, 512, 3), (5, 48, 64, 3), (2, 50, 40, 3), (2, 40, 50, 3)]
+    assert checking == [(16, 48, 512, 3)]
+
+
+def test_calibration_and_its_check_take_other_frames_from_all_over_a_video(tmp_path):
+    for length in (240, 8):
+        video = write_video(tmp_path / f"{length}.mp4", numbered_frames(length))
+        calibrating, checking = (
+            {number_shown(frame) for clip in part for frame in clip}
+            for part in read_footage(video, None)
+        )
+        assert checking
+        assert calibrating.isdisjoint(checking)
+        assert {4 * number // length for number in calibrating | checking} == {0, 1, 2, 3}
 
 
 @on_tiny_networks
@@ -136,7 +148,7 @@ def test_what_cannot_be_calibrated_is_refused(weights, clips, stand_ins, tmp_pat
         (weights, "int8", None, "needs --footage"),
         (weights, "fp16", clips, "for --precision int8 only"),
         (weights, "int8", tmp_path / "none", "does not exist"),
-        (weights, "int8", tmp_path, "holds no videos or pictures"),
+        (weights, "int8", tmp_path, "holds no pictures or videos"),
         (binary, "int8", clips, r"ends in \.bits"),
         (weights, "int8", clips / "0.mp4", "so it was not written"),
     ):

@@ -32,9 +32,9 @@ def export_int8(
     ratio: float | None,
 ) -> float:
     """Return the mean difference of the alpha, on clips that the calibration did not see."""
-    clips = read_footage(footage, size)
-    log.info("Calibrating on %d frames of %s.", sum(map(len, clips.calibrating)), footage)
-    rounded, observed = round_weights(network, clips.calibrating, ratio)
+    calibrating, checking = read_footage(footage, size)
+    log.info("Calibrating on %d frames of %s.", sum(map(len, calibrating)), footage)
+    rounded, observed = round_weights(network, calibrating, ratio)
     content = serialize(rounded)
     session = OnnxSession(target, threads=1, content=content)
     first = session.first_states()
@@ -51,7 +51,7 @@ def export_int8(
 
     ours, theirs = OnnxPredictor(target, _CPU, content), TorchPredictor(network, _CPU)
     error = statistics.fmean(
-        statistics.fmean(_differences(ours, theirs, clip, ratio)) for clip in clips.checking
+        statistics.fmean(_differences(ours, theirs, clip, ratio)) for clip in checking
     )
     if not error <= _ALLOWED:
         raise MattekdError(
