@@ -16,7 +16,7 @@ def add_command(add: AddCommand) -> None:
     flag(
         "--input-source",
         required=True,
-        help="Matte this video, animation or picture, or this folder of videos or pictures.",
+        help="Matte this video, animation or picture, or all of them under this folder.",
     )
     flag(
         "--output-composition",
@@ -53,8 +53,8 @@ def add_command(add: AddCommand) -> None:
         "--input-type",
         choices=("auto", "frames", "photos", "videos"),
         default="auto",
-        help="Take a folder as the frames of one clip, as unrelated photographs, or as videos. "
-        "By default its files decide.",
+        help="Take only the pictures, as one clip for each folder or as unrelated photographs, or "
+        "only the videos. By default all are taken, and the pictures' content decides.",
     )
     flag(
         "--frame-rate",

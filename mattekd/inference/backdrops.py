@@ -26,7 +26,7 @@ class Backdrop:
         self.files: list[Path] = []
         self._fitted: np.ndarray | None = None
         if (path := user_path(description)).exists():
-            self._source = open_source(path, None, foreground.rate, "frames")
+            self._source = open_source(path, None, foreground.rate)
             self.files = self._source.files()
             self._convert = GamutConverter(self._source.colour, foreground.colour)
             self._frames = self._looped()

@@ -36,13 +36,14 @@ from mattekd.inference.predictors import (
     to_bytes,
     to_floats,
 )
-from mattekd.inference.sources import find_videos, open_source
+from mattekd.inference.sources import find_sources
 from mattekd.media.images import MOST_PIXELS, Size
 from mattekd.media.readers import Reader, TimedFrame
-from mattekd.media.writers import Writer
+from mattekd.media.writers import CONTAINERS, Writer
 from mattekd.memory import release_freed_memory
 from mattekd.model.keyframes.fusion import load_fusion
 from mattekd.paths import user_path
+from mattekd.ratios import require_enough_pixels
 from mattekd.storage.outputs import check_outputs
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,6 @@ log = logging.getLogger(__name__)
 File = str | PathLike[str]
 
 _INPUT_TYPES = ("auto", "frames", "photos", "videos")
-_SMALLEST_SIDE = 16
 _LONGEST_CHUNK = 1024
 _CHUNKS_BETWEEN_RELEASES = 25
 
@@ -99,7 +99,7 @@ def matte_video(
     clips, failed = planner.plan(root, outputs)
     corrections = {number: user_path(path) for number, path in (keyframes or {}).items()}
     if corrections and len(clips) > 1:
-        raise MattekdError("--keyframe corrects one clip, not a folder of videos.")
+        raise MattekdError("--keyframe corrects one clip, not a folder of several.")
 
     fusion = None if fusion_checkpoint is None else user_path(fusion_checkpoint)
     backdrop_files = [] if background is None else Backdrop(str(background), clips[0].source).files
@@ -125,23 +125,22 @@ def matte_video(
     )
 
     pipeline = _Pipeline(predictor, corrector, downsample_ratio, seq_chunk, output_video_mbps)
-    written, total = [], len(clips) + len(failed)
+    written = []
     with tqdm(total=sum(c.source.length for c in clips), unit="frame", disable=not progress) as bar:
         for clip in clips:
             try:
                 pipeline.run(clip, _backdrop(background, clip), bar)
             except MattekdError as error:
-                if total == 1:
+                if len(clips) == 1 and not failed:
                     raise
                 log.warning("%s is left out. %s", clip.source.path, error)
                 failed.append(clip.source.path)
             else:
                 written += [each.path for each in clip.destinations]
+                failed += clip.source.left_out
     if failed:
-        raise MattekdError(
-            f"{total - len(failed)} of {total} videos were matted, but not {listing(failed)}."
-        )
-    return written
+        raise MattekdError(f"All was matted but {listing(failed)}.")
+    return list(dict.fromkeys(written))
 
 
 class _Clip(NamedTuple):
@@ -157,30 +156,44 @@ class _Planner:
     output_type: str | None
 
     def plan(self, root: Path, outputs: Mapping[str, Path]) -> tuple[list[_Clip], list[Path]]:
-        """Return what to matte, and those videos of a folder that cannot be read."""
+        """Return what to matte, and those files of a folder that cannot be read."""
         folders = outputs or {"composition": default_output(root, as_folder=True)}
         with blaming("--input-source: "):
-            videos = find_videos(root, self.input_type, folders.values())
-        if not videos:
-            return [self._clip(root, outputs)], []
-        clips, unreadable = [], []
-        for video, own in outputs_for_each(root, videos, folders, self.output_type).items():
-            try:
-                clips.append(self._clip(video, own))
-            except MattekdError as error:
-                log.warning("%s", error)
-                unreadable.append(video)
-        if not clips:
-            raise MattekdError(f"No video in {root} can be matted.")
-        return clips, unreadable
+            sources, failed = find_sources(
+                root, self.size, self.rate, self.input_type, folders.values()
+            )
+        if root.is_dir():
+            log.info(
+                "Matting %d clip(s) and %d photograph(s). --input-type overrules which is which.",
+                sum(source.related for source in sources),
+                sum(source.length for source in sources if not source.related),
+            )
+        first, *others = sorted(sources, key=lambda source: source.path != root)
+        wants_video = any(path.suffix.lower() in CONTAINERS for path in outputs.values())
+        if first.path == root and (not others or (first.related and wants_video)):
+            if others:
+                files = [file for source in others for file in source.files()]
+                log.warning("A video takes one clip, so not %s.", listing(files, limit=3))
+            return [self._alone(first, outputs)], failed
+        videos = [source.path for source in sources if source.related and source.path != root]
+        own = outputs_for_each(root, videos, folders, self.output_type)
+        clips = []
+        for source in sources:
+            if source.related and source.path != root:
+                paths, form = own[source.path], self.output_type
+            else:
+                place, form = source.path.relative_to(root), "png_sequence"
+                paths = {layer: folder / place for layer, folder in folders.items()}
+            clips.append(_Clip(source, [destination(*o, source, form) for o in paths.items()]))
+        return clips, failed
 
-    def _clip(self, path: Path, outputs: Mapping[str, Path]) -> _Clip:
-        with blaming("--input-source: "):
-            source = open_source(path, self.size, self.rate, self.input_type)
+    def _alone(self, source: Reader, outputs: Mapping[str, Path]) -> _Clip:
         if not outputs:
-            as_folder = self.output_type == "png_sequence" or (path.is_dir() and not source.related)
-            suffix = ".mp4" if source.related else ".png"
-            outputs = {"composition": default_output(path, as_folder, suffix)}
+            path, related = source.path, source.related
+            as_folder = self.output_type == "png_sequence" or (path.is_dir() and not related)
+            outputs = {
+                "composition": default_output(path, as_folder, ".mp4" if related else ".png")
+            }
         return _Clip(source, [destination(*o, source, self.output_type) for o in outputs.items()])
 
 
@@ -202,7 +215,7 @@ class _Pipeline:
             if _refining_is_half_the_work(self.predictor, source, self.ratio):
                 cleanup.enter_context(sharing_threads(2))
             chunks = in_background(in_chunks(source.frames(), self.chunk if source.related else 1))
-            begun = in_background(_begin(self.predictor, chunks, self.ratio, source.related))
+            begun = in_background(_begin(self.predictor, chunks, self.ratio, source))
             cleanup.enter_context(closing(chunks))
             cleanup.enter_context(closing(begun))
             matted = ((frames, *finish()) for frames, finish in begun)
@@ -253,17 +266,16 @@ def _refining_is_half_the_work(predictor: Predictor, source: Reader, ratio: floa
 
 
 def _begin(
-    predictor: Predictor, chunks: Iterable[list[TimedFrame]], ratio: float | None, related: bool
+    predictor: Predictor, chunks: Iterable[list[TimedFrame]], ratio: float | None, source: Reader
 ) -> Iterator[tuple[list[TimedFrame], DeferredMatte]]:
     for frames in chunks:
-        height, width = frames[0].pixels.shape[:2]
-        used = ratio or predictor.default_ratio((width, height))
-        if min(height, width) * used < _SMALLEST_SIDE:
-            raise MattekdError(
-                f"Frame {frames[0].name} is {width}×{height}, which at this --downsample-ratio "
-                f"leaves the network less than {_SMALLEST_SIDE} pixels."
-            )
-        if not related:
+        size = frames[0].pixels.shape[1], frames[0].pixels.shape[0]
+        try:
+            require_enough_pixels(size, ratio or predictor.default_ratio(size))
+        except MattekdError as error:
+            source.leave_out(frames[0].name, error)
+            continue
+        if not source.related:
             predictor.reset()
         src = to_floats([frame.pixels for frame in frames], predictor.device)
         yield frames, predictor.begin(src, ratio)

@@ -1,5 +1,6 @@
 """Reading a video, an animation or pictures from start to end, with the time of each frame."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from fractions import Fraction
@@ -15,6 +16,8 @@ from mattekd.media.colour import ColourTags
 from mattekd.media.images import Size, image_size, read_image
 from mattekd.media.timeline import Timeline
 from mattekd.media.video import open_video
+
+log = logging.getLogger(__name__)
 
 _FINE_TIME_BASE = Fraction(1, 60_000)
 _WITHOUT_DISPLAY_TIMES = ("avi", "asf")
@@ -38,6 +41,7 @@ class Reader(ABC):
     colour = ColourTags()
     related = True
     """Whether each frame follows from the one before."""
+    left_out: tuple[Path, ...] = ()
 
     @abstractmethod
     def frames(self) -> Iterator[TimedFrame]: ...
@@ -48,6 +52,14 @@ class Reader(ABC):
     def names(self) -> list[str]:
         """Return what each frame is called in a folder of results."""
         return [f"{number:04d}" for number in range(self.length)]
+
+    def leave_out(self, name: str, error: MattekdError) -> None:
+        """Go on without one photograph of several. A clip needs all its frames."""
+        if self.related or self.length == 1:
+            raise error
+        file = self.files()[self.names().index(name)]
+        log.warning("%s is left out. %s", file, error)
+        self.left_out += (file,)
 
 
 class VideoReader(Reader):
@@ -107,8 +119,12 @@ class PictureReader(Reader):
     def frames(self) -> Iterator[TimedFrame]:
         required = self.size if self.related and not self._size else None
         for number, (file, name) in enumerate(zip(self._files, self.names(), strict=True)):
-            pixels = resized(read_image(file, "RGB", required), self._size)
-            yield TimedFrame(pixels, name, number * self.time_base, self.time_base)
+            try:
+                pixels = resized(read_image(file, "RGB", required), self._size)
+            except MattekdError as error:
+                self.leave_out(name, error)
+            else:
+                yield TimedFrame(pixels, name, number * self.time_base, self.time_base)
 
     def files(self) -> list[Path]:
         return self._files

@@ -18,6 +18,7 @@ from mattekd.inference.pipeline import behind, in_background
 from mattekd.inference.predictors import load_for_use, to_floats
 from mattekd.inference.sources import open_source
 from mattekd.storage.weights import read_weights, write_weights
+from tests.support.pictures import pan, photographs, save
 from tests.support.videos import (
     counting_frames,
     frames_of,
@@ -204,10 +205,41 @@ def test_a_bad_video_costs_the_folder_no_other_result(constant, tmp_path):
     write_video(tmp_path / "a tiny.mp4", counting_frames(1, 8, 8))
     (tmp_path / "a broken.mp4").write_text("not a video")
     for _ in range(2):  # The first run's results are no input to the second.
-        with pytest.raises(MattekdError, match=r"1 of 3 videos .*broken.*tiny"):
+        with pytest.raises(MattekdError, match=r"All was matted but .*broken.*tiny"):
             matte_video(constant[1], tmp_path, output_composition=tmp_path / "out")
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["b.mp4"]
     assert [number_shown(f.pixels) for f in frames_of(tmp_path / "out/b.mp4")] == [0, 1, 2]
+
+
+def test_all_of_a_mixed_folder_is_matted(constant, tmp_path):
+    write_video(tmp_path / "card/a.mp4", numbered_frames(2))
+    save(tmp_path / "card/cover.jpg", photographs(1))
+    save(tmp_path / "card/take/{}.png", pan(0, 3))
+    save(tmp_path / "card/album/{}.png", photographs(2))
+    matte_video(constant[1], tmp_path / "card", output_alpha=(out := tmp_path / "out"))
+    found = {str(path.relative_to(out)) for path in out.rglob("*.*")}
+    assert found == {"a.mp4", "cover.png", "take.mp4", "album/0.png", "album/1.png"}
+    assert len(frames_of(out / "take.mp4")) == 3
+
+
+def test_frames_beside_a_cover_are_still_one_clip(constant, tmp_path, caplog):
+    save(tmp_path / "take/{}.png", pan(0, 3))
+    save(tmp_path / "take/cover.jpg", photographs(1))
+    matte_video(constant[1], tmp_path / "take", output_alpha=tmp_path / "out.mp4")
+    assert len(frames_of(tmp_path / "out.mp4")) == 3
+    assert "cover.jpg" in caplog.text
+    matte_video(constant[1], tmp_path / "take", output_alpha=tmp_path / "out")
+    assert {path.stem for path in (tmp_path / "out").iterdir()} == {"0", "1", "2", "cover"}
+
+
+def test_a_bad_photograph_costs_the_folder_no_other_result(constant, tmp_path):
+    save(tmp_path / "in/{}.jpg", photographs(3))
+    (tmp_path / "in/0.jpg").write_bytes(b"")
+    (tmp_path / "in/1.jpg").write_bytes((tmp_path / "in/1.jpg").read_bytes()[:-200])
+    Image.new("RGB", (2000, 20)).save(tmp_path / "in/banner.png")
+    with pytest.raises(MattekdError, match=r"All was matted but .*0\.jpg, .*1\.jpg, .*banner"):
+        matte_video(constant[1], tmp_path / "in", output_alpha=tmp_path / "out")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["2.png"]
 
 
 def test_a_stage_runs_ahead_but_not_far():
@@ -278,9 +310,9 @@ def test_what_is_left_out_or_left_over_is_named(constant, tmp_path, caplog):
     assert "keeps other frames too: 0002.png." in caplog.text
     Image.new("RGB", (32, 32)).save(tmp_path / "in/me.png")
     matte_video(constant[1], tmp_path / "in", output_alpha=tmp_path / "photos")
-    assert "in: day 2/." in caplog.text
+    assert (tmp_path / "photos/day 2/a.mp4").exists()
     matte_video(constant[1], tmp_path / "in", output_alpha=tmp_path / "clips", input_type="videos")
-    assert f"Only videos are matted, and not {tmp_path}/in/me.png." in caplog.text
+    assert f"Taking only the videos, and not {tmp_path}/in/me.png." in caplog.text
 
 
 @pytest.mark.parametrize(
