@@ -10,7 +10,6 @@ from PIL import Image, ImageColor, ImageOps
 
 from mattekd.errors import MattekdError
 from mattekd.inference.sources import open_source
-from mattekd.media.colour import ColourTags, GamutConverter
 from mattekd.media.images import Size
 from mattekd.media.readers import Reader, TimedFrame
 from mattekd.paths import user_path
@@ -22,13 +21,12 @@ class Backdrop:
     """A colour, a picture, or a video or a folder of frames that plays in a loop."""
 
     def __init__(self, description: str, foreground: Reader) -> None:
-        """`foreground` gives the frame rate of a folder, and the colours to convert to."""
+        """`foreground` gives the frame rate of a folder."""
         self.files: list[Path] = []
         self._fitted: np.ndarray | None = None
         if (path := user_path(description)).exists():
             self._source = open_source(path, None, foreground.rate)
             self.files = self._source.files()
-            self._convert = GamutConverter(self._source.colour, foreground.colour)
             self._frames = self._looped()
             self._shown = next(self._frames)
             self._upcoming = next(self._frames) if self._source.length > 1 else None
@@ -44,7 +42,7 @@ class Backdrop:
                 "or 0,177,64."
             ) from None
         self._shown = TimedFrame(np.array([[colour]], np.uint8), "", Fraction(0), Fraction(1))
-        self._upcoming, self._convert = None, GamutConverter(ColourTags(), foreground.colour)
+        self._upcoming = None
 
     def at(self, time: Fraction, size: Size) -> np.ndarray:
         """Return the picture, cropped to fill the size; or one pixel. Times must not fall."""
@@ -53,7 +51,7 @@ class Backdrop:
         picture = self._shown.pixels
         size = (1, 1) if picture.shape[:2] == (1, 1) else size
         if self._fitted is None or self._fitted.shape[1::-1] != size:
-            self._fitted = self._convert(np.asarray(ImageOps.fit(Image.fromarray(picture), size)))
+            self._fitted = np.asarray(ImageOps.fit(Image.fromarray(picture), size))
         return self._fitted
 
     def _looped(self) -> Iterator[TimedFrame]:

@@ -64,7 +64,7 @@ class Destination(NamedTuple):
         if self.form == "video":
             return VideoWriter(self.path, source, mbps, self.layer == "alpha", cleanup)
         writer = PictureWriter if self.form == "picture" else FolderWriter
-        return writer(self.path, source, cleanup)
+        return writer(self.path, cleanup)
 
 
 def destination(layer: str, path: Path, source: Reader, output_type: str | None) -> Destination:

@@ -292,7 +292,8 @@ def _render(output: str, matted: Matted, backdrop: Backdrop | None) -> list[Time
     else:
         scenes = [backdrop.at(f.time, (fgr.shape[3], fgr.shape[2])) for f in frames]
         clip = to_floats(scenes, fgr.device).lerp(fgr, pha)
-    return [f._replace(pixels=pixels) for f, pixels in zip(frames, to_bytes(clip), strict=True)]
+    results = zip(frames, to_bytes(clip), to_bytes(pha), strict=True)
+    return [frame._replace(pixels=pixels, alpha=alpha) for frame, pixels, alpha in results]
 
 
 def _write(writer: Writer, frames: list[TimedFrame]) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ _BT709, _UNSPECIFIED, _BT601 = 1, 2, 6
 _WIDE_PRIMARIES = (9, 11, 12)  # BT.2020, DCI-P3 and Display P3.
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG.
 LIMITED_RANGE = 1
+_BLOCK = (64, 256, 3)
 
 
 class ColourTags(NamedTuple):
@@ -31,6 +33,14 @@ class ColourTags(NamedTuple):
             self.color_primaries if self.color_primaries in _WIDE_PRIMARIES else _BT709,
             self.color_trc if self.color_trc in _HDR_TRANSFERS else _BT709,
         )
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is HDR or has a wide gamut, and so must be converted for a network."""
+        return self.gamut != SRGB.gamut
+
+
+SRGB, UNTAGGED = ColourTags(), ColourTags(_UNSPECIFIED, 0, _UNSPECIFIED, _UNSPECIFIED)
 
 
 def tags_of(frame: Any) -> ColourTags:
@@ -51,24 +61,24 @@ def matrix_of(frame: Any) -> int:
     return _BT709 if frame.width >= 1280 or frame.height > 576 else _BT601
 
 
-class GamutConverter:
-    """Takes RGB or RGBA pixels to other primaries and another transfer, where those differ."""
+def convert_gamut(pixels: np.ndarray, source: ColourTags, target: ColourTags) -> np.ndarray:
+    """Take 16-bit RGB to other primaries and another transfer. HDR's reference white is white."""
+    av, (reformatter, lock) = require("av", "video"), _reformatter(source.gamut, target.gamut)
+    # FFmpeg takes seconds to build its table anew for each size, so it sees one size only.
+    blocks = np.pad(pixels.ravel(), (0, -pixels.size % np.prod(_BLOCK))).reshape(-1, *_BLOCK)
+    with lock:
+        for block in blocks:
+            frame = av.VideoFrame.from_ndarray(block, "rgb48le")
+            frame.color_primaries, frame.color_trc = source.gamut
+            block[:] = reformatter.reformat(
+                frame, dst_color_primaries=target.gamut[0], dst_color_trc=target.gamut[1], threads=1
+            ).to_ndarray()
+    return blocks.ravel()[: pixels.size].reshape(pixels.shape)
 
-    def __init__(self, source: ColourTags, target: ColourTags) -> None:
-        self._source, self._target = source.gamut, target.gamut
-        self._reformatter: Any = None
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        if self._source == self._target or pixels.shape[2] < 3:
-            return pixels
-        av = require("av", "video")
-        self._reformatter = self._reformatter or av.video.reformatter.VideoReformatter()
-        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels[..., :3]), "rgb24")
-        frame.color_primaries, frame.color_trc = self._source
-        converted = self._reformatter.reformat(
-            frame, dst_color_primaries=self._target[0], dst_color_trc=self._target[1]
-        )
-        return np.dstack([converted.to_ndarray(), pixels[..., 3:]])
+@functools.cache
+def _reformatter(*_gamuts: tuple[int, int]) -> tuple[Any, threading.Lock]:
+    return require("av", "video").video.reformatter.VideoReformatter(), threading.Lock()
 
 
 def in_srgb(image: Image.Image) -> Image.Image:

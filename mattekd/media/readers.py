@@ -29,6 +29,10 @@ class TimedFrame(NamedTuple):
     name: str
     time: Fraction
     duration: Fraction
+    original: np.ndarray | None = None
+    """Of HDR or wide-gamut video, the frame in its own colours, (H, W, 3) uint16."""
+    alpha: np.ndarray | None = None
+    """Of a result, the matte, (H, W, 1) uint8."""
 
 
 class Reader(ABC):
@@ -86,7 +90,8 @@ class VideoReader(Reader):
                 duration = frame.duration * self.time_base or 1 / self.rate
                 end = time + duration
                 pixels = resized(video.pixels(frame, "RGB"), self.size)
-                yield TimedFrame(pixels, f"{number:04d}", time, duration)
+                own = resized(video.original(frame), self.size) if self.colour.is_wide else None
+                yield TimedFrame(pixels, f"{number:04d}", time, duration, own)
         if (decoded := number + 1) != self.length:
             raise MattekdError(f"{self.path} is damaged: {decoded} of {self.length} frames decode.")
 

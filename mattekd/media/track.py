@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mattekd.errors import MattekdError, first_line, require
+from mattekd.media.colour import UNTAGGED, ColourTags
 from mattekd.media.images import MOST_PIXELS
 
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
@@ -49,8 +50,8 @@ class VideoTrack:
                     raise
                 continue  # A recording may begin between two keyframes.
             started = started or bool(frames)
-            yield from frames
-        yield from self.decoder.decode(None)
+            yield from map(self._tagged, frames)
+        yield from map(self._tagged, self.decoder.decode(None))
 
     def is_keyframe(self, packet: Any) -> bool:
         """Whether decoding can start here. A WebM's alpha has keyframes of its own."""
@@ -64,12 +65,19 @@ class VideoTrack:
         """Whether the container's clock may jump, as in transport streams joined end to end."""
         return bool(self.container.format.flags & self._av.format.Flags.ts_discont.value)
 
+    def _tagged(self, frame: Any) -> Any:
+        """Some codecs, such as ProRes and VP9, leave colour tags to the container."""
+        for tag, value in self._colour.items():
+            if getattr(frame, tag) == getattr(UNTAGGED, tag):
+                setattr(frame, tag, value)
+        return frame
+
     def _open(self) -> None:
         # As a local file only: FFmpeg reads a name with a colon as a protocol, and follows lists.
         options = {"protocol_whitelist": "file", "skip_initial_bytes": str(self._first_byte)}
-        self.container = self._av.open(
-            f"file:{self.path}", options=options, metadata_errors="ignore"
-        )
+        # Before version 19, PyAV refuses a file for a title that is not UTF-8.
+        lenient = {"metadata_errors": "ignore"} if self._av.__version__.startswith("18.") else {}
+        self.container = self._av.open(f"file:{self.path}", options=options, **lenient)
         streams = self.container.streams.video
         moving = [s for s in streams if not s.disposition & s.disposition.attached_pic]
         if not moving:
@@ -80,6 +88,7 @@ class VideoTrack:
             raise MattekdError(f"Cannot read {self.path}: FFmpeg has no decoder for its picture.")
         if self.decoder.width * self.decoder.height > MOST_PIXELS:
             raise MattekdError(f"Cannot read {self.path}: its frames are too large.")
+        self._colour = {tag: getattr(self.decoder, tag) for tag in ColourTags._fields}
         tags = {key.lower(): value for key, value in self.stream.metadata.items()}
         if tags.get("alpha_mode") == "1" and self.decoder.name in _ALPHA_DECODERS:
             # FFmpeg's own VP8 and VP9 decoders drop the alpha.

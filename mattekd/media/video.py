@@ -4,6 +4,7 @@ import bisect
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import cv2
 import numpy as np
 
 from mattekd.errors import MattekdError, require
-from mattekd.media.colour import matrix_of
+from mattekd.media.colour import SRGB, convert_gamut, matrix_of
 from mattekd.media.frame_index import frame_index
 from mattekd.media.images import Channels, Size
 from mattekd.media.mattes import is_grey
@@ -63,27 +64,51 @@ class Video:
             yield number, frame
 
     def pixels(self, frame: Any, channels: Channels, scale: float = 1) -> np.ndarray:
-        """Return a decoded frame as a player shows it, (H, W, C) uint8, shrunk by `scale`."""
+        """Return a decoded frame as an SDR player shows it, (H, W, C) uint8, shrunk by `scale`."""
+        if channels == "RGB" and self.index.colour.is_wide:
+            shown = convert_gamut(self.original(frame, scale), self.index.colour, SRGB)
+            return cv2.convertScaleAbs(shown, alpha=1 / 257)
         has_alpha = any(component.is_alpha for component in frame.format.components)
         if channels == "alpha" and not has_alpha:
             raise MattekdError(
                 f"Cannot read {self.path}: it has no alpha channel, and there is no pha/ folder "
                 "beside it."
             )
-        width, height = (max(round(side * scale), 1) for side in self.index.stored_size)
-        if not (frame.format.is_rgb or frame.format.has_palette):
-            frame.colorspace = matrix_of(frame)
         planar = channels == "RGB" or not has_alpha  # FFmpeg makes planes twice as fast.
-        converted = self._converter.reformat(
-            *(frame, width, height, "gbrp" if planar else "rgba"),
-            interpolation=self._exactly,
-            threads=1,
-        )
+        converted = self._converted(frame, "gbrp" if planar else "rgba", scale)
         pixels = _merged_planes(converted) if planar else converted.to_ndarray()
         if channels == "alpha":
             pixels = pixels[..., 3:]
         elif channels != "RGB" and not has_alpha and is_grey(pixels[::8, ::8]):
             pixels = pixels[..., 1:2]
+        return self._upright(pixels)
+
+    def original(self, frame: Any, scale: float = 1) -> np.ndarray:
+        """Return a decoded frame in the video's own colours, as (H, W, 3) uint16."""
+        # In planes, since FFmpeg's exact conversion from 4:2:0 to rgb48 gives wrong colours.
+        return self._upright(self._converted(frame, "gbrp16le", scale).to_ndarray())
+
+    def _converted(self, frame: Any, pixel_format: str, scale: float) -> Any:
+        width, height = (max(round(side * scale), 1) for side in self.index.stored_size)
+        if frame.interlaced_frame:
+            frame = self._deinterlaced(frame)
+        if not (frame.format.is_rgb or frame.format.has_palette):
+            frame.colorspace = matrix_of(frame)
+        return self._converter.reformat(
+            frame, width, height, pixel_format, interpolation=self._exactly, threads=1
+        )
+
+    def _deinterlaced(self, frame: Any) -> Any:
+        """From its own first field, so that a frame is the same wherever decoding began."""
+        graph = self._av.filter.Graph()
+        graph.threads = 1
+        source = graph.add_buffer(None, frame.width, frame.height, frame.format, None, Fraction(1))
+        graph.link_nodes(source, graph.add("estdif", "mode=frame"), graph.add("buffersink"))
+        graph.push(frame)
+        graph.push(None)
+        return graph.pull()
+
+    def _upright(self, pixels: np.ndarray) -> np.ndarray:
         transpose, mirror, flip = self.index.orientation
         pixels = pixels.swapaxes(0, 1) if transpose else pixels
         return np.ascontiguousarray(pixels[:: -1 if flip else 1, :: -1 if mirror else 1])

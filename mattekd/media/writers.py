@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from mattekd.errors import MattekdError, first_line, require
-from mattekd.media.colour import LIMITED_RANGE, ColourTags, GamutConverter
+from mattekd.media.colour import LIMITED_RANGE, SRGB, convert_gamut
 from mattekd.media.images import Size, open_image
 from mattekd.media.readers import Reader, TimedFrame, VideoReader
 from mattekd.media.sound import Sound
@@ -54,23 +54,21 @@ class Writer(ABC):
 
 
 class PictureWriter(Writer):
-    def __init__(self, path: Path, source: Reader, cleanup: ExitStack) -> None:
+    def __init__(self, path: Path, cleanup: ExitStack) -> None:
         self._path, self._partial = path, cleanup.enter_context(atomic.staged(path))
-        self._to_srgb = GamutConverter(source.colour, ColourTags())
 
     def write(self, frame: TimedFrame) -> None:
-        atomic.save_picture(_picture(self._to_srgb(frame.pixels)), self._partial, self._path)
+        atomic.save_picture(_picture(frame.pixels), self._partial, self._path)
 
 
 class FolderWriter(Writer):
-    def __init__(self, path: Path, source: Reader, cleanup: ExitStack) -> None:
+    def __init__(self, path: Path, cleanup: ExitStack) -> None:
         self._partial = cleanup.enter_context(atomic.staged_folder(path))
         self._mark = PngImagePlugin.PngInfo()
         self._mark.add_text(*_MARK)
-        self._to_srgb = GamutConverter(source.colour, ColourTags())
 
     def write(self, frame: TimedFrame) -> None:
-        picture = _picture(self._to_srgb(frame.pixels))
+        picture = _picture(frame.pixels)
         picture.save(self._partial / f"{frame.name}.png", compress_level=1, pnginfo=self._mark)
 
 
@@ -90,7 +88,7 @@ class VideoWriter(Writer):
         self._stream: Any = None
         self._durations: dict[int, int] = {}
         self._sound = None
-        self._colour = ColourTags() if is_matte else source.colour
+        self._colour = SRGB if is_matte else source.colour
         if not is_matte and isinstance(source, VideoReader):
             self._sound = Sound(source.path, source.start, cleanup)
 
@@ -99,7 +97,7 @@ class VideoWriter(Writer):
             if self._stream is None:
                 self._open(frame.pixels.shape)
             stream, time_base = self._stream, self._source.time_base
-            picture = self._to_yuv(frame.pixels)
+            picture = self._to_yuv(self._widened(frame) if self._colour.is_wide else frame.pixels)
             picture.pts, picture.time_base = round(frame.time / time_base), time_base
             self._durations[picture.pts] = round(frame.duration / time_base)
             self._mux(stream.encode(picture))
@@ -139,10 +137,10 @@ class VideoWriter(Writer):
         encoder, modes = self._stream.codec_context, self._av.video.reformatter.Interpolation
         if pixels.shape[2] == 1:
             pixels = pixels.repeat(3, axis=2)
-        picture = self._av.VideoFrame.from_numpy_buffer(
-            pixels, "rgba" if pixels.shape[2] == 4 else "rgb24"
-        )
-        picture.colorspace = encoder.colorspace  # The result inherits it.
+        formats = ("rgb24", "rgba") if pixels.dtype == np.uint8 else ("rgb48le", "rgba64le")
+        picture = self._av.VideoFrame.from_numpy_buffer(pixels, formats[pixels.shape[2] == 4])
+        for tag in ("colorspace", "color_primaries", "color_trc"):  # ProRes takes a frame's own.
+            setattr(picture, tag, getattr(encoder, tag))
         return self._converter.reformat(
             picture,
             format=encoder.pix_fmt,
@@ -150,6 +148,16 @@ class VideoWriter(Writer):
             dst_color_range=encoder.color_range,
             threads=0,
         )
+
+    def _widened(self, frame: TimedFrame) -> np.ndarray:
+        """Return a result in the source's colours. Solid pixels get back what sRGB cannot hold."""
+        assert frame.original is not None
+        assert frame.alpha is not None
+        pixels = frame.pixels * np.uint16(257)
+        colours = convert_gamut(pixels[..., :3], SRGB, self._colour).astype(np.float32)
+        solid = np.clip(frame.alpha / np.float32(25.5) - 9, 0, 1)  # From an alpha of 0.9 on.
+        pixels[..., :3] = colours + solid * (frame.original - colours)
+        return pixels
 
     def _mux(self, packets: list[Any]) -> None:
         for packet in packets:
