@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +11,9 @@ from mattekd.dataset.sets.matting import MattingSet
 from mattekd.dataset.sets.segmentation import IGNORED, StillSegmentationSet, VideoSegmentationSet
 from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.dataset.sources.foregrounds import Foregrounds
-from mattekd.dataset.sources.pieces import Piece
 from mattekd.dataset.unreadable import require_readable
 from mattekd.errors import MattekdError, blaming
+from mattekd.media.footage import Piece, spread
 from mattekd.media.frames import open_frames
 from mattekd.media.images import image_size, read_image
 from mattekd.media.index import Clips
@@ -28,7 +27,7 @@ Checkable = Foregrounds | Clips | StillSegmentationSet | VideoSegmentationSet
 class Origin(NamedTuple):
     """One of the folders that a set draws on."""
 
-    folder: Path
+    clips: Clips
     data: Checkable
     identity: tuple[object, ...]
     """Equal for two sets that read the same files in the same way."""
@@ -45,18 +44,19 @@ class Finding(NamedTuple):
     peak: int | None = None
     """Its label's highest value."""
     inverted: bool = False
+    clip: int = 0
 
 
 def origins_of(samples: SampleSet) -> Iterator[Origin]:
     def origin(clips: Clips, data: Checkable, used: np.ndarray | None = None) -> Origin:
         chosen = None if used is None else used.tobytes()
-        return Origin(clips.root, data, (clips.root, type(data), clips.lengths.tobytes(), chosen))
+        return Origin(clips, data, (clips.root, type(data), clips.lengths.tobytes(), chosen))
 
     if isinstance(samples, MattingSet):
         yield origin(samples.people.colour, samples.people, samples.people.clips)
         yield from (origin(kind, kind) for kind in samples.backgrounds)
     elif isinstance(samples, UnlabeledSet):
-        yield from (origin(k, k) for k in (samples.footage.clips, *(samples.backgrounds or ())))
+        yield from (origin(k, k) for k in (samples.footage, *(samples.backgrounds or ())))
     elif isinstance(samples, VideoSegmentationSet):
         yield origin(samples.instances.videos, samples, samples.clips)
     elif isinstance(samples, StillSegmentationSet):
@@ -75,12 +75,13 @@ def glance(sets: Mapping[str, SampleSet], most_unreadable: float) -> None:
             pieces = pieces_of(origin.data)
             # A second, longer look before refusing: a wanted class may be in few of the masks.
             for count in _GLANCES:
-                findings = [examine(origin.data, piece) for piece in spread(pieces, count)]
+                findings = [examine(origin.data, piece) for piece in first_frames(pieces, count)]
                 if not (verdict(findings) or any(finding.problem for finding in findings)):
                     break
             with blaming(f"In the {name} set: "):
                 problems = [finding.problem for finding in findings if finding.problem]
                 require_readable(problems, len(findings) - len(problems), most_unreadable)
+                require_readable(origin.clips.left_out.values(), len(origin.clips), most_unreadable)
             if problem := verdict(findings):
                 raise MattekdError(f"In the {name} set, {problem}")
 
@@ -105,10 +106,9 @@ def pieces_of(data: Checkable, whole_videos: bool = False) -> list[Piece]:
     ]
 
 
-def spread(pieces: Sequence[Piece], count: int) -> list[Piece]:
+def first_frames(pieces: Sequence[Piece], count: int) -> list[Piece]:
     """Return the first frames of at most `count` pieces, from all over the set."""
-    chosen = np.unique(np.linspace(0, len(pieces) - 1, count).round().astype(int))
-    return [Piece(pieces[i].clip, pieces[i].numbers[:1]) for i in chosen if pieces]
+    return [Piece(clip, numbers[:1]) for clip, numbers in spread(pieces, count)]
 
 
 def examine(data: Checkable, piece: Piece) -> Finding:
@@ -129,7 +129,14 @@ def examine(data: Checkable, piece: Piece) -> Finding:
     height, width = first.shape
     middle = first[height // 3 : -height // 3, width // 3 : -width // 3]
     inverted = middle.size > 0 and first[0].mean() > 200 and middle.mean() < 100
-    return Finding(names[0], None, len(names), tuple(digests), peak, inverted)
+    return Finding(names[0], None, len(names), tuple(digests), peak, inverted, piece.clip)
+
+
+def faint_clips(findings: Sequence[Finding]) -> list[str]:
+    """Name the clips whose labels are masks of 0 and 1 throughout, in a set that runs to 255."""
+    labelled = sorted((each for each in findings if each.peak), key=lambda each: each.peak or 0)
+    brightest = {each.clip: each for each in labelled}
+    return [each.name for each in brightest.values() if each.peak in (1, 2) and each.frames > 1]
 
 
 def verdict(findings: Sequence[Finding]) -> str | None:

@@ -9,7 +9,7 @@ from mattekd.dataset.augment import geometry, photometric
 from mattekd.dataset.sampling import Crop, Rng, Sample, back_and_forth
 from mattekd.dataset.sources.identity import clips_id, digest
 from mattekd.dataset.sources.labels import Labelled, LabelStore
-from mattekd.dataset.sources.pieces import Piece
+from mattekd.media.footage import Piece
 from mattekd.media.frames import open_frames
 from mattekd.media.images import Size
 from mattekd.media.index import Clips

@@ -59,7 +59,8 @@ class MaskFolder:
     def mask(self, index: int, size: Size) -> np.ndarray:
         path = self._masks.file(index)
         if self._reader is not None:
-            return (self._reader(read_image(path, "stored", size), path) > 127) * np.uint8(255)
+            matte = self._reader(read_image(path, "stored", size), path, still=True)
+            return (matte > 127) * np.uint8(255)
         values = read_image(path, "labels", size)
         mask = (np.isin(values, self._labels) if self._labels else values > 0) * np.uint8(255)
         return np.where(values == self._ignored, np.uint8(IGNORED), mask)

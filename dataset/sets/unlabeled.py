@@ -1,6 +1,6 @@
 """Pictures and videos with no labels."""
 
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,39 +13,34 @@ from mattekd.dataset.augment.augmenter import (
 )
 from mattekd.dataset.sampling import Crop, Rng, Sample, back_and_forth
 from mattekd.dataset.sources.identity import clips_id, digest
-from mattekd.errors import MattekdError
+from mattekd.dataset.sources.pieces import trained_on
+from mattekd.dataset.sources.split import Held
+from mattekd.media.footage import Footage
 from mattekd.media.frames import Frame, open_frames
-from mattekd.media.index import Clips, stills_in
+from mattekd.media.index import Clips
 
 _PASTE_CHANCE = 0.5
-
-
-class Footage:
-    """All pictures and videos under a folder, cut into pieces of `frames` frames."""
-
-    def __init__(self, root: Path, frames: int) -> None:
-        self.clips, self._frames = stills_in(root), frames
-        if not len(self.clips):
-            raise MattekdError(f"{root} holds no pictures or videos.")
-        self._ends = np.cumsum(-(-self.clips.lengths // frames))
-
-    def __len__(self) -> int:
-        return int(self._ends[-1])
-
-    def frames(self, piece: int, offsets: np.ndarray) -> list[Frame]:
-        clip = int(np.searchsorted(self._ends, piece, side="right"))
-        first = (piece - (self._ends[clip - 1] if clip else 0)) * self._frames
-        return self.clips.frames(clip, back_and_forth(first + offsets, self.clips.lengths[clip]))
 
 
 class UnlabeledSet:
     """Samples of `img`; and, to cut its people out and paste them, `scene` and the flag `paste`."""
 
     def __init__(
-        self, footage: Footage, backgrounds: list[Clips] | None, size: int, frames: int
+        self,
+        footage: Footage,
+        held: Sequence[Held],
+        backgrounds: list[Clips] | None,
+        size: int,
+        frames: int,
     ) -> None:
         """With an empty list, scenes come from the footage itself. With None, there are none."""
         self.size, self.footage, self.backgrounds = size, footage, backgrounds
+        self.held, self._frames = held, frames
+        # As an array, since every forked worker would copy a list of objects.
+        self._runs = np.array(
+            [(clip, run.start, len(run)) for clip, run in trained_on(footage, held)]
+        )
+        self._ends = np.cumsum(-(-self._runs[:, 2] // frames))
         self._moving = Augmenter(VIDEO_CHANCES, size, frames)
         self._still = Augmenter(STILL_CHANCES, size, frames)
 
@@ -54,17 +49,27 @@ class UnlabeledSet:
         return bool(self.backgrounds)
 
     def __len__(self) -> int:
-        return len(self.footage)
+        return int(self._ends[-1])
 
     def describe(self, index: int) -> str:
-        return str(self.footage.frames(index, np.zeros(1, dtype=int))[0])
+        return str(self.frames(index, np.zeros(1, dtype=int))[0])
 
     def fingerprint(self) -> str:
-        return digest(*map(clips_id, (self.footage.clips, *(self.backgrounds or ()))))
+        return digest(
+            *map(clips_id, (self.footage, *(self.backgrounds or ()))), self._runs.tolist()
+        )
+
+    def frames(self, index: int, offsets: np.ndarray) -> list[Frame]:
+        """Return a sample's frames, which never leave its run."""
+        run = int(np.searchsorted(self._ends, index, side="right"))
+        clip, start, length = self._runs[run]
+        first = (index - (self._ends[run - 1] if run else 0)) * self._frames
+        return self.footage.frames(clip, start + back_and_forth(first + offsets, length))
 
     def load(self, index: int, rng: Rng, crop: Crop, frames: int | None = None) -> Sample:
-        clip = self.footage.frames(index, self._moving.lasting(frames).offsets(rng))
-        augmenter = (self._still if isinstance(clip[0], Path) else self._moving).lasting(frames)
+        clip = self.frames(index, self._moving.lasting(frames).offsets(rng))
+        moves = self._runs[np.searchsorted(self._ends, index, side="right"), 2] > 1
+        augmenter = (self._moving if moves else self._still).lasting(frames)
         paste = self.backgrounds is not None and rng.random() < _PASTE_CHANCE
         person, backdrop = augmenter.tracks(rng)
         scale = PERSON_SCALE if paste else SCENE_SCALE
@@ -82,4 +87,4 @@ class UnlabeledSet:
     def _scene(self, rng: Rng, augmenter: Augmenter) -> list[Frame]:
         if self.backgrounds:
             return augmenter.draw_scene(rng, self.backgrounds)
-        return self.footage.frames(int(rng.integers(len(self))), augmenter.offsets(rng))
+        return self.frames(int(rng.integers(len(self))), augmenter.offsets(rng))

@@ -11,6 +11,7 @@ from mattekd.dataset.sources.identity import clip_id
 from mattekd.dataset.sources.layouts import Part, find_parts, split_of, subfolder
 from mattekd.dataset.sources.mattes import open_mattes, stored_samples
 from mattekd.dataset.sources.split import Split
+from mattekd.dataset.unreadable import readable_clips, readable_in
 from mattekd.errors import MattekdError, listing
 from mattekd.media import index
 from mattekd.media.frames import Source, open_frames
@@ -36,7 +37,8 @@ class Foregrounds:
         colour = open_frames(self.colour.frames(clip, numbers), "RGB")
         if self.alpha is None:
             return [colour, open_frames(colour.frames, "alpha", colour.size)]
-        return [colour, open_mattes(self.reader, self.alpha.frames(clip, numbers), colour.size)]
+        mattes, still = self.alpha.frames(clip, numbers), self.alpha.lengths[clip] == 1
+        return [colour, open_mattes(self.reader, mattes, colour.size, still)]
 
 
 def find_foregrounds(folder: Path, stills: bool) -> Foregrounds:
@@ -120,7 +122,7 @@ def _foregrounds(folder: Path, parts: Sequence[Part], stills: bool) -> Foregroun
     if parts:
         colour, alpha = _paired(folder, parts, "fgr" if clean else "img", stills)
     else:
-        colour, alpha = (index.stills_in if stills else index.clips_in)(folder), None
+        colour, alpha = readable_in(folder, stills), None
     if not len(colour):
         raise MattekdError(f"{colour.root} holds no images or videos.")
     reader = MatteReader(stored_samples(alpha) if alpha else ())
@@ -143,6 +145,6 @@ def _paired(folder: Path, parts: Sequence[Part], role: str, stills: bool) -> tup
         for side, root, layer, clips in zip(sides, roots, layers, files, strict=True):
             prefix = "" if layer == root else f"{layer.relative_to(root)}/"
             side.extend([prefix + name for name in clip] for clip in clips)
-    pair = Clips(roots[0], sides[0]), Clips(roots[1], sides[1])
-    index.require_same_lengths(*pair)
-    return pair
+    colour, alpha = readable_clips(*zip(roots, sides, strict=True))
+    index.require_same_lengths(colour, alpha)
+    return colour, alpha

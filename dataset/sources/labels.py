@@ -3,7 +3,8 @@
 import hashlib
 import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from zipfile import BadZipFile, ZipFile
@@ -11,20 +12,22 @@ from zipfile import BadZipFile, ZipFile
 import cv2
 import numpy as np
 
-from mattekd.dataset.sources.pieces import Piece
+from mattekd.dataset.sources.identity import frames_id
 from mattekd.errors import MattekdError, first_line
-from mattekd.media.frames import open_frames
-from mattekd.media.index import Clips
+from mattekd.media.footage import Footage, Piece
 from mattekd.media.readers import resized
 from mattekd.storage import atomic
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LABEL_SIZE = 512
 """The long side at which the published teachers do best."""
 _STEP = 32
 """Sides are stretched to a multiple, since torch prepares its kernels anew for each size."""
 _SUFFIXES = {"img": ".jpg", "fgr": ".jpg", "pha": ".png"}
-_GLIMPSE = 2**16
+_DAMAGE = (OSError, BadZipFile, KeyError, EOFError, ValueError, RuntimeError)
+_V1_BYTES = 2**16
+_JPEG_ERROR = 8
+"""The most that storing a picture changes the mean of 16 × 16 pixels."""
 
 
 class Labelled(NamedTuple):
@@ -49,56 +52,92 @@ class Labelled(NamedTuple):
 class LabelStore:
     """One file for each piece. Its name follows from its content, so none is ever replaced."""
 
-    def __init__(self, root: Path, teacher: str, footage: Clips) -> None:
+    def __init__(self, root: Path, teacher: str, footage: Footage) -> None:
         """`teacher` tells this teacher's labels from another's."""
         self.folder, self.footage = root / f"v{FORMAT_VERSION}-{teacher}", footage
+        self._v1_folder = root / f"v1-{teacher}"
 
     def path(self, piece: Piece) -> Path:
-        digest = hashlib.sha256(repr(piece.numbers).encode())
-        try:
-            with self.footage.file(piece.clip).open("rb") as file:
-                digest.update(file.read(_GLIMPSE))
-                size = file.seek(0, os.SEEK_END)
-                file.seek(max(size - _GLIMPSE, 0))
-                digest.update(file.read() + str(size).encode())
-        except OSError as error:
-            raise MattekdError(f"Cannot read {error.filename}: {first_line(error)}.") from error
-        return self.folder / f"{digest.hexdigest()[:32]}.zip"
+        return self.folder / f"{frames_id(self.footage, *piece)}.zip"
 
-    def pictures(self, piece: Piece) -> Iterator[np.ndarray]:
-        """Yield the frames that the teacher is to see."""
-        source = open_frames(self.footage.frames(piece.clip, piece.numbers), "RGB")
-        scale = min(LABEL_SIZE / max(source.size), 1)
-        width, height = (max(round(side * scale / _STEP), 1) * _STEP for side in source.size)
-        for frame in source.frames:
-            yield resized(source.decode(frame, scale), (width, height))
+    def has(self, piece: Piece, every_byte: bool) -> bool:
+        """Whether a piece's labels are there, and not cut off or, by their checksums, damaged."""
+        try:
+            with ZipFile(self.path(piece)) as archive:
+                complete = len(archive.namelist()) == len(_SUFFIXES) * len(piece.numbers)
+                return complete and not (every_byte and archive.testzip())
+        except _DAMAGE:
+            return False
 
     def write(self, piece: Piece, frames: Iterable[Labelled]) -> None:
-        content = io.BytesIO()
-        with ZipFile(content, "w") as archive:
-            for number, frame in enumerate(frames):
-                for (layer, suffix), pixels in zip(_SUFFIXES.items(), frame, strict=True):
-                    encoded = cv2.imencode(suffix, pixels[..., ::-1])[1]
-                    archive.writestr(f"{layer}/{number}{suffix}", encoded.tobytes())
-        atomic.write_file(self.path(piece), content.getvalue())
+        atomic.write_file(self.path(piece), encoded(frames))
 
     def read(self, piece: Piece, places: Iterable[int]) -> dict[int, Labelled]:
         """Return frames by their places within the piece."""
         path = self.path(piece)
         try:
-            with ZipFile(path) as archive:
-                return {place: _frame(archive, place) for place in set(places)}
-        except (OSError, BadZipFile, KeyError) as error:
+            return _frames(path, places)
+        except _DAMAGE as error:
+            with suppress(OSError):
+                if not isinstance(error, OSError):  # The disk may only be away for a moment.
+                    path.unlink()
             raise MattekdError(
                 f"Cannot read {path}, the labels of {self.footage.file(piece.clip)}: "
-                f"{first_line(error)}. Missing labels are made when a run starts."
+                f"{first_line(error)}. They are made again when a run starts."
             ) from error
+
+    def take_over(self, piece: Piece, pictures: Sequence[np.ndarray]) -> bool:
+        """Link to the labels of version 1, if they show these pictures: their names can collide."""
+        with suppress(*_DAMAGE):
+            stored = _frames(path := self._v1_path(piece), range(len(pictures)))
+            if all(_shows(stored[place].img, each) for place, each in enumerate(pictures)):
+                self.folder.mkdir(exist_ok=True)
+                os.link(path, self.path(piece))
+                return True
+        return False
+
+    def _v1_path(self, piece: Piece) -> Path:
+        digest = hashlib.sha256(repr(piece.numbers).encode())
+        with self.footage.file(piece.clip).open("rb") as file:
+            digest.update(file.read(_V1_BYTES))
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - _V1_BYTES, 0))
+            digest.update(file.read() + str(size).encode())
+        return self._v1_folder / f"{digest.hexdigest()[:32]}.zip"
+
+
+def shown_to_teacher(footage: Footage, piece: Piece) -> list[np.ndarray]:
+    size = footage.size(piece.clip)
+    scale = min(LABEL_SIZE / max(size), 1)
+    width, height = (max(round(side * scale / _STEP), 1) * _STEP for side in size)
+    return list(footage.read(piece, (width, height)))
+
+
+def encoded(frames: Iterable[Labelled]) -> bytes:
+    content = io.BytesIO()
+    with ZipFile(content, "w") as archive:
+        for number, frame in enumerate(frames):
+            for (layer, suffix), pixels in zip(_SUFFIXES.items(), frame, strict=True):
+                file = cv2.imencode(suffix, pixels[..., ::-1])[1]
+                archive.writestr(f"{layer}/{number}{suffix}", file.tobytes())
+    return content.getvalue()
+
+
+def _shows(stored: np.ndarray, picture: np.ndarray) -> bool:
+    size = picture.shape[1] // 16, picture.shape[0] // 16
+    ours, theirs = (resized(each, size).astype(int) for each in (stored, picture))
+    return stored.shape == picture.shape and abs(ours - theirs).max() <= _JPEG_ERROR
+
+
+def _frames(path: Path, places: Iterable[int]) -> dict[int, Labelled]:
+    with ZipFile(path) as archive:
+        return {place: _frame(archive, place) for place in set(places)}
 
 
 def _frame(archive: ZipFile, place: int) -> Labelled:
     def layer(name: str) -> np.ndarray:
-        encoded = np.frombuffer(archive.read(f"{name}/{place}{_SUFFIXES[name]}"), np.uint8)
-        pixels = np.asarray(cv2.imdecode(encoded, cv2.IMREAD_UNCHANGED))
+        file = np.frombuffer(archive.read(f"{name}/{place}{_SUFFIXES[name]}"), np.uint8)
+        pixels = np.asarray(cv2.imdecode(file, cv2.IMREAD_UNCHANGED))
         return pixels[..., None] if pixels.ndim == 2 else cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
 
     return Labelled(*map(layer, Labelled._fields))

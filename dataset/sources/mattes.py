@@ -24,6 +24,10 @@ def stored_samples(clips: Clips) -> Iterator[np.ndarray]:
             yield source.decode(source.frames[0], 1)
 
 
-def open_mattes(reader: MatteReader, frames: Sequence[Frame], size: Size | None = None) -> Source:
+def open_mattes(
+    reader: MatteReader, frames: Sequence[Frame], size: Size | None = None, still: bool = False
+) -> Source:
     stored = open_frames(frames, "stored", size)
-    return stored._replace(decode=lambda frame, scale: reader(stored.decode(frame, scale), frame))
+    return stored._replace(
+        decode=lambda frame, scale: reader(stored.decode(frame, scale), frame, still)
+    )

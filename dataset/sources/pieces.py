@@ -1,87 +1,184 @@
 """Dividing unlabelled footage: what is held out, and which frames are worth labelling."""
 
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
 
 import numpy as np
 
 from mattekd.dataset.sampling import seeded
-from mattekd.media.index import Clips
+from mattekd.dataset.sources.identity import clip_id
+from mattekd.dataset.sources.split import Held, Role, Split, distinct, tenth
+from mattekd.errors import MattekdError
+from mattekd.media.footage import Footage, Piece, change, spread, spread_runs, thumbnail
 
-_MOST_HELD_OUT = {"videos": 6, "photographs": 40}
-_LONGEST_HELD_OUT, _SHORTEST_HELD_OUT = 100, 8
+_MOST_CLIPS, _MOST_STILLS = 6, 40
+_LONG = (300, 1800)
+"""A clip is long if it has a tenth of all frames, within these limits."""
+_FEWEST_FRAMES, _MOST_FRAMES = 8, 100
+"""Of a clip or a stretch, that are scored."""
+_MOST_GAP = 150
+_COMPARED, _COPY = 256, 0.3
+"""So many clips are looked at for edited copies, which change less than this."""
 _VALIDATION_SHARE = 1 / 8
 _PIECE_FRAMES, _STRIDE = 16, 2
 """Neighbouring frames teach nearly the same, so every other one is labelled."""
 
 
-class Piece(NamedTuple):
-    """A single picture, or some frames of a clip."""
-
-    clip: int
-    numbers: range
-
-
-class HeldOut(NamedTuple):
-    valid: list[Piece]
-    """What the best weights are chosen on."""
-    report: list[Piece]
-    """What nothing is chosen on, unless there are so few files that it repeats `valid`."""
+def hold_out_footage(footage: Footage, split: Split) -> list[Held]:
+    """Return all that must not be trained on."""
+    ids = [clip_id(footage, clip) for clip in range(len(footage))]
+    held = split.held_out(
+        "footage",
+        ids,
+        lambda: _by_position(footage) if split.by_position else _choose(footage, ids),
+    )
+    return [*held, *_edited_copies(footage, held)]
 
 
-def hold_out_footage(footage: Clips) -> HeldOut:
-    """Set aside a tenth of the files twice over or, of one or two videos, the first's beginning."""
-    held = HeldOut([], [])
-    for kind, clips in _by_kind(footage).items():
-        count = min(max(len(clips) // 10, len(clips) >= 3), _MOST_HELD_OUT[kind])
-        valid, report = (
-            [
-                Piece(clip, range(min(footage.lengths[clip], _LONGEST_HELD_OUT)))
-                for clip in clips[(4 * np.arange(count) + place) * len(clips) // max(4 * count, 1)]
-            ]
-            for place in (1, 3)
-        )
-        if kind == "videos" and len(clips) in (1, 2) and footage.lengths[clips[0]] >= 8:
-            valid = [Piece(clips[0], range(min(footage.lengths[clips[0]] // 4, _LONGEST_HELD_OUT)))]
-        held.valid.extend(valid)
-        held.report.extend(report if len(clips) >= 6 else valid)
-    return held
+def trained_on(footage: Footage, held: Sequence[Held]) -> list[Piece]:
+    """Return the longest runs of frames that are not held out."""
+    taken: dict[int, list[range]] = {}
+    for clip, _, numbers in sorted(held, key=lambda each: each.numbers.start):
+        taken.setdefault(clip, []).append(numbers)
+    pieces = []
+    for clip, length in enumerate(footage.lengths.tolist()):
+        start = 0
+        for numbers in (*taken.get(clip, ()), range(length, length)):
+            if numbers.start > start:
+                pieces.append(Piece(clip, range(start, numbers.start)))
+            start = max(start, numbers.stop)
+    if not pieces:
+        raise MattekdError(f"All of {footage.root} is held out, so nothing is left to train on.")
+    return pieces
 
 
-def choose_pieces(footage: Clips, most_frames: int) -> tuple[list[Piece], list[Piece]]:
+def scored(
+    held: Sequence[Held], role: Role, frames: int, stills: int = _MOST_STILLS
+) -> list[Piece]:
+    """Return about so many frames from all over the role's clips, and its stills.
+
+    Where there was too little to give the report its own, it gets the validation's.
+    """
+
+    def stretches(moving: bool) -> list[Held]:
+        own = [each for each in held if (len(each.numbers) > 1) == moving]
+        return [h for h in own if h.role == role] or [h for h in own if h.role == "valid"]
+
+    chosen = spread(stretches(moving=True), max(frames // _FEWEST_FRAMES, 4))
+    length = min(max(frames // max(len(chosen), 1), _FEWEST_FRAMES), _MOST_FRAMES)
+    pieces = []
+    for clip, _, numbers in (*chosen, *spread(stretches(moving=False), stills)):
+        count = 1 if len(numbers) <= length else min(max(length // _PIECE_FRAMES, 1), 3)
+        runs = spread_runs(len(numbers), count, length // count)
+        pieces += [Piece(clip, numbers[run.start : run.stop]) for run in runs]
+    return pieces
+
+
+def choose_pieces(
+    footage: Footage, held: Sequence[Held], most_frames: int
+) -> tuple[list[Piece], list[Piece]]:
     """Return what to label for training and for validation, about so many frames in all."""
-    held = hold_out_footage(footage)
-    videos = max(sum(len(piece.numbers) > 1 for piece in held.valid), 1)
-    length = max(int(_VALIDATION_SHARE * most_frames) // videos, _SHORTEST_HELD_OUT)
-    valid = [Piece(clip, numbers[:length]) for clip, numbers in held.valid]
-    most_frames -= min(_frames_in(valid), most_frames // 2)
-
-    kinds = _by_kind(footage)
-    starts = np.zeros(len(footage), int)
-    for clip, numbers in (*held.valid, *held.report):
-        starts[clip] = len(numbers) if len(kinds["videos"]) < 3 else footage.lengths[clip]
-    moving, still = (_in_turn(footage, clips, starts) for clips in kinds.values())
+    valid = scored(held, "valid", int(_VALIDATION_SHARE * most_frames))
+    most_frames -= min(frames_in(valid), most_frames // 2)
+    free = trained_on(footage, held)
+    moving, still = (_in_turn(clips, free) for clips in _by_kind(footage))
     moving = moving[
         : max(most_frames // 2, most_frames - len(still), _PIECE_FRAMES) // _PIECE_FRAMES
     ]
-    train = moving + still[: max(most_frames - _frames_in(moving), 1)]
+    train = moving + still[: max(most_frames - frames_in(moving), 1)]
     return [train[i] for i in seeded("pieces").permutation(len(train))], valid
 
 
-def _by_kind(footage: Clips) -> dict[str, np.ndarray]:
-    is_video = footage.lengths > 1
-    return {"videos": np.flatnonzero(is_video), "photographs": np.flatnonzero(~is_video)}
+def frames_in(pieces: Sequence[Piece]) -> int:
+    return sum(len(piece.numbers) for piece in pieces)
 
 
-def _in_turn(footage: Clips, clips: np.ndarray, starts: np.ndarray) -> list[Piece]:
+def _choose(footage: Footage, ids: Sequence[str]) -> Iterator[Held]:
+    """Hold out whole clips and stills where there are enough, and stretches of long clips."""
+    lengths = {own: int(footage.lengths[clip]) for own, clip in distinct(ids).items()}
+    total = sum(length for length in lengths.values() if length > 1)
+    longest = min(np.clip(total / 10, *_LONG), total / 2)
+    short, stills, divided = {}, {}, {}
+    for own, clip in distinct(ids).items():
+        (stills if lengths[own] == 1 else short if lengths[own] <= longest else divided)[own] = clip
+    if len(short) < 3:
+        divided |= short
+    yield from _whole(footage, short, _MOST_CLIPS)
+    yield from _whole(footage, stills, _MOST_STILLS)
+    for own in sorted(own for own in divided if lengths[own] >= _FEWEST_FRAMES)[:_MOST_CLIPS]:
+        yield from _stretches(divided[own], lengths[own])
+
+
+def _whole(footage: Footage, clips: dict[str, int], most: int) -> Iterator[Held]:
+    roles: tuple[Role, ...] = ("valid", "report")
+    for role in roles[: len(clips) // 3]:
+        chosen = tenth(clips, most, last=role == "report")
+        while blank := [clip for clip in chosen if _middle(footage, clip).std() < 2]:
+            clips = {own: clip for own, clip in clips.items() if clip not in blank}
+            chosen = tenth(clips, most, last=role == "report")
+        clips = {own: clip for own, clip in clips.items() if clip not in chosen}
+        yield from (Held(clip, role, range(footage.lengths[clip])) for clip in chosen)
+
+
+def _stretches(clip: int, length: int) -> Iterator[Held]:
+    """Hold out an eighth at most, in evenly spread stretches, with a gap on both sides of each."""
+    count = 1 if length < 160 else 2 * min(max(length // 150, 2), 4)
+    share = length // (8 * count)
+    gap = min(share, _MOST_GAP)
+    for number, run in enumerate(spread_runs(length, count, min(max(share, 2), _MOST_FRAMES))):
+        yield Held(clip, "report" if number % 2 else "valid", run)
+        yield Held(clip, "unused", range(run.start - gap, run.stop + gap))
+
+
+def _by_position(footage: Footage) -> Iterator[Held]:
+    """What runs held out whose checkpoints have no record. They knew no folders of frames."""
+    roles: tuple[Role, ...] = ("valid", "report")
+    for kind, most in zip(_by_kind(footage), (_MOST_CLIPS, _MOST_STILLS), strict=True):
+        clips = kind[footage.is_one_file[kind]].tolist()
+        count = min(max(len(clips) // 10, len(clips) >= 3), most)
+        for role, place in zip(roles[: len(clips) // 3], (1, 3), strict=False):
+            for clip in (clips[(4 * n + place) * len(clips) // (4 * count)] for n in range(count)):
+                yield Held(clip, role, range(min(footage.lengths[clip], _MOST_FRAMES)))
+                yield Held(clip, "unused", range(footage.lengths[clip]))
+        if len(clips) in (1, 2) and (length := footage.lengths[clips[0]]) >= _FEWEST_FRAMES:
+            yield Held(clips[0], "valid", range(min(length // 4, _MOST_FRAMES)))
+
+
+def _edited_copies(footage: Footage, held: Sequence[Held]) -> Iterator[Held]:
+    """Find resized and re-encoded copies, and bursts, among the clips of like length and name."""
+    middle, taken = cache(lambda clip: _middle(footage, clip)), {each.clip for each in held}
+    by_name = sorted(range(len(footage)), key=lambda clip: footage.file(clip).name)
+    places = np.argsort(by_name)
+    for clip in sorted(taken):
+        alike = np.flatnonzero(footage.lengths == footage.lengths[clip])
+        alike = alike[np.argsort(abs(places[alike] - places[clip]), kind="stable")]
+        near = alike[1 : 1 + max(_COMPARED // len(taken), 4)].tolist()
+        copies = [other for other in near if change(middle(clip), middle(other)) < _COPY]
+        if len(copies) <= max(len(near) // 2, 1):  # If most look like it, the camera is fixed.
+            for own in (each for each in held if each.clip == clip):
+                yield from (Held(n, "unused", own.numbers) for n in copies if n not in taken)
+
+
+def _middle(footage: Footage, clip: int) -> np.ndarray:
+    """Return a thumbnail of a clip's middle frame, which is black if it cannot be read."""
+    with suppress(MattekdError):
+        return thumbnail(footage.frames(clip, [footage.lengths[clip] // 2])[0])
+    return np.zeros((32, 32, 3), np.uint8)
+
+
+def _by_kind(footage: Footage) -> tuple[np.ndarray, np.ndarray]:
+    return np.flatnonzero(footage.lengths > 1), np.flatnonzero(footage.lengths == 1)
+
+
+def _in_turn(clips: np.ndarray, free: Sequence[Piece]) -> list[Piece]:
     """Cut clips into pieces, in an order in which none gives a second before all have given one."""
     rng, span, turns = seeded("turns"), _PIECE_FRAMES * _STRIDE, []
+    cut: dict[int, list[Piece]] = {}
+    for clip, run in free:
+        for first in range(0, max(len(run) - span // 2, 1), span):
+            cut.setdefault(clip, []).append(Piece(clip, run[first : first + span : _STRIDE]))
     for clip in rng.permutation(clips).tolist():
-        start, end = int(starts[clip]), int(footage.lengths[clip])
-        firsts = range(start, max(end - span // 2, min(start + 1, end)), span)
-        for turn, first in enumerate(rng.permutation(firsts).tolist()):
-            turns.append((turn, Piece(clip, range(first, min(first + span, end), _STRIDE))))
+        own = cut.get(clip, [])
+        turns += enumerate(own[place] for place in rng.permutation(len(own)))
     return [piece for _, piece in sorted(turns, key=lambda each: each[0])]
-
-
-def _frames_in(pieces: list[Piece]) -> int:
-    return sum(len(piece.numbers) for piece in pieces)

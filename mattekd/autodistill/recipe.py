@@ -28,18 +28,24 @@ _COST_OF_BINARY_TRAINING = 3.2
 """For a pixel, as a multiple of what the teacher takes to matte one."""
 
 
-def plan(order: Order, teacher: MattingNetwork, size: Size) -> dict[str, Any]:
-    """Return the recipe: the shipped one, and what depends on the order and on this machine."""
+def plan(
+    order: Order, teacher: MattingNetwork, size: Size, host_seconds: float = 0
+) -> dict[str, Any]:
+    """Return the recipe: the shipped one, and what depends on the order and on this machine.
+
+    `host_seconds` are what labelling a frame takes beside the teacher's own time.
+    """
     log.info("Timing students at %d×%d.", *size)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    frames = 60 * order.minutes / seconds_a_frame(teacher, size, device)
+    seconds = seconds_a_frame(teacher, size, device)
+    frames, labelled = (60 * order.minutes / each for each in (seconds, seconds + host_seconds))
     student = (_binary_student if order.is_binary else _float_student)(order, teacher, size, frames)
     chosen = {
         "teacher_checkpoint": order.teacher.resolve(),
         "unlabeled": order.footage.resolve(),
         "background_images_dir": order.backgrounds and order.backgrounds.resolve(),
         "labels": (order.labels or order.output / "labels").resolve(),
-        "max_labelled_frames": max(round(_LABELLING_SHARE * frames), _FEWEST_LABELS),
+        "max_labelled_frames": max(round(_LABELLING_SHARE * labelled), _FEWEST_LABELS),
         "seed": order.seed,
     }
     return {name: value for name, value in (chosen | student).items() if value is not None}

@@ -10,17 +10,20 @@ import safetensors.torch
 import torch
 
 from mattekd.autodistill.clock import train_in_time
-from mattekd.autodistill.held_out import COST_OF_REPORTING, HeldOutFiles, hold_out, report_limits
+from mattekd.autodistill.held_out import COST_OF_REPORTING, HeldOutFiles, hold_out
 from mattekd.autodistill.order import Order, Workspace
 from mattekd.autodistill.recipe import plan, seconds_a_frame, write_recipe
 from mattekd.config.recipes import read_recipe
+from mattekd.dataset.sources.pieces import frames_in
 from mattekd.errors import MattekdError, blaming
-from mattekd.evaluation.comparison import Report, compare
+from mattekd.evaluation.comparison import Limits, Report, compare
 from mattekd.inference import export_bits, export_onnx
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.pruning import check_can_inherit
 from mattekd.ratios import default_ratio
 from mattekd.storage import atomic
+from mattekd.training.data import split_behind
+from mattekd.training.labelling import seconds_beside_teacher
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +36,23 @@ def distill(order: Order, started: float) -> Report | None:
     """Return the report, or None if the run was stopped. `started` is when the command was."""
     teacher = _load_teacher(order.teacher, inherits=not order.is_binary)
     digest = hashlib.sha256(safetensors.torch.save(_contiguous(teacher))).hexdigest()
-    workspace, held_out = Workspace(order, digest, started), hold_out(order.footage)
+    workspace = Workspace(order, digest, started)
+    held_out = hold_out(order.footage, split_behind(workspace.checkpoints))
     frame_seconds = seconds_a_frame(teacher, held_out.size, torch.device("cpu"))
-    recipe = None if workspace.carries_on else plan(order, teacher, held_out.size)
+    host_seconds = seconds_beside_teacher(held_out.footage)
+    recipe = None if workspace.carries_on else plan(order, teacher, held_out.size, host_seconds)
     with ExitStack() as cleanup:
         workspace.open(cleanup)
         if recipe is not None:
             write_recipe(workspace.recipe, recipe)
-        limits, frames = report_limits(held_out, 60 * order.minutes / frame_seconds)
+        pieces = held_out.report_pieces(60 * order.minutes / frame_seconds)
         labelled = read_recipe(workspace.recipe).get("max_labelled_frames", math.inf)
-        validated = min(labelled / 8, sum(held_out.lengths))
-        cost = COST_OF_REPORTING * frames + _COST_OF_VALIDATING * validated + _COST_OF_TIMING
+        validated = min(labelled / 8, held_out.frames_to_validate)
+        cost = (
+            COST_OF_REPORTING * frames_in(pieces)
+            + _COST_OF_VALIDATING * validated
+            + _COST_OF_TIMING
+        )
         result = train_in_time(workspace, reserve=cost * frame_seconds + _SECONDS_TO_SET_UP)
         if not result.finished:
             return None
@@ -52,7 +61,9 @@ def distill(order: Order, started: float) -> Report | None:
         atomic.write_file(workspace.weights, best.read_bytes())
         _export(order, workspace)
         models = [str(order.teacher), _as_compared(workspace, held_out)]
-        return compare(models, held_out.paths, order.output, limits=limits, input_type="photos")
+        return compare(
+            models, held_out.footage, order.output, limits=Limits(0, 0, 0), pieces=pieces
+        )
 
 
 def _export(order: Order, workspace: Workspace) -> None:

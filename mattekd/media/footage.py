@@ -50,20 +50,20 @@ class Footage(Clips):
         """`found` takes the place of `find_clips(path, kind)`."""
         root, sizes = path if path.is_dir() else path.parent, {}
         found = find_clips(path, kind) if found is None else found
-        self.left_out: dict[str, str] = {}
-        """By name, why a clip cannot be read."""
+        left_out = {}
         for name, files in found.items():
             try:
                 sizes[name] = _checked_size(root / files[0])
             except MattekdError as error:
-                self.left_out[name] = str(error)
+                left_out[name] = str(error)
         if not sizes:
             raise MattekdError(
-                next(iter(self.left_out.values()), f"{path} holds no pictures or videos.")
+                next(iter(left_out.values()), f"{path} holds no pictures or videos.")
             )
-        for problem in self.left_out.values():
+        for problem in left_out.values():
             log.warning("%s It is left out.", problem)
         super().__init__(root, [found[name] for name in sizes])
+        self.left_out = left_out
         self.names, self._sizes = Strings(sizes), np.array(list(sizes.values()))
 
     def size(self, clip: int) -> Size:

@@ -51,6 +51,8 @@ class Clips:
 
     def __init__(self, root: Path, clips: Sequence[Sequence[str]]) -> None:
         self.root = root
+        self.left_out: dict[str, str] = {}
+        """By name, why further clips could not be opened."""
         files = np.array([len(clip) for clip in clips], dtype=int)
         self._first_files = np.cumsum(files) - files
         self._names = Strings(name for clip in clips for name in clip)
@@ -127,10 +129,6 @@ def list_clips(
         else:
             add(_stem(path), [path])
     return found
-
-
-def stills_in(folder: Path) -> Clips:
-    return Clips(folder, list(list_clips(folder, stills=True).values()))
 
 
 def clips_in(folder: Path) -> Clips:

@@ -56,8 +56,8 @@ class MatteReader:
         """Whether the set's 8-bit files are masks of 0 and 1."""
         return self._whites["8-bit"] == 1
 
-    def __call__(self, pixels: np.ndarray, name: object) -> np.ndarray:
-        """Return the matte, (H, W, 1) uint8."""
+    def __call__(self, pixels: np.ndarray, name: object, still: bool = False) -> np.ndarray:
+        """Return the matte, (H, W, 1) uint8. Tiny values may end a fade, but not in a `still`."""
         if pixels.shape[2] == 4 and self._is_in_alpha(pixels, name):
             values = np.ascontiguousarray(pixels[..., 3])
         elif pixels.shape[2] == 1:
@@ -66,7 +66,7 @@ class MatteReader:
             values = cv2.cvtColor(np.ascontiguousarray(pixels[..., :3]), cv2.COLOR_RGB2GRAY)
         else:
             raise MattekdError(f"Cannot read {name}: a matte must be grey, and this is in colour.")
-        return self._scaled(values, name)[..., None]
+        return self._scaled(values, name, still)[..., None]
 
     def _is_in_alpha(self, pixels: np.ndarray, name: object) -> bool:
         for answer in (_alpha_vote(pixels), self._in_alpha):
@@ -81,13 +81,16 @@ class MatteReader:
         )
         return True
 
-    def _scaled(self, values: np.ndarray, name: object) -> np.ndarray:
+    def _scaled(self, values: np.ndarray, name: object, still: bool) -> np.ndarray:
         depth = _depth(values)
         white = self._whites[depth]
         if depth == "8-bit" and white == 255 and values.max() > 127:
             return values
         own = self._white_vote(values) or white
-        if own < white and (values > 0).mean() > _MORE_THAN_NOISE:
+        is_tiny = own < white and (values > 0).mean() > _MORE_THAN_NOISE
+        if is_tiny and still:
+            white = own
+        elif is_tiny:
             self._notice(
                 "%s is read as nearly empty: its values are tiny, and its set is taken to run "
                 "from 0 to %d. If such files are masks, scale them to that range.",

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 _DRAWN_SAMPLES, _DRAWN_CROP = 6, Crop(176, 176)
 _SHOWN_PROBLEMS = 20
 _LIST_HEADING = b"Problems found by mattekd check-data:\n"
+_FAINT = "The mattes of the clip with {} are 0 and 1, but its set runs to 255. Scale them to that."
 _QUEUED = 1024
 _CHOOSING_DATA = (
     *("prefix", "dataset", "unlabeled", "passes", "train_hr", "disable_validation"),
@@ -175,17 +176,20 @@ def _read_all(sets: Sets, sample: int | None, problems: list[str]) -> None:
             read.add(origin.identity)
             findings = _examine_all(origin.data, sample)
             bad = [finding.problem for finding in findings if finding.problem]
-            frames = sum(finding.frames for finding in findings)
-            log.info("  %s: %d frames read, %d problems", origin.folder, frames, len(set(bad)))
+            bad += origin.clips.left_out.values()
+            folder, frames = origin.clips.root, sum(finding.frames for finding in findings)
+            log.info("  %s: %d frames read, %d problems", folder, frames, len(set(bad)))
             problems += bad
             if verdict := checks.verdict(findings):
-                problems.append(f"In {origin.folder}, {verdict}")
+                problems.append(f"In {folder}, {verdict}")
+            else:
+                problems += map(_FAINT.format, checks.faint_clips(findings))
             _report_oddities(findings, training, name.endswith("valid"))
 
 
 def _examine_all(data: Checkable, sample: int | None) -> list[Finding]:
     pieces = checks.pieces_of(data, whole_videos=sample is None)
-    pieces = pieces if sample is None else checks.spread(pieces, sample)
+    pieces = pieces if sample is None else checks.first_frames(pieces, sample)
     pool = ThreadPoolExecutor(usable_cores())
     try:
         findings = (

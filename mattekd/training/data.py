@@ -1,7 +1,7 @@
 """Finding the sets that a run's settings call for, and saying what is missing."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from functools import cache, cached_property
@@ -20,13 +20,15 @@ from mattekd.dataset.sets.segmentation import (
     StillSegmentationSet,
     VideoSegmentationSet,
 )
-from mattekd.dataset.sets.unlabeled import Footage, UnlabeledSet
+from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.dataset.sources.annotations import Coco, VideoInstances
 from mattekd.dataset.sources.foregrounds import Foregrounds, find_splits
 from mattekd.dataset.sources.layouts import subfolder
+from mattekd.dataset.sources.pieces import hold_out_footage
 from mattekd.dataset.sources.split import Split
+from mattekd.dataset.unreadable import readable_in
 from mattekd.errors import MattekdError, blaming
-from mattekd.media import index
+from mattekd.media.footage import Footage
 from mattekd.media.index import Clips
 from mattekd.storage.checkpoint import checkpoints_in, read_manifest
 
@@ -134,11 +136,13 @@ class SetFinder:
         settings = self.settings
         assert settings.unlabeled is not None
         with blaming("--unlabeled: "):
-            footage = Footage(settings.unlabeled, settings.seq_length_lr)
+            footage = Footage(settings.unlabeled)
+        divides = settings.labels or "footage" in self.split.record
+        held = hold_out_footage(footage, self.split) if divides else []
         if not labelled:
-            return UnlabeledSet(footage, None, settings.resolution_lr, 1)
+            return UnlabeledSet(footage, held, None, settings.resolution_lr, 1)
         scenes = [kind for kind in self._background_kinds("train") if len(kind)]
-        return UnlabeledSet(footage, scenes, settings.resolution_lr, settings.seq_length_lr)
+        return UnlabeledSet(footage, held, scenes, settings.resolution_lr, settings.seq_length_lr)
 
     def segmentation(self, validated: bool) -> Sets:
         """With `validated`, a part is held out as `valid`: of the stills if there are any."""
@@ -213,7 +217,7 @@ class SetFinder:
         return MattingSet(people, scenes, training=training, with_mistakes=mistakes, **shape)
 
     def _find_background_kinds(self, split: str) -> tuple[Clips, Clips]:
-        def listed(name: str, lister: Callable[[Path], Clips]) -> Clips:
+        def listed(name: str, stills: bool) -> Clips:
             if (root := self.paths.get(name)) is None:
                 return Clips(Path(flag(name)), [])
             folder = subfolder(root, split)
@@ -224,11 +228,11 @@ class SetFinder:
                 and not subfolder(root, "valid")
             ):
                 folder = root
-            return lister(folder) if folder else Clips(root / split, [])
+            return readable_in(folder, stills) if folder else Clips(root / split, [])
 
         return (
-            listed("background_images_dir", index.stills_in),
-            listed("background_videos_dir", index.clips_in),
+            listed("background_images_dir", stills=True),
+            listed("background_videos_dir", stills=False),
         )
 
     @cached_property

@@ -3,8 +3,11 @@
 import hashlib
 import logging
 import os
+import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -15,12 +18,15 @@ import torch
 from mattekd.config.sections.distillation import PICTURE_TEACHER_SETTINGS
 from mattekd.config.settings import Settings
 from mattekd.console import ProgressBar
+from mattekd.cores import usable_cores
 from mattekd.dataset.sets.labelled import HeldOutFootage, LabelledFootage
 from mattekd.dataset.sets.unlabeled import UnlabeledSet
-from mattekd.dataset.sources.labels import Labelled, LabelStore
-from mattekd.dataset.sources.pieces import Piece, choose_pieces
+from mattekd.dataset.sources.labels import Labelled, LabelStore, encoded, shown_to_teacher
+from mattekd.dataset.sources.pieces import choose_pieces, frames_in
+from mattekd.dataset.unreadable import by_file, require_readable
 from mattekd.errors import MattekdError
 from mattekd.inference.predictors import to_bytes, to_floats
+from mattekd.media.footage import Footage, Piece
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import Call, Mode, Tappable
 from mattekd.training.data import Sets
@@ -32,6 +38,8 @@ log = logging.getLogger(__name__)
 _FIRST_LOOK, _LEAST_PEOPLED = 100, 0.1
 """Of so many pieces, this share must show someone."""
 _TRIAL_FRAMES = 48
+_MOST_THREADS = 8
+"""They decode and encode beside the teacher, which on a GPU takes far less time."""
 
 
 class LabellingStoppedError(Exception):
@@ -79,14 +87,14 @@ def labelled_sets(
         root = Path(cleanup.enter_context(TemporaryDirectory(prefix="mattekd-")))
         most_frames = min(most_frames, _TRIAL_FRAMES)
         log.warning("This trial labels only a few frames, so its epoch is shorter than the run's.")
-    footage = unlabelled.footage.clips
+    footage = unlabelled.footage
     store = LabelStore(root, cluster.broadcast(teacher.fingerprint(settings)), footage)
-    train, valid = choose_pieces(footage, most_frames)
+    train, valid = choose_pieces(footage, unlabelled.held, most_frames)
     network = teacher.network.to(cluster.device).eval()
     labeller = _Labelling(store, network, cluster, interrupted or (lambda: False))
     validates = not settings.disable_validation and "valid" not in opened
 
-    first = labeller.label(train[:_FIRST_LOOK], "Looking for people in")
+    first = labeller.label(train[:_FIRST_LOOK], "Looking for people in", every_byte=True)
     with cluster.together("reading labels"):
         peopled = sum(store.read(piece, [0])[0].has_person for piece in first)
         if first and peopled < _LEAST_PEOPLED * len(first):
@@ -95,10 +103,12 @@ def labelled_sets(
                 f"{footage.root}. A student can learn only from footage that shows people."
             )
     train = first + labeller.label(train[_FIRST_LOOK:], "Labelling")
-    valid = labeller.label(valid, "Labelling held-out") if validates else []
+    valid = labeller.label(valid, "Labelling held-out", every_byte=True) if validates else []
     if isinstance(network, MattingNetwork):
         network.cpu()
-    _report_unreadable(labeller.problems, len(train), settings.max_unreadable_share)
+    require_readable(labeller.problems.values(), len(train), settings.max_unreadable_share)
+    for problem in by_file(labeller.problems.values()).values():
+        log.warning("%s It is left out.", problem)
 
     scenes, size = unlabelled.backgrounds or (), settings.resolution_lr
     sets: Sets = {"unlabeled": LabelledFootage(store, train, scenes, size, settings.seq_length_lr)}
@@ -107,6 +117,21 @@ def labelled_sets(
     elif validates:
         log.warning("There is too little footage to hold any out.")
     return sets
+
+
+def seconds_beside_teacher(footage: Footage) -> float:
+    """Time what decoding and encoding add to the labelling of a frame."""
+    start, frames = time.perf_counter(), 0
+    for piece in footage.sample(range(len(footage)), 4, 8):
+        with suppress(MattekdError):
+            pictures = shown_to_teacher(footage, piece)
+            encoded(Labelled(each, each, each[..., :1]) for each in pictures)
+            frames += len(pictures)
+    return (time.perf_counter() - start) / max(frames, 1) / _threads()
+
+
+def _threads() -> int:
+    return min(usable_cores(), _MOST_THREADS)
 
 
 class _Labelling:
@@ -121,54 +146,61 @@ class _Labelling:
         self._cluster, self._interrupted = cluster, interrupted
         self.problems: dict[Piece, str] = {}
 
-    def label(self, pieces: Sequence[Piece], doing: str) -> list[Piece]:
+    def label(self, pieces: Sequence[Piece], doing: str, every_byte: bool = False) -> list[Piece]:
         """Return those of the pieces that could be read, once every node has their labels."""
         cluster = self._cluster
         own_node = next(node for node in cluster.nodes if cluster.rank in node)
         # The second round finds nothing to do where the nodes share a disk.
         for team in (list(range(cluster.world_size)), own_node):
             share = pieces[team.index(cluster.rank) :: len(team)]
-            self._label_share([piece for piece in share if self._is_missing(piece)], doing)
+            self._label_share([p for p in share if self._is_missing(p, every_byte)], doing)
             for problems in cluster.gather(self.problems):
                 self.problems |= problems
         return [piece for piece in pieces if piece not in self.problems]
 
-    def _is_missing(self, piece: Piece) -> bool:
+    def _is_missing(self, piece: Piece, every_byte: bool) -> bool:
         self._cluster.watchdog.note("looking for labels")
-        try:
-            return piece not in self.problems and not self._store.path(piece).exists()
-        except MattekdError as error:
-            self.problems[piece] = str(error)
-            return False
+        return piece not in self.problems and not self._store.has(piece, every_byte)
 
     def _label_share(self, share: list[Piece], doing: str) -> None:
-        cluster, frames = self._cluster, sum(len(piece.numbers) for piece in share)
-        rounds = max(cluster.gather(len(share)))
+        cluster, frames = self._cluster, frames_in(share)
+        rounds, threads = max(cluster.gather(len(share))), _threads()
         if not rounds:
             return
         log.info("%s footage: %d frames.", doing, sum(cluster.gather(frames)))
-        with ProgressBar(0, frames, disable=cluster.rank > 0) as bar:
+        with (
+            ProgressBar(0, frames, disable=cluster.rank > 0) as bar,
+            ThreadPoolExecutor(threads) as pool,
+        ):
+            reads = deque(pool.submit(self._read, piece) for piece in share[:threads])
+            writes = deque[Future[None]]()
             for number in range(rounds):
                 if self._interrupted():
                     raise LabellingStoppedError
                 with cluster.together("labelling footage"):
+                    for later in share[number + threads : number + threads + 1]:
+                        reads.append(pool.submit(self._read, later))
                     for piece in share[number : number + 1]:
-                        self._write(piece)
+                        if labelled := list(self._matted(reads.popleft().result())):
+                            writes.append(pool.submit(self._store.write, piece, labelled))
                         bar.update(len(piece.numbers))
+                    while len(writes) > (threads if number < rounds - 1 else 0):
+                        writes.popleft().result()
 
-    def _write(self, piece: Piece) -> None:
+    def _read(self, piece: Piece) -> list[np.ndarray]:
+        """Return the pictures that the teacher has to matte: none, if they need or allow none."""
         try:
-            pictures = list(self._store.pictures(piece))
+            pictures = shown_to_teacher(self._store.footage, piece)
         except MattekdError as error:
             self.problems[piece] = str(error)
-        else:
-            self._store.write(piece, list(self._matted(pictures)))
+            return []
+        return [] if self._store.take_over(piece, pictures) else pictures
 
     @torch.inference_mode()
     def _matted(self, pictures: list[np.ndarray]) -> Iterator[Labelled]:
         call = Call(Mode.MATTING)
         # An opaque teacher may hand no states back, so it must see the piece at once.
-        step = 1 if isinstance(self._teacher, MattingNetwork) else len(pictures)
+        step = 1 if isinstance(self._teacher, MattingNetwork) else max(len(pictures), 1)
         for first in range(0, len(pictures), step):
             shown = pictures[first : first + step]
             prediction = self._teacher.run(to_floats(shown, self._cluster.device)[None], call)
@@ -181,15 +213,3 @@ class _Labelling:
 
 def _longest_side(store: LabelStore, pieces: Sequence[Piece]) -> int:
     return max(max(store.read(piece, [0])[0].pha.shape) for piece in pieces)
-
-
-def _report_unreadable(problems: dict[Piece, str], usable: int, most_share: float) -> None:
-    messages = list(dict.fromkeys(problems.values()))
-    allowed = 3 + most_share * usable if most_share and usable else 0
-    if len(messages) > allowed:
-        raise MattekdError(
-            f"{messages[0]} That makes {len(messages)} unreadable files, past "
-            "--max-unreadable-share. `mattekd check-data` lists all bad files."
-        )
-    for message in messages:
-        log.warning("%s It is left out.", message)

@@ -37,7 +37,7 @@ def test_one_video_gives_a_student_a_report_and_a_recipe_that_repeats_it(distill
     assert "Validating the last weights." in printed
     assert "Stopped at step" not in printed
     report = json.loads((out / "report.json").read_text())
-    assert [(clip["name"], clip["frames"]) for clip in report["clips"]] == [("0.mp4", 8)]
+    assert [(clip["name"], clip["frames"]) for clip in report["clips"]] == [("0.mp4", 5)]
     student, constant = (report["rows"][index] for index in (1, -1))
     assert student["name"] == "student.onnx"
     assert student["mad"] < constant["mad"] / 2
@@ -125,7 +125,7 @@ def test_footage_with_no_people_is_refused_and_does_not_claim_the_folder(distill
     for name in ("empty", "still empty"):
         (tmp_path / name).mkdir()
         for number in range(3):
-            Image.new("RGB", (256, 144), (20, 120 + number, 200)).save(
+            Image.new("RGB", (256, 144 + number), (20, 120, 200)).save(
                 tmp_path / name / f"{number}.png"
             )
         with pytest.raises(SystemExit, match=f"finds a person in only 0 of 2 samples of .*/{name}"):

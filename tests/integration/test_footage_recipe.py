@@ -11,6 +11,7 @@ from PIL import Image
 import mattekd
 from mattekd.dataset.sampling import Crop, seeded
 from mattekd.dataset.sets.labelled import draw_whole_frame
+from mattekd.dataset.sources.labels import shown_to_teacher
 from mattekd.distill.taps import read_taps
 from mattekd.errors import MattekdError
 from mattekd.model import load_network
@@ -142,7 +143,7 @@ def test_stored_labels_are_the_teachers_mattes(make_job, settings, keyer):
     held_out = make_job(**settings, disable_validation=False).plan.sets["valid"]
     for index in range(len(held_out)):
         sample = held_out.load(index, seeded(0), Crop(1, 1))
-        pictures = np.stack(list(held_out.store.pictures(held_out.pieces[index])))
+        pictures = np.stack(shown_to_teacher(held_out.store.footage, held_out.pieces[index]))
         src = torch.from_numpy(pictures).movedim(-1, 1)[None] / 255
         expected = 255 * load_network(keyer).run(src, Call.matting(1)).pha[0].movedim(1, -1)
         assert (torch.from_numpy(sample["pha"]) - expected).abs().max() < 0.51

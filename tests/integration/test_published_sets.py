@@ -189,7 +189,7 @@ def test_slips_get_one_line(tmp_path, rows, teacher):
         cli.main(["compose", *sources, "--size", "30000", "30000"])
     tmp_path.joinpath(*"d" * (index.MOST_DEPTH + 1)).mkdir(parents=True)
     with pytest.raises(MattekdError, match="more than 32 folders deep"):
-        index.stills_in(tmp_path)
+        index.list_files(tmp_path)
 
 
 def test_no_report_replaces_an_input_or_another_report(tmp_path, rows):

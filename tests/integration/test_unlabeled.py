@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from mattekd import MattekdError
-from mattekd.dataset.sets.unlabeled import Footage
+from mattekd.dataset.sets.unlabeled import UnlabeledSet
+from mattekd.media.footage import Footage
 from mattekd.media.frames import open_frames
 from mattekd.media.video import VideoFrame
 from mattekd.model.parts import Call
@@ -16,7 +17,7 @@ from tests.support.videos import counting_frames, write_video
 @pytest.mark.parametrize("name", ["a.mp4", "b:c.MKV", "c.ts", "d.mov"])
 def test_any_frame_of_a_video_can_be_read(tmp_path, name):
     path = write_video(tmp_path / name, counting_frames(60))
-    assert len(Footage(tmp_path, 1)) == 60
+    assert Footage(tmp_path).lengths.tolist() == [60]
     rng = np.random.default_rng(0)
     for numbers in ([0, 59], *rng.integers(60, size=(8, 4)).tolist()):
         source = open_frames([VideoFrame(path, n) for n in numbers], "RGB")
@@ -33,7 +34,7 @@ def test_a_phones_video_is_turned_upright(tmp_path):
 
 
 def test_footage_is_found_at_any_depth_and_never_jumps(footage):
-    found = Footage(footage, 4)
+    found = UnlabeledSet(Footage(footage), [], None, 64, 4)
     assert len(found) == 3 + 4
     assert [f.number for f in found.frames(2, np.arange(5))] == [8, 9, 9, 8, 7]
     assert found.frames(3, np.arange(2)) == [footage / "trip/day 1/0000.jpg"] * 2
@@ -72,7 +73,7 @@ def test_the_label_explains_the_pasted_picture(scenes_are_empty):
 def test_footage_alone_is_enough(flags, footage, teacher, tmp_path):
     settings = {"unlabeled": footage, "teacher_checkpoint": teacher, "num_workers": 1}
     output = train(flags(prefix=None, epoch_end=1, disable_validation=False, **settings)).succeed()
-    assert "no matting pass has true labels" in output
+    assert "data/" not in output
     assert [row["train_unlabeled_total"] > 0 for row in metrics(tmp_path / "run")] == [True] * 9
     assert (tmp_path / "run/ckpt/epoch-0.pth").exists()
 

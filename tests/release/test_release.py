@@ -55,7 +55,7 @@ def assert_labels_are_reused(before, after):
     old, new = labels_in(before), labels_in(after)
     assert len(old) > (program.VIDEOS + program.PHOTOGRAPHS) / 2
     assert set(old) <= set(new)
-    assert len(new) <= program.VIDEOS + program.PHOTOGRAPHS
+    assert len(set(new)) <= program.VIDEOS + program.PHOTOGRAPHS
 
 
 def train(words):

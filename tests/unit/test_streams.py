@@ -2,15 +2,12 @@
 
 from collections import Counter
 from itertools import pairwise
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from mattekd.dataset.loader import Loader
-from mattekd.dataset.sampling import Crop, Draw, Request, seeded
-from mattekd.dataset.sources.pieces import choose_pieces, hold_out_footage
+from mattekd.dataset.sampling import Crop, Draw, Request
 from mattekd.training.streams import place_of
 
 
@@ -58,32 +55,3 @@ def test_a_stream_is_loaded_once_even_if_it_is_joined_midway():
     ]
     assert loaded == [[12, 13], [22, 23], [14, 15], [24, 25], [10, 11]]
     assert samples.loads == 3
-
-
-class Lengths(SimpleNamespace):
-    root = Path()
-
-    def __len__(self):
-        return len(self.lengths)
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_no_held_out_frame_is_trained_on(seed):
-    rng = seeded(seed)
-    videos, photographs = rng.choice([0, 1, 2, 3, 7, 80]), rng.choice([3, 7, 500])
-    lengths = rng.permutation([*rng.integers(2, 400, videos), *[1] * photographs])
-    footage, most = Lengths(lengths=lengths), int(rng.choice([64, 500, 5000]))
-    train, valid = choose_pieces(footage, most)
-    held = hold_out_footage(footage)
-
-    def frames(pieces):
-        return {(int(clip), number) for clip, numbers in pieces for number in numbers}
-
-    assert train
-    assert valid
-    assert not frames(train) & frames([*held.valid, *held.report])
-    assert frames(valid) <= frames(held.valid)
-    assert all(number < lengths[clip] for clip, number in frames(train))
-    assert len(frames(train)) <= most
-    if videos >= 3:
-        assert not {clip for clip, _ in train} & {clip for clip, _ in (*held.valid, *held.report)}
