@@ -1,6 +1,7 @@
 """How many frames a video shows, and where decoding can start, from one pass over its file."""
 
 import functools
+import itertools
 import math
 from array import array
 from collections.abc import Iterator
@@ -18,8 +19,11 @@ from mattekd.media.track import VideoTrack, open_track
 from mattekd.media.truncation import require_whole
 
 _SEEK_POINT = np.dtype([("number", "i4"), ("size", "i4"), ("position", "i8"), ("stamp", "i8")])
-_ONE_FRAME_A_PACKET = ("h264", "hevc", "vp9", "av1")
+_SHOWS_EVERY_PACKET = ("h264", "hevc", "vp9", "av1", "mpeg1video", "mpeg2video")
+_WITH_DISPLAY_TIMES = ("mov", "matroska", "mpegts", "flv", "mxf")
 _UNKNOWN_OR_PROGRESSIVE = (0, 1)
+_FRAMES_CHECKED = 4
+_MOST_OF_A_FRAME = 0.75
 
 
 class Orientation(NamedTuple):
@@ -53,16 +57,18 @@ def frame_index(path: Path) -> FrameIndex:
 @functools.cache
 def _build(path: Path, _version: object) -> FrameIndex:
     with open_track(path) as track:
-        first = next(track.decode(track.packets()), None)
-        if first is None:
+        frames = track.decode(track.packets())
+        if (first := next(frames, None)) is None:
             raise MattekdError(f"Cannot read {path}: no frame decodes.")
+        head = [frame.pts for frame in (first, *itertools.islice(frames, _FRAMES_CHECKED - 1))]
         size = round(first.width * (track.stream.sample_aspect_ratio or 1)), first.height
         track.rewind()
         packets = _PacketTable(track)
         require_whole(track, packets.end, packets.last_is_partial)
         if track.container.format.name == "mpegts":
             packets.require_one_picture()
-        shown = packets.display_order() if packets.are_frames() else _decoded_order(track)
+        if (shown := packets.display_order(head)) is None:
+            shown = _decoded_order(track)
         points = packets.seek_points(shown)
         return FrameIndex(
             len(shown), points, packets.parts(), size, _orientation(first), tags_of(first)
@@ -80,30 +86,54 @@ class _PacketTable:
             if joinable and clock.advance(packet):
                 self._part_starts.append(row)
             fields = packet.pts, packet.dts, packet.duration, packet.pos, packet.size
-            flags = track.is_keyframe(packet), packet.is_discard
+            flags = track.is_keyframe(packet), packet.is_discard, packet.is_corrupt
             values.extend(math.nan if value is None else value for value in (*fields, *flags))
-        columns = np.array(values).reshape(-1, 7).T
+        columns = np.array(values).reshape(-1, 8).T
         self._pts, self._dts, self._duration, self._position, self._size = columns[:5]
-        self._is_key, self._is_cut_out = columns[5:].astype(bool)
+        self._is_key, self._is_cut_out, self._is_corrupt = columns[5:].astype(bool)
 
-    def are_frames(self) -> bool:
-        """Whether the format promises one shown frame for each packet, so that none need decoding.
+    def display_order(self, head: list[int | None]) -> np.ndarray | None:
+        """Return each frame's packet by the time stamps, if that agrees with the decoder's `head`.
 
-        It does not for fields, VP8's hidden frames, packed B-frames or a start between keyframes.
+        It does not for VP8's hidden frames, packed B-frames or B-frames that have no display time.
         """
         context, container = self._track.stream.codec_context, self._track.container.format.name
-        whole_frames = context.codec.intra_only or (
-            context.codec.canonical_name in _ONE_FRAME_A_PACKET
-            and context.field_order in _UNKNOWN_OR_PROGRESSIVE
-        )
-        pts = self._pts[~self._is_cut_out]
-        return bool(
-            container.startswith(("mov", "matroska"))
-            and whole_frames
-            and self._is_key[0]
-            and pts.min() >= self._pts[0]
-            and len(np.unique(pts)) == len(pts)
-        )
+        rows = np.flatnonzero(~(self._is_cut_out | self._second_fields()))
+        if not (
+            (context.codec.intra_only or context.codec.canonical_name in _SHOWS_EVERY_PACKET)
+            and (container.startswith(_WITH_DISPLAY_TIMES) or not context.has_b_frames)
+            and np.isfinite([*np.array(head, float), self._pts[rows].sum()]).all()
+            and len(self._part_starts) == 1
+            and not self._is_corrupt.any()
+        ):
+            return None
+        rows = rows[np.argsort(self._pts[rows])]
+        rows = rows[self._pts[rows] >= head[0]]  # A recording may begin between two keyframes.
+        steps = np.diff(self._pts[rows])
+        # Where an interlaced picture comes sooner than the first ones do, it may be a field.
+        is_interlaced = context.field_order not in _UNKNOWN_OR_PROGRESSIVE
+        least = _MOST_OF_A_FRAME * steps[:1] * is_interlaced
+        agrees = self._pts[rows[:_FRAMES_CHECKED]].tolist() == head and (steps > least).all()
+        return rows if agrees and (not self._track.may_be_joined or self._ends_as(rows)) else None
+
+    def _second_fields(self) -> np.ndarray:
+        """Camcorders store each field in a packet, which then lasts half a frame."""
+        stream, is_field = self._track.stream, np.zeros(len(self._pts), bool)
+        if self._track.may_be_joined and (rate := stream.codec_context.framerate):
+            lasts = self._duration * float(rate * stream.time_base)
+            is_field = (lasts > 0) & (lasts < _MOST_OF_A_FRAME)
+        first_key = int(self._is_key.argmax())
+        return is_field & ((np.cumsum(is_field) - is_field[:first_key].sum()) % 2 == 0)
+
+    def _ends_as(self, shown: np.ndarray) -> bool:
+        """Decode from the last keyframe on, since a stream's header does not tell of a cut."""
+        track, keys = self._track, shown[self._is_key[shown] & np.isfinite(self._position[shown])]
+        if not len(keys):
+            return False
+        track.container.seek(int(self._position[keys[-1]]), unsupported_byte_offset=True)
+        track.decoder.flush_buffers()
+        tail = [None if frame.is_corrupt else frame.pts for frame in track.decode(track.packets())]
+        return bool(tail) and tail == self._pts[shown[-len(tail) :]].tolist()
 
     def require_one_picture(self) -> None:
         """Refuse a joined part whose picture is another stream, which FFmpeg would pass over.
@@ -125,10 +155,6 @@ class _PacketTable:
                 f"{path} joins recordings that number their streams differently, so only one of "
                 "them would be read. Use the parts as separate files."
             )
-
-    def display_order(self) -> np.ndarray:
-        rows = np.flatnonzero(~self._is_cut_out)
-        return rows[np.argsort(self._pts[rows])]
 
     def seek_points(self, shown: np.ndarray) -> np.ndarray:
         """Take, for each frame, the row of its packet, or -1 if decoding cannot start there."""

@@ -16,6 +16,7 @@ from mattekd.media.images import read_image
 from mattekd.media.index import clips_in
 from mattekd.media.track import VideoTrack
 from mattekd.media.video import VideoFrame
+from tests.support.fields import write_fields
 from tests.support.videos import (
     counting_frames,
     frames_of,
@@ -255,6 +256,42 @@ def test_a_read_decodes_only_from_the_keyframe_before_it(tmp_path, decoded, suff
         decoded.clear()
         assert by_number([VideoFrame(path, number)]) == [number]
         assert len(decoded) <= 7
+
+
+@pytest.mark.parametrize("interlaced", [False, True])
+@pytest.mark.parametrize(
+    ("suffix", "codec"),
+    [
+        *((suffix, "libx264") for suffix in ("mts", "mp4", "mkv", "flv")),
+        *((suffix, "mpeg2video") for suffix in ("ts", "mxf")),
+    ],
+)
+def test_counting_decodes_only_the_ends(tmp_path, decoded, suffix, codec, interlaced):
+    options = {"bf": "2", "flags": "+ildct"} if interlaced else {"bf": "2"}
+    path = tmp_path / f"a.{suffix}"
+    write_video(path, numbered_frames(200, 64, 64), codec, rate=25, options=options)
+    assert count_frames(path) == 200
+    assert len(decoded) < 20
+    assert_every_reader_shows(path, list(range(200)))
+
+
+@pytest.mark.parametrize("stamps_each_field", [False, True])
+def test_a_camcorders_two_fields_count_as_one_frame(tmp_path, decoded, stamps_each_field):
+    path = write_fields(tmp_path / "00001.MTS", numbered_frames(60, 64, 64), stamps_each_field)
+    assert count_frames(path) == 60
+    assert len(decoded) < 20
+    assert_every_reader_shows(path, list(range(60)))
+
+
+def test_fields_that_were_copied_into_an_mp4_count_likewise(tmp_path):
+    camera = write_fields(tmp_path / "00001.MTS", numbered_frames(20, 64, 64), True)
+    (path := tmp_path / "copy/a.mp4").parent.mkdir()
+    with av.open(str(camera)) as source, av.open(str(path), "w") as output:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for packet in list(source.demux())[:-1]:
+            packet.stream = stream
+            output.mux(packet)
+    assert_every_reader_shows(path, list(range(20)))
 
 
 @pytest.mark.parametrize("codec", ["libvpx", "libvpx-vp9"])
