@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mattekd.config.terms import TermSpec
 from mattekd.distill.pairs import Pair, TappedNetwork, find_pairs
 from mattekd.distill.taps import Features
+from mattekd.distill.teachers.failures import without_gradient
 from mattekd.distill.terms import builtin  # noqa: F401  (It registers the terms.)
 from mattekd.distill.terms.base import Term, build_term
 from mattekd.errors import MattekdError, blaming
@@ -104,6 +105,7 @@ class Distiller(nn.Module):
         student: Features,
         teachers: Mapping[str, Features],
         matte: Tensor | None,
+        failed: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """Return the loss of each of a pass's links by name. `matte` gives the edges."""
         links = self.links_in(pass_name)
@@ -115,6 +117,7 @@ class Distiller(nn.Module):
             if not isinstance(adapter := self.adapter(link), nn.Identity):
                 frames = ours.flatten(0, 1).to(next(adapter.parameters(), ours).dtype)
                 ours = adapter(frames).unflatten(0, ours.shape[:2])
+            ours = without_gradient(ours, failed)
             with torch.autocast(ours.device.type, enabled=False):
                 pair, weight = (at_least_fp32(ours), at_least_fp32(theirs)), link.spec.edge_weight
                 if edges is None or weight == 0:

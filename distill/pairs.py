@@ -104,8 +104,9 @@ def _resolve(
         if not (isinstance(ours, MattingNetwork) and isinstance(theirs, MattingNetwork)):
             raise MattekdError("a foundation teacher has no convolutions. Its taps are f1 to f4.")
         if twins:
-            return [(path, path) for path in _convolutions(ours) if path in teacher.taps]
-        return list(_by_role(ours, theirs))
+            both = student.taps.keys() & teacher.taps.keys()
+            return [(path, path) for path in _convolutions(ours) if path in both]
+        return [pair for pair in _by_role(ours, theirs) if pair[0] in student.taps]
     found = [tap for tap in student.taps if matches(tap, entry)]
     # With nothing in common, the name that is returned is then reported as missing.
     common = [tap for tap in found if tap in teacher.taps] or found or [entry]

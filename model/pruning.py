@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from mattekd.errors import BadValueError
 from mattekd.model.architectures import architecture_of
 from mattekd.model.architectures.base import LEAN_SUFFIX
-from mattekd.model.blocks.refiners import DeepGuidedFilter
 from mattekd.model.least_squares import MOST_PLACES, choose_channels, factorise, refit
 from mattekd.model.network import MattingNetwork
 
@@ -43,8 +42,6 @@ def check_can_inherit(student: MattingNetwork, teacher: MattingNetwork) -> None:
         )
     if architecture_of(teacher.variant).binary:
         raise BadValueError("A 1-bit network cannot be pruned.")
-    if not isinstance(teacher.refiner, DeepGuidedFilter):
-        raise BadValueError("The teacher has no refiner to hand on.")
     for layer, width in student.widths.items():
         if width > teacher.widths.get(layer, width):
             raise BadValueError(
@@ -77,6 +74,10 @@ def inherit(
     moments = _input_moments(student, teacher, run_teacher)
     wiring = _Wiring(student, teacher, moments)
     weights = _kept_weights(teacher, wiring.outputs, wiring.inputs)
+    if "refiner.conv.6.weight" not in weights:  # With no slope, the student's own adds no noise.
+        for parameter in student.get_submodule("refiner.conv.6").parameters():
+            parameter.zero_()
+        weights |= student.refiner.state_dict(prefix="refiner.")
     if student.variant != teacher.variant:
         _make_lean(student, weights, moments, wiring.inputs)
     student.load_state_dict(weights | student.markers())
@@ -126,6 +127,8 @@ class _Wiring:
         self._connect(writers, ["decoder.decode0.conv.3"])
         hidden = self._connect(["decoder.decode0.conv.3"], ["project_mat.conv", "project_seg.conv"])
         self.taps["decoder.decode0"] = hidden
+        if "refiner.conv.0" not in self._theirs:
+            return
         statistics = self._ours["refiner.conv.0"].in_channels - len(hidden)
         self.inputs["refiner.conv.0"] = torch.cat([torch.arange(statistics), hidden + statistics])
         self._connect(["refiner.conv.0"], ["refiner.conv.3"])

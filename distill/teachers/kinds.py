@@ -12,6 +12,7 @@ from mattekd.distill.teachers.onnx import load_onnx
 from mattekd.distill.teachers.plugged import TEACHERS, PluggedTeacher
 from mattekd.errors import MattekdError, suggestion
 from mattekd.model import load_network
+from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.parts import Tappable
 from mattekd.paths import user_path
 from mattekd.registry import Registry
@@ -36,7 +37,10 @@ def _load_weights(path: Path, *_: object) -> Tappable:
             f"{path} is not a file, nor a teacher that a --plugin registers."
             + suggestion(str(path), TEACHERS)
         )
-    return load_network(path)
+    network = load_network(path)
+    if isinstance(network.refiner, DeepGuidedFilter) and network.refiner.is_untrained():
+        network.refiner = FastGuidedFilter()  # As in `mattekd infer`.
+    return network
 
 
 TEACHER_KINDS = Registry[TeacherKind]("kind of teacher")

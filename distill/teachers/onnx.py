@@ -1,5 +1,7 @@
 """ONNX files as teachers: recurrent ones, and those that take one picture to one matte."""
 
+import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from mattekd.errors import MattekdError, first_line, is_out_of_memory
 from mattekd.inference.onnx_session import OnnxSession, open_session
 from mattekd.model.blocks.ops import normalize
 from mattekd.model.parts import Call
+
+log = logging.getLogger(__name__)
 
 _MULTIPLE = 32
 """The deepest stride of most networks, some of which fail on other sides."""
@@ -83,6 +87,7 @@ class PictureTeacher(OpaqueTeacher):
                 raise MattekdError(f"{path} takes only {width}×{height}. Leave --teacher-size out.")
             self._size = width, height
         self._is_first_call = True
+        self._outputs: list[str] = [each.name for each in session.get_outputs()]
 
     def matte(self, src: Tensor, call: Call) -> Mattes:
         size = self._size_for(src.shape[-2], src.shape[-1], call.downsample_ratio)
@@ -103,9 +108,8 @@ class PictureTeacher(OpaqueTeacher):
     def _matte_picture(self, picture: Tensor) -> Tensor:
         dtype = np.float16 if "float16" in self._input.type else np.float32
         pixels = np.ascontiguousarray(normalize(picture, *self._statistics).cpu().numpy(), dtype)
-        output = self._session.get_outputs()[0].name
         try:
-            (matte,) = self._session.run([output], {self._input.name: pixels})
+            outputs = self._session.run(self._outputs, {self._input.name: pixels})
         except Exception as error:  # ONNX Runtime's errors share no base.
             if is_out_of_memory(error):
                 raise
@@ -113,11 +117,19 @@ class PictureTeacher(OpaqueTeacher):
                 f"{self.name} fails on a picture of {pixels.shape[3]}×{pixels.shape[2]}, and may "
                 f"need another --teacher-size: {first_line(error)}"
             ) from error
-        if np.squeeze(matte).ndim != 2:
-            raise MattekdError(
-                f"The first output of {self.name} is {np.shape(matte)}, which is not one matte."
-            )
-        return torch.from_numpy(np.squeeze(matte)).float()[None]
+        return torch.from_numpy(self._choose(outputs)).float()[None]
+
+    def _choose(self, outputs: list[Any]) -> np.ndarray:
+        """Of several mattes, take the largest: BiRefNet and MODNet give coarse ones first."""
+        squeezed = dict(zip(self._outputs, map(np.squeeze, outputs), strict=True))
+        if not (sizes := {name: x.size for name, x in squeezed.items() if x.ndim == 2}):
+            shapes = ", ".join(str(np.shape(x)) for x in outputs)
+            raise MattekdError(f"{self.name} gives {shapes}, which is not one matte.")
+        best = max(sizes, key=lambda name: (sizes[name], bool(re.search("matte|pha", name))))
+        if len(sizes) > 1:
+            log.info("The matte of %s is its output '%s'.", self.name, best)
+        self._outputs = [best]
+        return squeezed[best]
 
 
 def _fixed(side: object) -> int | None:

@@ -44,7 +44,14 @@ class OpaqueTeacher(Tappable, ABC):
     def try_out(self) -> Self:
         """Learn whether it has a foreground, and find before the first step what does not fit."""
         src = torch.rand(1, 2, 3, 64, 96, generator=torch.Generator().manual_seed(0))
-        self._has_foreground = self.eval()._checked(src, Call(Mode.MATTING)).fgr is not None
+        mattes = self.eval()._checked(src, Call(Mode.MATTING))
+        for what, clips in (("alpha", mattes.pha), ("foreground", mattes.fgr)):
+            if clips is not None and not _in_range(clips).all():
+                raise MattekdError(
+                    f"The {what} of {self.name} runs from {clips.min():.3g} to {clips.max():.3g}, "
+                    f"and not from 0 to 1.{self.advice_on_range}"
+                )
+        self._has_foreground = mattes.fgr is not None
         return self
 
     def tap_names(self) -> list[str]:
@@ -54,30 +61,30 @@ class OpaqueTeacher(Tappable, ABC):
         return frozenset({Mode.MATTING, Mode.REFINED_MATTING})
 
     def run(self, src: Tensor, call: Call) -> Prediction:
+        """A clip whose matte is out of range is all NaN."""
+
+        def fitted(clips: Tensor) -> Tensor:
+            clips = clips.to(src)
+            resized = resize_clips(clips, *src.shape[-2:]).clamp(0, 1)
+            return resized.where(_in_range(clips), torch.nan)
+
         fgr, pha, rec = self._checked(src, call)
-        fgr, pha = (
-            resize_clips(x.to(src), *src.shape[-2:]).clamp(0, 1)
-            for x in (src if fgr is None else fgr, pha)
-        )
-        return Prediction(list(rec), fgr, pha)
+        states = [state.to(src.device) for state in rec]
+        return Prediction(states, fitted(src if fgr is None else fgr), fitted(pha))
 
     def _checked(self, src: Tensor, call: Call) -> Mattes:
         mattes = self.matte(src.to(self.device, torch.float32), call)
         for what, clips, channels in (("alpha", mattes.pha, 1), ("foreground", mattes.fgr, 3)):
-            if clips is None:
-                continue
-            if clips.ndim != 5 or clips.shape[:3] != (*src.shape[:2], channels):
+            if clips is not None and clips.shape[:-2] != (*src.shape[:2], channels):
                 raise MattekdError(
                     f"For clips {tuple(src.shape)}, the {what} of {self.name} must be "
                     f"(B, T, {channels}, H, W), not {tuple(clips.shape)}."
                 )
-            low, high = torch.stack(clips.float().aminmax()).tolist()
-            if not -_OVERSHOOT <= low <= high <= 1 + _OVERSHOOT:  # NaN fails too.
-                raise MattekdError(
-                    f"The {what} of {self.name} runs from {low:.3g} to {high:.3g}, and not from "
-                    f"0 to 1.{self.advice_on_range}"
-                )
         return mattes
+
+
+def _in_range(clips: Tensor) -> Tensor:
+    return (clips - 0.5).abs().amax((1, 2, 3, 4), keepdim=True) <= 0.5 + _OVERSHOOT  # Not NaN.
 
 
 def resize_clips(clips: Tensor, height: int, width: int) -> Tensor:

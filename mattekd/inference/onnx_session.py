@@ -83,9 +83,11 @@ def open_session(path: Path, device: str, threads: int, content: bytes | None = 
         raise MattekdError(f"Cannot read {path} as ONNX: {first_line(error)}") from error
 
 
-def _provider(device: str) -> tuple[str, dict[str, int]]:
+def _provider(device: str) -> tuple[str, dict[str, object]]:
     if not (parts := re.fullmatch(r"(cpu|cuda)(?::(\d+))?", device)):
         raise MattekdError(f"An ONNX file runs on --device cpu or cuda, not on {device}.")
     if parts[1] == "cpu":
         return "CPUExecutionProvider", {}
-    return "CUDAExecutionProvider", {"device_id": int(parts[2] or 0)}
+    # It plans each convolution anew whenever the shape changes, so the plan has to be a quick one.
+    search = {"cudnn_conv_algo_search": "HEURISTIC"}
+    return "CUDAExecutionProvider", {"device_id": int(parts[2] or 0), **search}

@@ -9,7 +9,9 @@ import torch
 from mattekd.dataset.loader import Batch, to_device
 from mattekd.dataset.sampling import Crop
 from mattekd.memory import peak_memory
+from mattekd.training.bad_teachers import BadTeachers
 from mattekd.training.job import Job
+from mattekd.training.learner import StepResult
 from mattekd.training.passes import Pass
 
 log = logging.getLogger(__name__)
@@ -50,10 +52,11 @@ def _time_a_whole_step(job: Job, current: Pass, batches: list[Batch]) -> float:
     """A skipped step leaves out the optimizer, so fp16 goes on until its loss scale fits."""
     while True:
         curable = job.learner.engine.loss_scale.can_fall
-        seconds, skipped = _step(job, current, batches)
-        if skipped and curable:
+        seconds, result = _step(job, current, batches)
+        if result.skipped and curable:
             continue
-        if skipped:
+        BadTeachers(job).report(current, result)
+        if result.skipped:
             log.warning(
                 "The %s pass had a non-finite loss or gradient. Its step was skipped, so its "
                 "figures leave out the optimizer.",
@@ -62,8 +65,8 @@ def _time_a_whole_step(job: Job, current: Pass, batches: list[Batch]) -> float:
         return seconds
 
 
-def _step(job: Job, current: Pass, batches: list[Batch]) -> tuple[float, bool]:
-    """Return the slowest rank's seconds, and whether the step was skipped."""
+def _step(job: Job, current: Pass, batches: list[Batch]) -> tuple[float, StepResult]:
+    """Return the slowest rank's seconds, and what came of the step."""
     cluster = job.cluster
     cluster.watchdog.note(f"running the {current.name} pass of the dry run")
     cluster.any(False)
@@ -71,4 +74,4 @@ def _step(job: Job, current: Pass, batches: list[Batch]) -> tuple[float, bool]:
     result = job.learner.step(current, (to_device(batch, cluster.device) for batch in batches))
     if cluster.on_gpu:
         torch.cuda.synchronize()
-    return max(cluster.gather(time.perf_counter() - start)), result.skipped
+    return max(cluster.gather(time.perf_counter() - start)), result

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Loader, to_device
 from mattekd.dataset.sampling import Request, SampleSet, seeded, shuffled
-from mattekd.errors import MattekdError, blaming
+from mattekd.distill.teachers.failures import FAILED, not_finite
+from mattekd.errors import MattekdError, blaming, listing
 from mattekd.model import MattingNetwork
-from mattekd.model.blocks.refiners import DeepGuidedFilter
 from mattekd.model.parts import Mode, Tappable
 from mattekd.model.pruning import check_can_inherit, inherit
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.training.passes import Pass
+from mattekd.training.teachers import teacher_sources
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +55,6 @@ def check_inheritance(settings: Settings, teachers: Mapping[str, Tappable]) -> N
     teacher = parent_of(teachers)[1]
     with blaming("--inherit: "):
         check_can_inherit(_student(settings), teacher)
-    if isinstance(teacher.refiner, DeepGuidedFilter) and teacher.refiner.is_untrained():
-        log.warning(
-            "The teacher's refiner was never trained, so the student's starts from nothing."
-        )
 
 
 def inherited_start(
@@ -80,7 +77,16 @@ def inherited_start(
     loader = Loader({first.name: samples}, 0, most_unreadable=settings.max_unreadable_share)
     (batch,) = loader.load([Request(first.name, settings.seed, draws, crop, frames=2)])
     student, clips = _student(settings), first.source(to_device(batch, torch.device("cpu")))
-    kept = inherit(student, parent_of(teachers)[1].eval(), clips, ratio)
+    teacher = parent_of(teachers)[1].eval()
+    with torch.no_grad():
+        failed = torch.cat([not_finite(teacher(x[None], downsample_ratio=ratio)) for x in clips])
+    if failed.any():
+        names = listing([samples.describe(draws[n].sample) for n in failed.nonzero()])
+        message = f"--inherit: {next(iter(teacher_sources(settings).values())).title} {FAILED}"
+        if failed.all():
+            raise MattekdError(f"{message} on all of {names}.")
+        log.warning("%s on %s. The refit leaves these out.", message, names)
+    kept = inherit(student, teacher, clips[~failed], ratio)
     extras = {_KEPT + tap.replace(".", "/"): channels for tap, channels in kept.items()}
     return Checkpoint(student.state_dict(), extras, {}, {})
 

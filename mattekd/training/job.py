@@ -17,7 +17,6 @@ from mattekd.dataset.loader import Loader
 from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.errors import MattekdError
 from mattekd.memory import keep_compiled_kernels, reuse_freed_memory
-from mattekd.model.architectures import architecture_of
 from mattekd.training.checkpoints.resume import Resumed, report_changes
 from mattekd.training.checkpoints.state import RUN_ID, RunState
 from mattekd.training.compiling import check_can_compile
@@ -27,7 +26,7 @@ from mattekd.training.ds_config import student_config, teacher_config
 from mattekd.training.inheriting import check_inheritance, inherited_start
 from mattekd.training.labelling import Labeller, labelled_sets
 from mattekd.training.learner import Learner
-from mattekd.training.networks import download_start, resolve_network
+from mattekd.training.networks import download_start, refiner_rate, resolve_network
 from mattekd.training.passes import iteration_of, open_sets
 from mattekd.training.plan import Plan
 from mattekd.training.schedule import Schedule, schedule_of
@@ -86,6 +85,7 @@ def build_job(
         settings,
         seed=seed,
         crop_shapes=settings.crop_shapes or _default_crop_shapes(settings, cluster, resumed),
+        learning_rate_refiner=refiner_rate(settings),
         batch_size_per_gpu=config.batch_size,
         gradient_accumulation_steps=config.accumulation,
     )
@@ -124,10 +124,11 @@ def build_job(
         task = task_type(settings, passes, teachers, start)
     for module in (task, *teachers.values()):
         # DeepSpeed shares neither buffers nor fp32 values, and the nodes' files may differ.
-        module.load_state_dict(cluster.broadcast(module.state_dict()))
+        # From the CPU, since a GPU's tensor would be unpickled on that GPU by every rank.
+        module.load_state_dict(cluster.broadcast(module.cpu().state_dict()))
 
     cluster.watchdog.note("starting DeepSpeed")
-    running = Teachers(teachers, for_teacher, labeller, settings.compile)
+    running = Teachers(teachers, sources, for_teacher, settings.compile)
     learner = Learner(task, running, cluster, config, saved)
     cleanup.callback(learner.close)
     workers = min(settings.num_workers, cluster.cores)
@@ -210,11 +211,6 @@ def _warn_of_surprises(
         log.warning("--compile is meant for a GPU. On the CPU that we tried, it slows a step down.")
     if settings.unlabeled and not any(isinstance(each, UnlabeledSet) for each in sets.values()):
         log.warning("--unlabeled is not used: --passes leaves it out.")
-    if "hr" in sets and settings.learning_rate_refiner == 0:
-        log.warning("--learning-rate-refiner is 0, so --train-hr will not train the refiner.")
-    refines = settings.low_ratio < 1 or architecture_of(settings.model_variant).lean
-    if refines and settings.learning_rate_refiner == 0:
-        log.warning("--learning-rate-refiner is 0, so the refiner runs but is not trained.")
     if settings.inherit and settings.backbone_weights:
         log.warning("--backbone-weights is not used: --inherit gives the backbone its weights.")
     if settings.checkpoint and settings.backbone_weights:

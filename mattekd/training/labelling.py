@@ -24,7 +24,8 @@ from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.dataset.sources.labels import Labelled, LabelStore, encoded, shown_to_teacher
 from mattekd.dataset.sources.pieces import choose_pieces, frames_in
 from mattekd.dataset.unreadable import by_file, require_readable
-from mattekd.errors import MattekdError
+from mattekd.distill.teachers.failures import FAILED, not_finite
+from mattekd.errors import MattekdError, listing
 from mattekd.inference.predictors import to_bytes, to_floats
 from mattekd.media.footage import Footage, Piece
 from mattekd.model import MattingNetwork
@@ -95,6 +96,8 @@ def labelled_sets(
     validates = not settings.disable_validation and "valid" not in opened
 
     first = labeller.label(train[:_FIRST_LOOK], "Looking for people in", every_byte=True)
+    if labeller.failed and not first:
+        raise MattekdError(f"{teacher.source.title} {FAILED} on all of {labeller.failed_files()}.")
     with cluster.together("reading labels"):
         peopled = sum(store.read(piece, [0])[0].has_person for piece in first)
         if first and peopled < _LEAST_PEOPLED * len(first):
@@ -104,8 +107,9 @@ def labelled_sets(
             )
     train = first + labeller.label(train[_FIRST_LOOK:], "Labelling")
     valid = labeller.label(valid, "Labelling held-out", every_byte=True) if validates else []
-    if isinstance(network, MattingNetwork):
-        network.cpu()
+    if labeller.failed:
+        what = f"{teacher.source.title} {FAILED} on {labeller.failed_files()}"
+        log.warning("%s. Those frames are left out.", what)
     require_readable(labeller.problems.values(), len(train), settings.max_unreadable_share)
     for problem in by_file(labeller.problems.values()).values():
         log.warning("%s It is left out.", problem)
@@ -145,6 +149,11 @@ class _Labelling:
         self._store, self._teacher = store, teacher
         self._cluster, self._interrupted = cluster, interrupted
         self.problems: dict[Piece, str] = {}
+        self.failed: set[Piece] = set()
+        """Those on which the teacher has failed."""
+
+    def failed_files(self) -> str:
+        return listing(sorted({self._store.footage.file(piece.clip) for piece in self.failed}))
 
     def label(self, pieces: Sequence[Piece], doing: str, every_byte: bool = False) -> list[Piece]:
         """Return those of the pieces that could be read, once every node has their labels."""
@@ -154,13 +163,17 @@ class _Labelling:
         for team in (list(range(cluster.world_size)), own_node):
             share = pieces[team.index(cluster.rank) :: len(team)]
             self._label_share([p for p in share if self._is_missing(p, every_byte)], doing)
-            for problems in cluster.gather(self.problems):
+            for problems, failed in cluster.gather((self.problems, self.failed)):
                 self.problems |= problems
-        return [piece for piece in pieces if piece not in self.problems]
+                self.failed |= failed
+        return [piece for piece in pieces if self._is_usable(piece)]
+
+    def _is_usable(self, piece: Piece) -> bool:
+        return piece not in self.problems and piece not in self.failed
 
     def _is_missing(self, piece: Piece, every_byte: bool) -> bool:
         self._cluster.watchdog.note("looking for labels")
-        return piece not in self.problems and not self._store.has(piece, every_byte)
+        return self._is_usable(piece) and not self._store.has(piece, every_byte)
 
     def _label_share(self, share: list[Piece], doing: str) -> None:
         cluster, frames = self._cluster, frames_in(share)
@@ -181,7 +194,10 @@ class _Labelling:
                     for later in share[number + threads : number + threads + 1]:
                         reads.append(pool.submit(self._read, later))
                     for piece in share[number : number + 1]:
-                        if labelled := list(self._matted(reads.popleft().result())):
+                        labelled = list(self._matted(pictures := reads.popleft().result()))
+                        if len(labelled) < len(pictures):
+                            self.failed.add(piece)
+                        elif labelled:
                             writes.append(pool.submit(self._store.write, piece, labelled))
                         bar.update(len(piece.numbers))
                     while len(writes) > (threads if number < rounds - 1 else 0):
@@ -198,6 +214,7 @@ class _Labelling:
 
     @torch.inference_mode()
     def _matted(self, pictures: list[np.ndarray]) -> Iterator[Labelled]:
+        """Stop early if the teacher fails."""
         call = Call(Mode.MATTING)
         # An opaque teacher may hand no states back, so it must see the piece at once.
         step = 1 if isinstance(self._teacher, MattingNetwork) else max(len(pictures), 1)
@@ -206,6 +223,8 @@ class _Labelling:
             prediction = self._teacher.run(to_floats(shown, self._cluster.device)[None], call)
             assert prediction.fgr is not None
             assert prediction.pha is not None
+            if not_finite([prediction.fgr, prediction.pha, *prediction.rec]).any():
+                return
             call = call._replace(rec=tuple(prediction.rec))
             fgr, pha = (to_bytes(clip[0].float()) for clip in (prediction.fgr, prediction.pha))
             yield from map(Labelled, shown, fgr, pha)

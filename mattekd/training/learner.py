@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mattekd.config.ds_config import EngineConfig
 from mattekd.dataset.loader import Batch
+from mattekd.distill.teachers.failures import Failures
 from mattekd.errors import MattekdError
 from mattekd.model import Prediction
 from mattekd.model.parts import Call
@@ -32,6 +33,8 @@ class StepResult:
     scalars: Tagged = field(default_factory=dict)
     """Averaged over the batches of an accumulation."""
     images: Tagged = field(default_factory=dict)
+    teachers_failed: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+    """By teacher, the batch and the clip of each sample on which it has failed."""
 
 
 class Learner:
@@ -71,12 +74,17 @@ class Learner:
         trained = [name for name, g in self.engine.groups.items() if current.name in g.passes]
         self.task.train()
         self.statistics.remember()
+        failures = []
         for turn, batch in enumerate(batches):
+            self.teachers.failures = Failures()
             states = self.carried.of(current.name, turn)
             labelled = current.label(batch, self._labeller(states))
             loss, scalars, result.images = self.task.losses(
                 self.engine, self.teachers, current, labelled, info._replace(states=states)
             )
+            for teacher, failed in self.teachers.failures.items():
+                on_host = torch.empty(len(failed), dtype=torch.bool, pin_memory=failed.is_cuda)
+                failures.append((teacher, turn, on_host.copy_(failed, non_blocking=True)))
             self._add(result, scalars)
             result.frames += current.batch_size * current.frames
             if not trained:  # All that the pass uses is frozen, so it only feeds BatchNorm.
@@ -84,6 +92,9 @@ class Learner:
             elif (update := self.engine.learn(loss, trained)) is not None:
                 result.skipped = not update.applied
                 result.scalars[f"grad_norm/{current.name}"] = torch.as_tensor(update.gradient_norm)
+        for teacher, turn, failed in failures:  # The step's own wait has brought them in.
+            for clip in failed.nonzero():
+                result.teachers_failed.setdefault(teacher, []).append((turn, int(clip)))
         if result.skipped:
             self.statistics.roll_back()
         if result.skipped or not goes_on:  # A skipped step's states may not be finite.

@@ -12,6 +12,7 @@ from mattekd.errors import MattekdError, blaming
 from mattekd.model import MattingNetwork, description
 from mattekd.model.architectures import DEFAULT_VARIANT, architecture_of
 from mattekd.model.architectures.base import LEAN_SUFFIX, backbone_widths
+from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.description import Description, description_of
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
 from mattekd.model.weights import read_network
@@ -47,6 +48,13 @@ def resolve_network(settings: Settings, resumed: Checkpoint | None) -> Settings:
     return replace(settings, model_variant=variant, widths=changed or None)
 
 
+def refiner_rate(settings: Settings) -> float:
+    """Unless told otherwise, a refiner that runs is trained as the decoder is."""
+    if settings.learning_rate_refiner is not None:
+        return settings.learning_rate_refiner
+    return settings.learning_rate_decoder if _refines(settings) else 0
+
+
 def download_start(settings: Settings) -> None:
     """Fetch the published weights that a fresh run starts from into this node's cache."""
     download = architecture_of(settings.model_variant).download
@@ -58,7 +66,9 @@ def download_start(settings: Settings) -> None:
             download()
 
 
-def start_network(settings: Settings, resumed: Checkpoint | None) -> MattingNetwork:
+def start_network(
+    settings: Settings, resumed: Checkpoint | None, frozen: bool = False
+) -> MattingNetwork:
     """Return the student with the weights that training starts from."""
     network = MattingNetwork(
         settings.model_variant, widths=settings.widths, frame_size=settings.frame_size
@@ -77,6 +87,12 @@ def start_network(settings: Settings, resumed: Checkpoint | None) -> MattingNetw
             "The backbone starts from random weights, since no hub has ImageNet ones that fit it. "
             "Pre-train it with recipes/pretrain.yaml, or give a classifier as --backbone-weights."
         )
+    stays = _refines(settings) and (frozen or not refiner_rate(settings))
+    if stays and isinstance(deep := network.refiner, DeepGuidedFilter) and deep.is_untrained():
+        # The network will be run with the plain filter, so it learns with that. The keys stay.
+        network.refiner = FastGuidedFilter()
+        for name, layer in deep.named_children():
+            network.refiner.add_module(name, layer)
     return network
 
 
@@ -104,6 +120,11 @@ def split_weights(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[
     """Split a task's state dict into the network's, and the rest under their full names."""
     network = {k.removeprefix("network."): v for k, v in state.items() if k.startswith("network.")}
     return network, {key: v for key, v in state.items() if not key.startswith("network.")}
+
+
+def _refines(settings: Settings) -> bool:
+    shrinks = settings.low_ratio < 1 or settings.train_hr
+    return shrinks or architecture_of(settings.model_variant).lean
 
 
 def _checkpoint(settings: Settings) -> Path | None:

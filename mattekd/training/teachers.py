@@ -16,6 +16,7 @@ from mattekd.config.sections.distillation import PICTURE_TEACHER_SETTINGS, Disti
 from mattekd.config.settings import Settings
 from mattekd.config.terms import TermSpec, parse_terms
 from mattekd.distill.taps import Features, TapReader
+from mattekd.distill.teachers.failures import Failures
 from mattekd.distill.teachers.frozen import Teacher
 from mattekd.distill.teachers.kinds import TEACHER_KINDS, TeacherKind, kind_of_teacher
 from mattekd.distill.teachers.onnx import PictureTeacher
@@ -40,6 +41,10 @@ class TeacherSource(NamedTuple):
     @property
     def kind(self) -> TeacherKind:
         return TEACHER_KINDS[self.kind_name]
+
+    @property
+    def title(self) -> str:
+        return f"The teacher {self.location or 'RVM MobileNetV3'}"
 
     def fetch(self) -> Path:
         """Return where it lies on this node, after downloading it if need be."""
@@ -116,16 +121,18 @@ class Teachers:
     def __init__(
         self,
         networks: Mapping[str, Tappable],
+        sources: Mapping[str, TeacherSource],
         config: EngineConfig,
-        labeller: str | None,
         compiles: bool = False,
     ) -> None:
         self.engines: dict[str, Any] = {}
-        self.labeller = labeller
+        self.sources, self.labeller, self._config = sources, labeller_of(sources), config
+        self.failures = Failures()
+        """Those of the batch at hand. What a teacher gives for such a clip is all zeros."""
         self._readers: dict[str, TapReader] = {}
         for name, network in networks.items():
             if isinstance(network, OpaqueTeacher):
-                self.engines[name] = Teacher(network)
+                self.engines[name] = Teacher(network.to(network.device))
                 continue
             convert_batchnorm(network, BatchNormPolicy())
             teacher = Teacher(network)
@@ -167,8 +174,12 @@ class Teachers:
         role: str,
     ) -> Features:
         prediction, features = self.engines[name](src, carrying_on(call, states, role), taps)
+        self.failures.screen(name, [*features.values(), *prediction.rec])
         remember(prediction, states, role)
         return features
+
+    def runs_in_fp16(self, name: str) -> bool:
+        return "fp16" in self._config.precision and not isinstance(self.engines[name], Teacher)
 
     def close(self) -> None:
         for engine in self.engines.values():

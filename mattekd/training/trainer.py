@@ -10,6 +10,7 @@ from mattekd.console import ProgressBar
 from mattekd.dataset.loader import Batch, to_device
 from mattekd.errors import MattekdError, listing
 from mattekd.storage.checkpoint import Checkpoint
+from mattekd.training.bad_teachers import BadTeachers
 from mattekd.training.checkpoints.run_folder import RunFolder
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.job import Job
@@ -44,6 +45,7 @@ class Trainer:
         self._logs, self._monitor = Logs(job, cleanup), Monitor(job)
         self._batches: Iterator[Batch] | None = None
         self._skips_in_a_row: Counter[str] = Counter()
+        self._bad_teachers = BadTeachers(job)
         done = job.state.progress.iterations
         total = done + job.plan.remaining(job.state.progress)
         hidden = job.settings.disable_progress_bar or job.cluster.rank > 0
@@ -69,6 +71,8 @@ class Trainer:
             if not saving and self._stopper.reason is not None:  # Asked during validation.
                 self._save(epoch)
         self._bar.close()
+        if self._bad_teachers.verdict:
+            raise MattekdError(self._bad_teachers.verdict)
         if self._stopper.reason is not None:
             self._folder.remove_stop_file()
             # `mattekd distill` sets --resume itself, and has no such flag to point to.
@@ -123,6 +127,9 @@ class Trainer:
         batches = (self._next_batch(current) for _ in range(self._plan.accumulation))
         goes_on = not self._plan.place(self._state.progress, current).is_last
         result = learner.step(current, batches, info, goes_on)
+        self._bad_teachers.report(current, result)
+        if self._bad_teachers.verdict:
+            self._stopper.request("a teacher fails")
         if not result.skipped:
             self._skips_in_a_row[current.name] = 0
             return result

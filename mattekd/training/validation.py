@@ -43,7 +43,7 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> ValidationResult | No
         if interrupted():
             return None
         cluster.watchdog.note("validating")
-        batch = current.label(to_device(loaded, cluster.device), job.learner.teachers.label)
+        batch = to_device(loaded, cluster.device)
         prediction = _predict(job, current, current.source(batch))
         if index < len(samples):
             rows.append({k: float(v) for k, v in current.measure(prediction, batch).items()})

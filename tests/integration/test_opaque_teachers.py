@@ -131,6 +131,13 @@ def test_a_picture_teacher_is_fed_as_the_settings_say(exported, function, fixed,
     assert (result[:, :, 3] - src[:, :, 0]).abs().max() < 0.01
 
 
+@pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)])
+def test_of_several_outputs_the_largest_matte_is_taken(exported, order):
+    path = exported(lambda x: (1 - x[:, :1, ::8, ::8], x + 0, x[:, 1:2])[order])
+    src = smooth_clips(64, 96)
+    assert torch.equal(labels(load(path, **UNIT), src)[:, :, 3], src[:, :, 1])
+
+
 @pytest.mark.parametrize(
     ("size", "ratio", "seen"),
     [
@@ -277,7 +284,7 @@ def test_footage_with_a_folder_of_mattes(make_job, distilling, tmp_path):
 
 def test_a_teachers_fault_is_not_blamed_on_the_footage(make_job, plugged, people, tmp_path):
     name = plugged(lambda src: src[:, :, :1] * (1 if src.shape[1] == 2 else 255))
-    with pytest.raises(MattekdError, match=r"^The alpha of the teacher 'mine' .* from 0 to 1\.$"):
+    with pytest.raises(MattekdError, match=r"^The teacher mine gave .* on all of .*0\.jpg"):
         make_job(teacher_checkpoint=name, unlabeled=people, labels=tmp_path / "labels")
 
 

@@ -75,7 +75,7 @@ def test_a_run_writes_what_users_scripts_and_dashboards_expect(flags, distilling
     for tag in ("loss", "pha_mad", "pha_mse", "pha_dtssd", "fgr_mse"):
         assert steps[f"valid_{tag}"] == [16, 19]
     first = rows[0]
-    weights_and_counts = {"layers": (0.5, 21), "backbone": (3, 2), "decoder": (2, 5)}
+    weights_and_counts = {"layers": (0.5, 18), "backbone": (3, 2), "decoder": (2, 5)}
     parts = [
         value * weight / count
         for term, (weight, count) in weights_and_counts.items()

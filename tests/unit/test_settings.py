@@ -14,6 +14,7 @@ from mattekd.config.flags import parse_flags
 from mattekd.config.recipes import as_recipe
 from mattekd.config.settings import SECTIONS, Settings, as_stored_today
 from mattekd.training.distributed.launch import read_launch
+from mattekd.training.networks import refiner_rate
 from mattekd.training.schedule import rate_factor
 from tests.support.processes import ROOT
 
@@ -31,7 +32,8 @@ def test_the_published_flags_keep_their_names_and_defaults():
         --num-workers 8 --epoch-start 0 --log-train-loss-interval 20 --distributed-port 12388
         --log-train-images-interval 500 --checkpoint-save-interval 500
         --distributed-addr localhost --deepspeed --local_rank=3"""
-    assert parse(*published.split()) == parse()
+    assert parse(*published.split()) == parse("--learning-rate-refiner", 0)
+    assert refiner_rate(parse()) == 0
 
 
 def test_flags_win_over_the_recipe_and_the_recipe_over_defaults(tmp_path):
@@ -155,12 +157,7 @@ def test_the_four_stages(folder, frames, tmp_path, monkeypatch):
     stages = list(parse_flags(["--stages", f"recipes/{folder}"]).values())
     assert [stage.seq_length_lr for stage in stages] == frames
     assert [(s.epoch_start, s.epoch_end) for s in stages] == [(0, 20), (20, 22), (22, 23), (23, 28)]
-    assert [s.learning_rate_refiner > 0 and s.train_hr for s in stages] == [
-        False,
-        False,
-        True,
-        True,
-    ]
+    assert [s.train_hr and refiner_rate(s) > 0 for s in stages] == [False, False, True, True]
 
 
 def test_the_docs_table_is_current():

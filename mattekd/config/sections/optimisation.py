@@ -27,9 +27,9 @@ class OptimisationSettings(Section):
     """The learning rate of the ASPP, which lies between the backbone and the decoder."""
     learning_rate_decoder: Amount = 2e-4
     """The learning rate of the decoder and its output layers."""
-    learning_rate_refiner: Amount = 0.0
+    learning_rate_refiner: Amount | None = None
     """The learning rate of the refiner, which runs with --train-hr, with --frame-size, and in a
-    lean network."""
+    lean network. By default it is the decoder's."""
     learning_rate_fusion: Positive = 1e-4
     """The learning rate of the keyframe fusion network, which --passes fusion trains."""
     hard_pixel_share: Share = 1.0

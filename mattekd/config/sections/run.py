@@ -23,7 +23,8 @@ class RunSettings(Section):
     """Carry on exactly from this checkpoint's folder. `auto` takes the newest checkpoint in
     --checkpoint-dir, and starts afresh if there is none."""
     max_skipped_steps: Count = 10
-    """End with an error when a pass skips this many steps in a row for non-finite gradients."""
+    """End with an error when a pass skips this many steps in a row for non-finite gradients, or
+    when a teacher fails on all samples of as many steps."""
     dry_run: bool = False
     """Try each pass, report the memory and time that it takes, and write nothing."""
     distributed_addr: str = "localhost"

@@ -9,4 +9,3 @@ seq_length_lr: 15
 learning_rate_backbone: 1e-4
 learning_rate_aspp: 2e-4
 learning_rate_decoder: 2e-4
-learning_rate_refiner: 0

@@ -9,4 +9,3 @@ seq_length_lr: 20
 learning_rate_backbone: 5e-5
 learning_rate_aspp: 1e-4
 learning_rate_decoder: 1e-4
-learning_rate_refiner: 0

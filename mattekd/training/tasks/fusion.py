@@ -56,7 +56,7 @@ class FusionTask(Task):
         resumed: Checkpoint | None,
     ) -> None:
         super().__init__(settings, passes, teachers, resumed)
-        self.network = start_network(settings, resumed)
+        self.network = start_network(settings, resumed, frozen=True)
         self.fusion = FusionNetwork()
         load_extras(self, settings, resumed)
 

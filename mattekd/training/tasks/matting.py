@@ -21,6 +21,7 @@ from mattekd.distill.distiller import (
     total_loss,
 )
 from mattekd.distill.taps import Features, Read, TapReader, read_taps
+from mattekd.distill.teachers.failures import without_gradient
 from mattekd.distill.views import side_by_side, similarity
 from mattekd.errors import MattekdError
 from mattekd.model import Prediction
@@ -31,8 +32,9 @@ from mattekd.storage.weights import write_with_adapters
 from mattekd.training.compiling import compiled
 from mattekd.training.engine import Engine
 from mattekd.training.inheriting import KeptChannels, parent_of
-from mattekd.training.networks import load_extras, saved_extras, start_network
+from mattekd.training.networks import load_extras, refiner_rate, saved_extras, start_network
 from mattekd.training.passes import NETWORK_FAMILIES, Pass
+from mattekd.training.passes.unlabeled import PseudoLabelPass
 from mattekd.training.schedule import hard_share
 from mattekd.training.streams import carrying_on, remember
 from mattekd.training.tasks.base import Losses, StepInfo, Tagged, Task, Trainable
@@ -48,6 +50,7 @@ class TeacherOutputs(NamedTuple):
     features: Mapping[str, Features]
     """By teacher."""
     matte: Tensor | None
+    failed: Tensor | None
 
 
 class StudentOutputs(NamedTuple):
@@ -107,7 +110,7 @@ class MattingTask(Task):
         rates = {
             "backbone": settings.learning_rate_backbone,
             "aspp": settings.learning_rate_aspp,
-            "refiner": settings.learning_rate_refiner,
+            "refiner": refiner_rate(settings),
         }
         for path, parameter in self.network.named_parameters():
             part = part_of(path)
@@ -155,7 +158,7 @@ class MattingTask(Task):
         prediction, features = self._read(src, call, taps)
         losses, logits = {}, {}
         if self.distiller is not None:
-            losses = self.distiller(targets.pass_name, features, targets.features, targets.matte)
+            losses = self.distiller(targets.pass_name, features, *targets[1:])
         for stage in stages:
             small = self.auxiliary[stage](features[f"decoder.{stage}"].flatten(0, 1))
             logits[stage] = resize(small.to(src.dtype), src.shape[-2:]).unflatten(0, src.shape[:2])
@@ -171,12 +174,17 @@ class MattingTask(Task):
         if teachers.labeller in taps:  # For pictures, but in every step, which keeps one graph.
             taps[teachers.labeller] += ["pha", "seg"]
         features = teachers.read(src, current.call, taps, step.states)
-        targets = TeacherOutputs(current.name, features, current.matte(batch))
+        failed = teachers.failures.of_any_teacher()
+        targets = TeacherOutputs(current.name, features, current.matte(batch), failed)
         call = carrying_on(current.call, step.states, "student")
         outputs: StudentOutputs = engine(src, call, targets)
         remember(outputs.prediction, step.states, "student")
 
-        terms = current.loss(outputs.prediction, batch, hard_share(self.settings, step.share))
+        scored = outputs.prediction
+        if isinstance(current, PseudoLabelPass):
+            rec, *mattes = scored
+            scored = Prediction(rec, *(without_gradient(x, failed) for x in mattes))
+        terms = current.loss(scored, batch, hard_share(self.settings, step.share))
         parts = [terms["total"]] if terms else []
         for stage, logits in outputs.auxiliary.items():
             terms[stage] = current.loss(Prediction([], seg=logits), batch)["total"]
