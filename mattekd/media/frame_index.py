@@ -22,7 +22,8 @@ _SEEK_POINT = np.dtype([("number", "i4"), ("size", "i4"), ("position", "i8"), ("
 _SHOWS_EVERY_PACKET = ("h264", "hevc", "vp9", "av1", "mpeg1video", "mpeg2video")
 _WITH_DISPLAY_TIMES = ("mov", "matroska", "mpegts", "flv", "mxf")
 _UNKNOWN_OR_PROGRESSIVE = (0, 1)
-_FRAMES_CHECKED = 4
+_FRAMES_CHECKED, _LONGEST_TAIL = 4, 64
+_TS_PACKET_BYTES = (188, 192)
 _MOST_OF_A_FRAME = 0.75
 
 
@@ -126,10 +127,16 @@ class _PacketTable:
         return is_field & ((np.cumsum(is_field) - is_field[:first_key].sum()) % 2 == 0)
 
     def _ends_as(self, shown: np.ndarray) -> bool:
-        """Decode from the last keyframe on, since a stream's header does not tell of a cut."""
+        """Decode from the last keyframe on, since a stream's header does not tell of a cut.
+
+        If that is far, it takes a sign of a cut: a file that ends within a transport packet.
+        """
         track, keys = self._track, shown[self._is_key[shown] & np.isfinite(self._position[shown])]
         if not len(keys):
             return False
+        in_whole_packets = any(track.path.stat().st_size % size == 0 for size in _TS_PACKET_BYTES)
+        if in_whole_packets and len(self._pts) - keys[-1] > _LONGEST_TAIL:
+            return True
         track.container.seek(int(self._position[keys[-1]]), unsupported_byte_offset=True)
         track.decoder.flush_buffers()
         tail = [None if frame.is_corrupt else frame.pts for frame in track.decode(track.packets())]

@@ -275,6 +275,16 @@ def test_counting_decodes_only_the_ends(tmp_path, decoded, suffix, codec, interl
     assert_every_reader_shows(path, list(range(200)))
 
 
+def test_a_stream_with_one_keyframe_is_decoded_only_if_it_looks_cut(tmp_path, decoded):
+    noise = np.random.default_rng(0).integers(256, size=(100, 64, 64, 3), dtype=np.uint8)
+    path = write_video(tmp_path / "a.ts", noise, options={"g": "999", "sc_threshold": "0"})
+    assert count_frames(path) == 100
+    assert len(decoded) < 20
+    path.write_bytes(path.read_bytes()[:-2000])
+    with pytest.raises(MattekdError, match=r"is cut off|Invalid data"):
+        count_frames(path)
+
+
 @pytest.mark.parametrize("stamps_each_field", [False, True])
 def test_a_camcorders_two_fields_count_as_one_frame(tmp_path, decoded, stamps_each_field):
     path = write_fields(tmp_path / "00001.MTS", numbered_frames(60, 64, 64), stamps_each_field)
