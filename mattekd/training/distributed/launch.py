@@ -1,5 +1,6 @@
 """What the launcher, if there is one, says about this process."""
 
+import importlib
 import os
 import re
 import socket
@@ -14,12 +15,18 @@ from mattekd.config.sections.run import RunSettings
 from mattekd.errors import MattekdError
 
 # The variables for the rank, the number of ranks, and the rank within the node.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    # Not SLURM_NTASKS, which a batch script also has when it starts a single plain python.
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-)
+_OPEN_MPI = "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"
+_MVAPICH = "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"
+_PMI = "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"
+# Not SLURM_NTASKS, which a batch script also has when it starts a single plain python.
+_SLURM = "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"
+# Slurm is last, since the others may have been started by it.
+_LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK"), _OPEN_MPI, _MVAPICH, _PMI, _SLURM
+_RANKS_ON_THIS_NODE = {
+    _OPEN_MPI: "OMPI_COMM_WORLD_LOCAL_SIZE",
+    _MVAPICH: "MV2_COMM_WORLD_LOCAL_SIZE",
+    _PMI: "MPI_LOCALNRANKS",
+}
 _PROGRAMS = {
     "deepspeed",
     "ds",
@@ -44,7 +51,8 @@ class Launch:
 
 
 def read_launch(settings: RunSettings, environment: Mapping[str, str] = os.environ) -> Launch:
-    names = next((names for names in _LAUNCHERS if names[1] in environment), None)
+    begun = [names for names in _LAUNCHERS if names[1] in environment]
+    names = max(begun, key=lambda names: all(name in environment for name in names), default=None)
     try:
         rank, world_size, local_rank = (int(environment[n]) for n in names) if names else (0, 1, 0)
         port = int(environment.get("MASTER_PORT", settings.distributed_port))
@@ -53,16 +61,20 @@ def read_launch(settings: RunSettings, environment: Mapping[str, str] = os.envir
         raise MattekdError(
             f"The launcher's variables ({wanted}) are incomplete: {error}."
         ) from error
-    address = settings.distributed_addr
-    if address == "localhost" and int(environment.get("SLURM_STEP_NUM_NODES", 1)) > 1:
-        address = _first_host(environment["SLURM_STEP_NODELIST"])
+    address = environment.get("MASTER_ADDR", settings.distributed_addr)
+    if address == "localhost" and "MASTER_ADDR" not in environment:
+        if names in _RANKS_ON_THIS_NODE:
+            if int(environment.get(_RANKS_ON_THIS_NODE[names], world_size)) < world_size:
+                address = _first_host_by_mpi()
+        elif int(environment.get("SLURM_STEP_NUM_NODES", 1)) > 1:
+            address = _first_host(environment["SLURM_STEP_NODELIST"])
     node = [environment.get(name, "") for name in ("CROSS_RANK", "GROUP_RANK", "SLURM_NODEID")]
     return Launch(
         rank,
         world_size,
         local_rank,
         node=" ".join([socket.gethostname(), *node]),
-        address=environment.get("MASTER_ADDR", address),
+        address=address,
         port=port,
         launched=names is not None,
     )
@@ -82,6 +94,18 @@ def find_launchers() -> list[psutil.Process]:
             elif ancestor.name().startswith("sshd") and found and "@notty" in " ".join(words):
                 return [*found, ancestor]  # The connection from the first node's launcher.
     return found
+
+
+def _first_host_by_mpi() -> str:
+    """No variable of mpirun's names the host of rank 0. DeepSpeed also asks mpi4py for it."""
+    try:
+        world = importlib.import_module("mpi4py.MPI").COMM_WORLD
+    except ImportError as error:
+        raise MattekdError(
+            "mpirun does not say on which node rank 0 runs. Name that node in --distributed-addr "
+            "or MASTER_ADDR, or run: pip install mpi4py"
+        ) from error
+    return world.bcast(socket.gethostname())
 
 
 def _first_host(node_list: str) -> str:
