@@ -5,7 +5,7 @@ import json
 import os
 import struct
 import zipfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 
 import pytest
@@ -13,8 +13,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mattekd import MattekdError
 from mattekd.training import command
+from mattekd.training.reporting.dashboards import open_dashboards
 from mattekd.training.reporting.logs import Logs
-from tests.support.processes import Ranks, metrics, tiny_flags
+from tests.support.processes import Ranks, metrics, tiny_flags, with_job
 
 INSTALLED = {"wandb": bool(find_spec("wandb")), "comet": bool(find_spec("comet_ml"))}
 SECRET = "a-key-that-no-log-may-hold"
@@ -24,18 +25,9 @@ def needs(name):
     return pytest.mark.skipif(not INSTALLED[name], reason=f"needs the extra {name}")
 
 
-@pytest.fixture(scope="module")
-def run(data, teacher, tmp_path_factory):
-    run = tmp_path_factory.mktemp("dashboards")
-    files = {"enabled": True, "output_path": str(run / "boards")}
-    config = {
-        "csv_monitor": files | {"job_name": "csv"},
-        "tensorboard": files | {"job_name": "events"},
-        "wandb": {"enabled": INSTALLED["wandb"], "project": "matting"},
-        "comet": {"enabled": INSTALLED["comet"], "online": False, "api_key": SECRET},
-    }
+def offline(run):
     nowhere = os.environ["MATTEKD_DOWNLOAD_MIRROR"]
-    offline = {
+    return {
         "HOME": run,
         "WANDB_MODE": "offline",
         "WANDB_BASE_URL": nowhere,
@@ -48,14 +40,25 @@ def run(data, teacher, tmp_path_factory):
         "COMET_URL_OVERRIDE": nowhere,
         "COMET_ERROR_TRACKING_ENABLE": "false",
         "COMET_AUTO_LOG_ENV_DETAILS": "false",  # It would ask a cloud's metadata service.
-        "COMET_AUTO_LOG_GIT_PATCH": "false",
         "COMET_OFFLINE_DIRECTORY": run / "comet",
+    }
+
+
+@pytest.fixture(scope="module")
+def run(data, teacher, tmp_path_factory):
+    run = tmp_path_factory.mktemp("dashboards")
+    files = {"enabled": True, "output_path": str(run / "boards")}
+    config = {
+        "csv_monitor": files | {"job_name": "csv"},
+        "tensorboard": files | {"job_name": "events"},
+        "wandb": {"enabled": INSTALLED["wandb"], "project": "matting"},
+        "comet": {"enabled": INSTALLED["comet"], "online": False, "api_key": SECRET},
     }
     settings = {"model_variant": "mobilenetv3_small", "passes": "matting", "resume": "auto"}
     settings |= {"distill": True, "teacher_checkpoint": teacher, "disable_validation": False}
     for steps in (1, 2):
         flags = tiny_flags(data, run, config, max_steps=steps, **settings)
-        output = Ranks(command.main, flags, environment=lambda rank: offline).succeed()
+        output = Ranks(command.main, flags, environment=lambda rank: offline(run)).succeed()
         assert "failed" not in output
         assert SECRET not in output
     return run
@@ -123,15 +126,45 @@ def test_wandb_holds_all_of_the_log_in_one_run(run, logged):
 
 @needs("comet")
 def test_comet_holds_all_of_the_log_in_one_experiment(run, logged):
-    found, keys = {}, []
+    found, keys, uploads = {}, [], set()
     for path in (run / "comet").glob("*.zip"):
         with zipfile.ZipFile(path) as archive:
             keys.append(json.loads(archive.read("experiment.json"))["offline_id"])
-            messages = map(json.loads, archive.read("messages.json").splitlines())
+            messages = list(map(json.loads, archive.read("messages.json").splitlines()))
+        uploads |= {message["payload"].get("upload_type") for message in messages}
         values = filter(None, (message["payload"].get("metric") for message in messages))
         found |= {(each["step"], each["metricName"]): each["metricValue"] for each in values}
     assert keys == [keys[0]] * 2
+    assert "visualization" in uploads
+    assert not uploads & {"source_code", "git-patch"}
     assert {key: found[key] for key in logged} == logged
+
+
+@needs("wandb")
+def test_wandb_marks_a_failed_run_and_prints_no_traceback(flags, tmp_path):
+    settings = flags(config={"wandb": {"enabled": True}}, model_variant="tiny", passes="matting")
+    ranks = with_job(_fail_while_logging, settings, environment=lambda rank: offline(tmp_path))
+    assert "Traceback" not in ranks.succeed()
+    (path,) = tmp_path.glob("run/log/wandb/offline-*/*.wandb")
+    assert [r.exit.exit_code for r in wandb_records(path) if r.HasField("exit")] == [1]
+
+
+def _fail_while_logging(job):
+    job.settings.log_dir.mkdir()
+    with suppress(MattekdError), ExitStack() as cleanup:
+        open_dashboards(job, cleanup)
+        raise MattekdError("The disk is gone.")
+
+
+@pytest.mark.parametrize("monitor", ["csv_monitor", "tensorboard"])
+@pytest.mark.tiny
+def test_two_runs_with_one_json_do_not_share_a_folder(make_job, tmp_path, monitor):
+    config = {monitor: {"enabled": True, "output_path": str(tmp_path / "all"), "job_name": "job"}}
+    first, second = (make_job(config=config, passes="matting") for _ in range(2))
+    for job in (first, second, first, second):
+        with ExitStack() as cleanup:
+            open_dashboards(job, cleanup)[0].scalars(0, {"loss": 1.0})
+    assert sorted(path.name for path in tmp_path.glob("all/job*")) == ["job", "job-2"]
 
 
 def test_a_monitor_must_start_and_may_then_fail(make_job, tmp_path):

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -74,8 +75,7 @@ class _CsvFiles:
     """A file for each tag, named and headed as DeepSpeed's are."""
 
     def __init__(self, options: Json, job: Job, cleanup: ExitStack) -> None:
-        self._folder = _folder(options)
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._folder = _own_folder(options, job)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         for tag, value in values.items():
@@ -101,7 +101,9 @@ class _Wandb:
             reinit="create_new",  # A program that calls `mattekd.train` may have a run of its own.
             config=_description(job),
         )
-        self._run = cleanup.enter_context(run)
+        self._run = run
+        # Not as a context manager, which prints the traceback of any error.
+        cleanup.push(lambda failure, *_: run.finish(exit_code=int(failure is not None)))
         # W&B drops a step that it has seen, and a resumed run repeats some. So ours is a value too.
         run.define_metric("*", step_metric="step")
         self._first_free_step = run.step
@@ -116,7 +118,12 @@ class _Wandb:
 class _Comet:
     def __init__(self, options: Json, job: Job, cleanup: ExitStack) -> None:
         key = options["experiment_key"] or os.environ.get("COMET_EXPERIMENT_KEY")
-        self._experiment = require("comet_ml", "comet").start(
+        comet = require("comet_ml", "comet")
+        config = comet.ExperimentConfig()
+        # It would upload the user's code unasked. Its own settings can still ask for that.
+        config.log_code, config.log_git_patch = bool(config.log_code), bool(config.log_git_patch)
+        self._experiment = comet.start(
+            experiment_config=config,
             api_key=options["api_key"],
             project=options["project"],
             workspace=options["workspace"],
@@ -137,8 +144,7 @@ class _Comet:
 
 
 def _events(options: Json, job: Job, cleanup: ExitStack) -> EventFile:
-    _folder(options).mkdir(parents=True, exist_ok=True)
-    return EventFile(_folder(options), cleanup)
+    return EventFile(_own_folder(options, job), cleanup)
 
 
 _OPENERS: dict[str, Callable[[Json, Job, ExitStack], Dashboard]] = {
@@ -151,6 +157,20 @@ _OPENERS: dict[str, Callable[[Json, Job, ExitStack], Dashboard]] = {
 
 def _folder(options: Json) -> Path:
     return user_path(options["output_path"]) / options["job_name"]
+
+
+def _own_folder(options: Json, job: Job) -> Path:
+    """Return the folder that the JSON names or, if another run has that, NAME-2 and so on."""
+    run, folder, numbers = job.state.layout[RUN_ID], _folder(options).absolute(), count(2)
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        owner = folder.with_name(f".{folder.name}.run")
+        # The runs of earlier releases left no such file.
+        is_own = owner.read_text() == run if owner.exists() else job.state.progress.iterations
+        if is_own or not [*folder.glob("*.csv"), *folder.glob("events.out.*")]:
+            owner.write_text(run)
+            return folder
+        folder = Path(f"{_folder(options).absolute()}-{next(numbers)}")
 
 
 def _description(job: Job) -> Json:
