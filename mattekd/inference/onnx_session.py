@@ -68,6 +68,8 @@ def open_session(path: Path, device: str, threads: int, content: bytes | None = 
     provider, settings = _provider(device)
     if provider not in runtime.get_available_providers():
         raise MattekdError(f"Running {path} on {device} needs the package onnxruntime-gpu.")
+    if device != "cpu":
+        runtime.preload_dlls()  # Without torch, nothing else finds the CUDA that pip installed.
     options = runtime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -76,11 +78,18 @@ def open_session(path: Path, device: str, threads: int, content: bytes | None = 
     beside = os.fsencode(path.absolute().parent)  # The weights may be in a second file.
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", beside)
     try:
-        return runtime.InferenceSession(
+        session = runtime.InferenceSession(
             content or path.read_bytes(), options, [(provider, settings)]
         )
     except Exception as error:  # ONNX Runtime's errors share no base.
         raise MattekdError(f"Cannot read {path} as ONNX: {first_line(error)}") from error
+    if provider not in session.get_providers():  # It has gone over to the CPU.
+        raise MattekdError(
+            f"ONNX Runtime {runtime.__version__} cannot use {device} for {path}. Install an "
+            "onnxruntime-gpu that fits this machine's CUDA and cuDNN."
+        )
+    session.disable_fallback()  # It would do the same after an error in a run.
+    return session
 
 
 def _provider(device: str) -> tuple[str, dict[str, object]]:

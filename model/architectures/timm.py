@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from mattekd.errors import BadValueError, MattekdError, first_line, require, suggestion
 from mattekd.model.architectures.base import Architecture, Backbone
@@ -40,6 +40,9 @@ class TimmBackbone(Backbone):
             )
         self._options["out_indices"] = tuple(deepest.values())
         self.body = self._create()
+        for module in self.body.modules():
+            if isinstance(module, nn.AvgPool2d) and module.padding not in (0, (0, 0)):
+                module.register_forward_pre_hook(_channels_first)
         self._statistics = self.body.pretrained_cfg["mean"], self.body.pretrained_cfg["std"]
         if self.body.pretrained_cfg.get("fixed_input_size"):
             raise BadValueError(f"timm/{name} takes pictures of one size only.")
@@ -62,6 +65,11 @@ class TimmBackbone(Backbone):
     def _create(self, **more: Any) -> Any:
         timm = require("timm", "timm")
         return timm.create_model(self._name, features_only=True, **self._options, **more)
+
+
+def _channels_first(_pool: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """On CUDA, torch 2.11 gives wrong gradients for padded pooling of a channels-last input."""
+    return inputs[0].contiguous()
 
 
 def timm_architecture(name: str) -> Architecture:

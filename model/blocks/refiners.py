@@ -57,7 +57,8 @@ class FastGuidedFilter(_GuidedFilter):
     """The classic filter, with no parameters."""
 
     def _mean(self, x: Tensor) -> Tensor:
-        return F.avg_pool2d(x, 3, stride=1, padding=1)
+        # On CUDA, torch 2.11 gives wrong gradients if it pads a channels-last input itself.
+        return F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 3, stride=1)
 
     def _slope(self, covariance: Tensor, variance: Tensor, hidden: Tensor) -> Tensor:
         return covariance / (variance + 1e-5)
