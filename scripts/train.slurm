@@ -22,6 +22,8 @@ trap : TERM
 
 # From Slurm 22.05 to 23.11, srun does not inherit --cpus-per-task.
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
+# --gpus-per-task would hide the other ranks' GPUs from NCCL.
+[ -z "${SLURM_GPUS_PER_TASK:-}" ] || export SLURM_GPU_BIND=none
 srun --kill-on-bad-exit=1 python train_ds.py --resume auto "$@" &
 step=$!
 # A signal ends `wait` early, while the ranks are still saving.

@@ -165,6 +165,19 @@ def cluster():
     joined.close()
 
 
+@pytest.fixture(scope="session")
+def simulation():
+    """Skip a test where the simulated GPU cannot run."""
+    if torch.version.cuda is None:
+        pytest.skip("The simulated GPU needs torch's CUDA wheel.")
+    try:
+        processes.Ranks(processes.add_up_on_the_gpu, simulated_gpu=True).succeed()
+    except (AssertionError, EOFError, OSError):
+        if torch.__version__.startswith("2.14."):
+            raise
+        pytest.skip("The simulated GPU uses private names of torch 2.14.")
+
+
 @pytest.fixture
 def make_job(cluster, flags):
     """Return a function that builds a job in this process, with the real engine."""

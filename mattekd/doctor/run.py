@@ -63,7 +63,7 @@ def examine(output: Path, timeout: float, compiles: bool) -> None:
             report.run("Collectives", partial(check_collectives, cluster))
             trials = Trials(cluster, _node_folder(cluster, output.parent, cleanup))
             report.run("One step in each precision", trials.check_precisions)
-            report.run("Saving and resuming", trials.check_resuming)
+            report.run("Distilling, saving and resuming", trials.check_resuming)
             report.run("Speed", trials.check_speed)
             if compiles:
                 report.run("Speed with --compile", partial(trials.check_speed, compiles=True))

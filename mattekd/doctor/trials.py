@@ -19,7 +19,7 @@ from mattekd.dataset.sources import synthetic
 from mattekd.errors import MattekdError
 from mattekd.memory import peak_memory
 from mattekd.model import MattingNetwork
-from mattekd.storage.weights import read_weights
+from mattekd.storage.weights import read_weights, write_weights
 from mattekd.training.checkpoints.resume import find_resumed
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.stopping import Stopper
@@ -28,13 +28,15 @@ from mattekd.training.learner import StepResult
 from mattekd.training.stages import run_stages
 
 _SCALING = {"initial_scale_power": 6, "hysteresis": 1}
+_FP16 = {"fp16": {"enabled": True, **_SCALING}}
 _AUTOCAST = {"enabled": True, "dtype": "float16"}
 _ZERO_2 = {"zero_optimization": {"stage": 2}}
 # The JSON, and by what share the loss and the gradient's norm may differ from fp32 on the CPU.
 # A GPU's fp32 convolutions round to TF32.
 _PRECISIONS: dict[str, tuple[dict[str, Any], float, float]] = {
     "fp32": ({}, 0.01, 0.05),
-    "fp16": ({"fp16": {"enabled": True, **_SCALING}, **_ZERO_2}, 0.01, 0.1),
+    "fp16": (_FP16, 0.01, 0.1),
+    "fp16 in ZeRO 2": (_FP16 | _ZERO_2, 0.01, 0.1),
     "fp16 autocast": ({"torch_autocast": _AUTOCAST, "fp16": _SCALING}, 0.01, 0.1),
     "bf16": ({"bf16": {"enabled": True}, "zero_optimization": {"stage": 1}}, 0.03, 0.2),
 }
@@ -48,9 +50,11 @@ class Trials:
 
     def __init__(self, cluster: Cluster, folder: Path) -> None:
         self._cluster, self._folder = cluster, folder
+        teacher = cluster.broadcast(MattingNetwork().state_dict())
         with cluster.together("generating data"):
             if cluster.leads_node:
                 synthetic.generate(folder / "data", size=_SIDE, clips=4, frames=4)
+                write_weights(folder / "teacher.pth", teacher)
 
     def check_precisions(self) -> Iterator[str]:
         for name, (config, *allowed) in _PRECISIONS.items():
@@ -70,7 +74,9 @@ class Trials:
                     raise MattekdError(f"On rank {rank}, a step in {name} gives wrong values.")
 
     def check_resuming(self) -> Iterator[str]:
-        settings = self._settings(_ZERO_2, max_steps=1, resume="auto")
+        config = _ZERO_2 | (_FP16 if self._cluster.on_gpu else {})
+        taught = {"distill": True, "teacher_checkpoint": str(self._folder / "teacher.pth")}
+        settings = self._settings(config, max_steps=1, resume="auto", num_workers=2, **taught)
         with silenced():
             stopper = Stopper(self._cluster, [], None)
             result = run_stages({None: settings}, self._cluster, stopper, lambda *_: None)
@@ -85,12 +91,15 @@ class Trials:
                 if not same or job.state.progress.step != 1:
                     raise MattekdError("A resumed run does not have the weights that were saved.")
             _step(job, _shared_batch(job, _SIDE))
-        yield "A run in ZeRO 2 was saved, came back with the same weights, and took a step."
+        yield "A run in ZeRO 2, with a teacher and loader workers, was saved."
+        yield "It came back with the same weights, and took a step."
 
     def check_speed(self, compiles: bool = False) -> Iterator[str]:
         name, side, frames = _TIMED[self._cluster.device.type]
         shape = {"model_variant": "bimobilenet", "resolution_lr": side, "seq_length_lr": frames}
-        with self._job(self._settings(_PRECISIONS[name][0], compile=compiles, **shape)) as job:
+        # A worker hands the batch over, which shows whether /dev/shm has room for one this large.
+        settings = self._settings(_PRECISIONS[name][0], compile=compiles, num_workers=1, **shape)
+        with self._job(settings) as job:
             batch, start = _shared_batch(job, side), time.perf_counter()
             _step(job, batch)  # It also chooses the kernels.
             first = time.perf_counter() - start

@@ -15,7 +15,12 @@ from mattekd.errors import MattekdError
 from mattekd.memory import release_freed_memory
 from mattekd.training.engine import own_process_groups
 
-_VARIABLES = ("LOCAL_RANK", "GLOO_SOCKET_IFNAME", "ONEDNN_PRIMITIVE_CACHE_CAPACITY")
+_VARIABLES = (
+    "LOCAL_RANK",
+    "GLOO_SOCKET_IFNAME",
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY",
+    "NCCL_LAUNCH_ORDER_IMPLICIT",
+)
 _training = threading.Lock()
 
 

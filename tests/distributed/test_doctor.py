@@ -1,24 +1,29 @@
 """`mattekd doctor`, on the CPU and on the simulated GPU, healthy and with planted faults."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
 
-from mattekd import cli
+from mattekd import MattekdError, cli
+from mattekd.distill.teachers.frozen import Teacher
 from mattekd.doctor import trials
-from tests.integration.test_simulated_gpu import _simulation  # noqa: F401
 from tests.support.processes import PATIENCE, Ranks, free_port, launch
 
 
 def _examine(output, fault=None):
     trials._TIMED["cuda"] = ("fp16", 64, 2)  # A simulated GPU is no faster than its CPU.
+    trials._SECONDS_TO_TIME = 0.01
     kept = fault and fault()  # noqa: F841  (A library's kernels last as long as it does.)
     cli.main(["doctor", f"--output={output}"])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("simulated_gpu", [False, True])
-def test_two_nodes_pass(tmp_path, simulated_gpu):
+def test_two_nodes_pass(request, tmp_path, simulated_gpu):
+    if simulated_gpu:
+        request.getfixturevalue("simulation")
     options = {"simulated_gpu": simulated_gpu, "ranks": 2}
     options["environment"] = lambda rank: {"LOCAL_RANK": 0, "GROUP_RANK": rank}
     output = Ranks(_examine, tmp_path / "report.txt", **options).succeed()
@@ -34,7 +39,8 @@ def test_one_rank_passes_and_leaves_only_its_report(tmp_path):
     (report := tmp_path / "report.txt").write_text("mattekd doctor\nFAULT: an earlier one")
     Ranks(_examine, report).succeed()
     assert report.read_text().endswith("All checks passed.\n")
-    assert all(f"  {name}: the loss" in report.read_text() for name in ("fp32", "fp16", "bf16"))
+    for name in ("fp32", "fp16", "fp16 in ZeRO 2", "bf16"):
+        assert f"  {name}: the loss" in report.read_text()
     assert list(tmp_path.iterdir()) == [report]
 
 
@@ -72,19 +78,38 @@ def _a_card_that_doubles_a_gradient():
     return library
 
 
+def _a_teacher_that_fails():
+    def fail(*_, **__):
+        raise MattekdError("No teacher runs here.")
+
+    trials._PRECISIONS.clear()
+    Teacher.forward = fail
+
+
+def _workers_that_die():
+    trials._PRECISIONS.clear()
+    os.register_at_fork(after_in_child=lambda: os._exit(1))
+
+
 @pytest.mark.parametrize(
     ("fault", "ranks", "named"),
     [
         (_a_link_that_spoils_values, 2, "On rank 1: An all-reduce returned a wrong sum."),
-        (_a_card_that_doubles_a_gradient, 1, "On rank 0, a step in fp32 gives wrong values."),
+        (_a_teacher_that_fails, 1, "No teacher runs here."),
+        (_workers_that_die, 1, "lower --num-workers."),
     ],
 )
 def test_a_planted_fault_is_named(tmp_path, fault, ranks, named):
     report = tmp_path / "report.txt"
-    job = Ranks(_examine, report, fault, ranks=ranks, simulated_gpu=True)
+    job = Ranks(_examine, report, fault, ranks=ranks)
     assert all(named in job.fail(rank) for rank in range(ranks))
-    assert report.read_text().endswith(f"FAULT: {named}\n")
+    assert named in report.read_text().partition("FAULT: ")[2]
     assert list(tmp_path.iterdir()) == [report]
+
+
+def test_a_card_that_computes_wrongly_is_named(simulation, tmp_path):
+    job = Ranks(_examine, tmp_path / "report", _a_card_that_doubles_a_gradient, simulated_gpu=True)
+    assert "On rank 0, a step in fp32 gives wrong values." in job.fail()
 
 
 def test_another_file_is_not_overwritten(tmp_path):

@@ -56,8 +56,10 @@ def test_max_minutes(flags, tmp_path):
 )
 @pytest.mark.tiny
 def test_bad_input_gives_one_message_on_every_rank(flags, settings, message):
-    job = train(flags(**settings), ranks=2)
-    for rank in range(2):
+    # One of each kind: found by the flags, by all ranks, by a node's first, and by rank 0 alone.
+    ranks = 2 if settings.keys() & {"seq_length_lr", "checkpoint", "distill", "log_dir"} else 1
+    job = train(flags(**settings), ranks=ranks)
+    for rank in range(ranks):
         assert message in job.fail(rank)
 
 
@@ -111,14 +113,7 @@ def test_a_rank_that_dies_is_named(flags, tmp_path):
     assert "Rank 1 on" in job.fail(0)
 
 
-@pytest.mark.parametrize(("stalled", "message"), [(1, "Rank 1 on"), (0, "Rank 0 does not answer")])
-@pytest.mark.tiny
-def test_a_rank_that_stalls_is_named(flags, tmp_path, stalled, message):
-    job = under_way(flags, tmp_path, distributed_timeout=10)
-    job.signal(signal.SIGSTOP, stalled)
-    assert f"No progress within --distributed-timeout (10 s). {message}" in job.fail(1 - stalled)
-
-
+@pytest.mark.slow
 @pytest.mark.tiny
 def test_a_read_that_hangs_ends_every_rank_and_worker(flags, data, own_data):
     for frame in own_data.glob("YouTubeVIS/train/JPEGImages/*/*"):

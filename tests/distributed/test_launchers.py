@@ -1,9 +1,11 @@
 """The real launchers, on one machine."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import psutil
 import pytest
@@ -17,6 +19,7 @@ from tests.support.jobs import latest
 from tests.support.processes import (
     PATIENCE,
     ROOT,
+    Ranks,
     free_port,
     launch,
     metrics,
@@ -55,6 +58,7 @@ def test_ranks_save_and_end_when_the_deepspeed_launcher_is_ended(flags, tmp_path
     assert latest(tmp_path / "run").state["progress"]["step"] == len(metrics(tmp_path / "run"))
 
 
+@pytest.mark.slow
 @pytest.mark.tiny
 def test_torchrun(flags, tmp_path):
     words = ["torchrun", "--nproc_per_node=2", f"--master_port={free_port()}", "train_ds.py"]
@@ -73,6 +77,7 @@ def test_sruns_variables(flags, tmp_path):
     assert "2 rank(s) on 1 node(s)" in train(settings, ranks=2, environment=srun).succeed()
 
 
+@pytest.mark.slow
 @pytest.mark.tiny
 def test_the_slurm_script_saves_and_requeues_before_its_time_is_up(flags, tmp_path):
     """Slurm's two commands are stand-ins: srun starts one task, and scontrol takes a note."""
@@ -97,6 +102,69 @@ def test_flags_are_answered_before_torch_is_imported(flag, status):
     assert result.returncode == status
     assert "--distill" in result.stdout + result.stderr
     assert "torch" not in result.stderr
+
+
+def mpi(prefix, rank, local_rank, local_size):
+    values = {"RANK": rank, "SIZE": 4, "LOCAL_RANK": local_rank, "LOCAL_SIZE": local_size}
+    names = {name: f"{prefix}_COMM_WORLD_{name}" for name in values}
+    if prefix == "PMI":
+        own = "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"
+        names = dict(zip(values, own, strict=True))
+    return {names[name]: str(value) for name, value in values.items()}
+
+
+SRUN = {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "6", "SLURM_LOCALID": "2"}
+SRUN |= {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NODELIST": "gpu[07-08]"}
+
+
+@pytest.mark.parametrize("around", [{}, SRUN], ids=["alone", "inside Slurm"])
+@pytest.mark.parametrize("prefix", ["OMPI", "MV2", "PMI"])
+def test_mpiruns_variables(monkeypatch, prefix, around):
+    monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
+    found = read_launch(Settings(), around | mpi(prefix, 3, 3, 4))
+    assert (found.rank, found.world_size, found.address) == (3, 4, "localhost")
+    second_node = around | mpi(prefix, 3, 1, 2)
+    found = read_launch(Settings(distributed_addr="first"), second_node)
+    assert (found.rank, found.local_rank, found.address) == (3, 1, "first")
+    assert read_launch(Settings(), second_node | {"MASTER_ADDR": "first"}).address == "first"
+    with pytest.raises(MattekdError, match=r"--distributed-addr.*mpi4py"):
+        read_launch(Settings(), second_node)
+
+
+def test_srun_with_pmi_is_read_as_srun():
+    found = read_launch(Settings(), SRUN | {"PMI_RANK": "5", "PMI_SIZE": "6"})
+    assert (found.rank, found.world_size, found.local_rank, found.address) == (5, 6, 2, "gpu07")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not (shutil.which("ompi_info") and find_spec("mpi4py")), reason="needs Open MPI and mpi4py"
+)
+@pytest.mark.tiny
+def test_open_mpi_finds_rank_0(flags, tmp_path):
+    words = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2]
+    as_on_two_nodes = ["env", "OMPI_COMM_WORLD_LOCAL_SIZE=1", "OMPI_COMM_WORLD_LOCAL_RANK=0"]
+    settings = flags(max_steps=1, distributed_port=free_port())
+    job = launch(*words, *as_on_two_nodes, "python", "train_ds.py", *settings, log=tmp_path / "log")
+    assert job.wait(PATIENCE) == 0, (tmp_path / "log").read_text()
+    assert "rank_loss_lr/1" in metrics(tmp_path / "run")[0]
+
+
+def _count_threads(is_bound):
+    os.sched_getaffinity = lambda _: {
+        (8 * is_bound * int(os.environ["RANK"])) + i for i in range(8)
+    }
+    torch.set_num_threads(8)
+    joined = cluster.Cluster(read_launch(Settings()), PATIENCE)
+    assert torch.get_num_threads() == (8 if is_bound else 4)
+    assert os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] == "1"
+    joined.close()
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_ranks_on_gpus_divide_the_cores_that_they_share(simulation, is_bound):
+    options = {"ranks": 2, "environment": lambda rank: {"OMP_NUM_THREADS": None}}
+    Ranks(_count_threads, is_bound, simulated_gpu=True, **options).succeed()
 
 
 def test_which_gpu_a_rank_takes(monkeypatch):

@@ -119,7 +119,8 @@ def through_ssh(nodes, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("how", [without_ssh, pytest.param(through_ssh, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [without_ssh, through_ssh])
 @pytest.mark.tiny
 def test_two_nodes_train_stop_and_resume(nodes, flags, stand_ins, distilling, tmp_path, how):
     flags("config", config=zero(2))

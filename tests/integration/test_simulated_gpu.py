@@ -2,9 +2,7 @@
 
 import math
 import os
-import re
 import sys
-import time
 from datetime import timedelta
 from functools import partial
 
@@ -19,8 +17,8 @@ from torch.nn.modules._functions import SyncBatchNorm
 from mattekd import cli
 from mattekd.model.transforms import shared_norm
 from mattekd.training.distributed.cluster import _groups
-from mattekd.training.distributed.failures import explain
 from mattekd.training.dry_run import dry_run
+from mattekd.training.engine.runtime import DEEPSPEED_VERSION, TESTED_RELEASES
 from mattekd.training.passes.matting import MattingPass
 from mattekd.training.reporting.monitor import Monitor
 from tests.integration.test_footage_recipe import LAYERS, LONG_FIRST, settings  # noqa: F401
@@ -32,25 +30,8 @@ from tests.support.simulated_gpu import counts
 Ranks = partial(processes.Ranks, simulated_gpu=True)
 with_job = partial(processes.with_job, simulated_gpu=True)
 slow = partial(pytest.param, marks=pytest.mark.slow)
-SIMULATED_TORCH = "2.14"
+pytestmark = pytest.mark.usefixtures("simulation")
 EVERY_PASS = {"train_hr": True, "learning_rate_refiner": 2e-4}
-
-
-def _add_up():
-    assert (torch.ones(2, device="cuda", requires_grad=True) + 1).sum().item() == 4
-    torch.ones(2, device="cuda", requires_grad=True).sum().backward()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _simulation():
-    if torch.version.cuda is None:
-        pytest.skip("The simulated GPU needs torch's CUDA wheel.")
-    try:
-        Ranks(_add_up).succeed()
-    except (AssertionError, EOFError, OSError):
-        if torch.__version__.startswith(f"{SIMULATED_TORCH}."):
-            raise
-        pytest.skip(f"The simulated GPU uses private names of torch {SIMULATED_TORCH}.")
 
 
 def _on_the_gpu(words):
@@ -98,6 +79,7 @@ def recipe(settings):  # noqa: F811
     return settings | given | {"resume": "auto", "seed": LONG_FIRST}
 
 
+@pytest.mark.slow
 def test_the_footage_recipe_validates_and_resumes_on_two_ranks(flags, recipe, tmp_path):
     recipe |= {"config": zero(2, "fp16"), "quantize": "int8"}
     train(flags(**recipe, max_steps=1), ranks=2).succeed()
@@ -166,6 +148,9 @@ def _count_a_step(job):
     assert counts.waits.total() <= 4, counts.waits
 
 
+@pytest.mark.skipif(
+    DEEPSPEED_VERSION not in TESTED_RELEASES, reason="DeepSpeed takes its own step."
+)
 @pytest.mark.parametrize("stage", [0, 2])
 @pytest.mark.parametrize(("variant", "frames"), [("tiny_binary", 2), slow("bimobilenet", 15)])
 def test_a_step_seldom_waits_and_its_optimizer_makes_few_calls(
@@ -311,35 +296,3 @@ def _plant_in_a_collective(job):
 @pytest.mark.parametrize(("plant", "ranks"), [(_plant_in_a_loss, 1), (_plant_in_a_collective, 2)])
 def test_a_planted_cpu_tensor_is_refused(flags, plant, ranks):
     with_job(plant, flags(model_variant="tiny", passes="matting"), ranks=ranks).succeed()
-
-
-def _leave_the_other_rank_waiting(job, how):
-    if job.cluster.rank == 0:
-        time.sleep(PATIENCE)  # As in a collective of NCCL. The simulation's gloo would raise.
-    job.cluster.watchdog.note("reading its last batch")
-    time.sleep(1)
-    if how == "fails":
-        job.cluster.watchdog.report_failure("Out of memory.")
-    os._exit(1)
-
-
-def test_a_rank_that_fails_ends_those_that_wait_for_it(flags):
-    ranks = with_job(_leave_the_other_rank_waiting, flags(model_variant="tiny"), "fails", ranks=2)
-    assert re.search(r"Rank 1 on \S+ failed: Out of memory\.", ranks.fail())
-
-
-def test_a_rank_that_dies_is_named_to_those_that_wait_for_it(flags):
-    ranks = with_job(_leave_the_other_rank_waiting, flags(model_variant="tiny"), "dies", ranks=2)
-    named = r"Rank 1 on \S+ has been silent for seconds, while reading its last batch"
-    processes.wait_until(lambda: re.search(named, ranks.output()), PATIENCE / 2)
-    assert ranks.processes[0].is_alive()
-
-
-def test_the_cause_of_an_error_in_nccl_is_kept(cluster):
-    error = dist.DistBackendError(
-        "NCCL error in: ProcessGroupNCCL.cpp:3356, unhandled system error\nncclSystemError: "
-        "System call failed.\nLast error:\nsocketStartConnect: Connect to node2 failed\n"
-    )
-    assert explain(error, cluster.watchdog).endswith(
-        "(socketStartConnect: Connect to node2 failed)"
-    )

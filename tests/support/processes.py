@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+import torch
 
 from mattekd.config.flags import parse_flags
 from mattekd.config.settings import flag
@@ -178,6 +179,11 @@ def train(flags, **options):
 def with_job(target, flags, *arguments, **options):
     """Call `target(job, *arguments)` on each rank."""
     return Ranks(_with_job, target, flags, arguments, **options)
+
+
+def add_up_on_the_gpu():
+    assert (torch.ones(2, device="cuda", requires_grad=True) + 1).sum().item() == 4
+    torch.ones(2, device="cuda", requires_grad=True).sum().backward()
 
 
 def launch(*words, log, **options):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -33,6 +34,8 @@ class Cluster:
         store = meet(launch, timeout)
         limit = timedelta(seconds=timeout + 30)  # The watchdog goes first: it can name the cause.
         backend = "nccl" if self.on_gpu else "gloo"
+        if self.on_gpu:  # BatchNorm's group and DeepSpeed's run at once, and could deadlock.
+            os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
         if not self._earlier_groups:
             dist.init_process_group(backend, None, limit, self.world_size, self.rank, store)
         self.watchdog = Watchdog(store, self.rank, self.world_size, timeout, guest)
@@ -47,8 +50,11 @@ class Cluster:
             [r for r, node in enumerate(nodes) if node == n] for n in dict.fromkeys(nodes)
         ]
         self.cores = usable_cores()
-        if not self.on_gpu and "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(torch.get_num_threads() // nodes.count(launch.node), 1))
+        # Ranks that a launcher has bound to cores of their own have nothing to share.
+        place = launch.node, os.sched_getaffinity(0) if sys.platform == "linux" else None
+        sharing = self.gather(place).count(place)
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(min(torch.get_num_threads(), self.cores) // sharing, 1))
 
     @property
     def on_gpu(self) -> bool:

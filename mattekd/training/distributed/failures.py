@@ -1,5 +1,6 @@
 """Turning an exception in a run into one message that names its cause."""
 
+import os
 import traceback
 
 import torch.distributed as dist
@@ -30,7 +31,9 @@ def explain(error: Exception, watchdog: Watchdog, print_faults: bool = True) -> 
     elif isinstance(error, dist.DistError) or any(sign in text for sign in _LOST_CONTACT):
         # NCCL's first line is the place in torch's source, and its last is the cause.
         cause = text.strip().splitlines()[-1] if "Last error:\n" in text else first_line(error)
-        return f"{watchdog.explain_lost_contact()} ({cause[-200:]})"
+        if "NCCL" in text and "SLURM_GPUS_PER_TASK" in os.environ:
+            cause += ". --gpus-per-task hides the other ranks' GPUs: give srun --gpu-bind=none"
+        return f"{watchdog.explain_lost_contact()} ({cause[-300:]})"
     elif isinstance(error, OSError):
         message = f"{error.filename or 'A file'}: {first_line(error)}, while {watchdog.activity}."
     elif known := describe(error):

@@ -15,9 +15,9 @@ from mattekd.errors import listing
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.5
-_SILENT_SECONDS = 2.5
-_LOOK_SECONDS = 4.0
+_SILENT_TICKS = 5
+_LOOK_TICKS = 8
+_ANSWER_SECONDS = 1.0
 
 
 class Watchdog:
@@ -29,6 +29,7 @@ class Watchdog:
         """A `guest` with no other rank to wait for only warns: the process is the caller's."""
         self._only_warns = guest and world_size == 1
         self._store, self._rank, self._world_size, self._timeout = store, rank, world_size, timeout
+        self._tick = min(timeout / 40, 0.5)
         self._notes, self.activity = 0, "starting"
         self._failure: str | None = None
         self._closed = threading.Event()
@@ -45,13 +46,13 @@ class Watchdog:
         """Leave the reason for this rank's exit where the others will look for it."""
         self._failure = message
         if self._world_size > 1:
-            time.sleep(2 * _TICK_SECONDS)
+            time.sleep(2 * self._tick)
 
     def explain_lost_contact(self) -> str:
         """Name the rank whose exit broke a collective."""
         early = self._blame(only_failures=True)
         if early is None:
-            time.sleep(_SILENT_SECONDS + _TICK_SECONDS)
+            time.sleep((_SILENT_TICKS + 1) * self._tick)
         return f"Lost contact with another rank. {early or self._blame()}"
 
     def look_after_peers(self) -> None:
@@ -63,16 +64,16 @@ class Watchdog:
     def close(self) -> None:
         self._closed.set()
         for thread in self._threads:
-            thread.join(2 * _TICK_SECONDS)
+            thread.join(_ANSWER_SECONDS)
 
     def _watch(self) -> None:
         # A little early, to leave time for finding the cause and passing it on.
-        patience = max(self._timeout - 5 * _TICK_SECONDS, self._timeout / 2)
+        patience = self._timeout - 5 * self._tick
         seen, idle, before = self._notes, 0.0, time.monotonic()
-        while not self._closed.wait(_TICK_SECONDS):
+        while not self._closed.wait(self._tick):
             now = time.monotonic()
             # A long gap between ticks means that the scheduler had suspended the job.
-            idle = idle + min(now - before, 4 * _TICK_SECONDS) if seen == self._notes else 0.0
+            idle = idle + min(now - before, 4 * self._tick) if seen == self._notes else 0.0
             seen, before = self._notes, now
             if idle >= patience:
                 limit = f"No progress within --distributed-timeout ({self._timeout:g} s)"
@@ -88,7 +89,7 @@ class Watchdog:
 
     def _look(self) -> None:
         seen, before, named = self._notes, dict[str, float](), set[str]()
-        while not self._closed.wait(_LOOK_SECONDS):
+        while not self._closed.wait(_LOOK_TICKS * self._tick):
             waiting, seen = seen == self._notes and self._failure is None, self._notes
             statuses = self._statuses() if waiting else []
             if failed := [status for status in statuses if status["failure"]]:
@@ -118,7 +119,7 @@ class Watchdog:
                     "failure": self._failure,
                 }
                 self._store.set(f"status/{self._rank}", json.dumps(status))
-                self._closed.wait(_TICK_SECONDS)
+                self._closed.wait(self._tick)
 
     def _blame(self, only_failures: bool = False) -> str | None:
         statuses = self._statuses()
@@ -129,7 +130,8 @@ class Watchdog:
         if only_failures:
             return None
         quietest = min(statuses, key=lambda status: status["time"])
-        if max(status["time"] for status in statuses) - quietest["time"] > _SILENT_SECONDS:
+        silence = max(status["time"] for status in statuses) - quietest["time"]
+        if silence > _SILENT_TICKS * self._tick:
             return f"Rank {quietest['who']} died or was stopped while {quietest['activity']}."
         fewest = min(status["notes"] for status in statuses)
         behind = [status for status in statuses if status["notes"] == fewest]
@@ -146,5 +148,5 @@ class Watchdog:
 
         reader = threading.Thread(target=read, daemon=True)
         reader.start()
-        reader.join(2 * _TICK_SECONDS)
+        reader.join(_ANSWER_SECONDS)
         return statuses
