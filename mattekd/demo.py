@@ -1,7 +1,6 @@
 """`mattekd demo`: the whole job in miniature, on generated data and with no download."""
 
 import logging
-import os
 import shlex
 import subprocess
 import sys
@@ -23,6 +22,7 @@ from mattekd.media import index
 from mattekd.media.sheets import contact_sheet
 from mattekd.model import load_network
 from mattekd.storage import atomic
+from mattekd.storage.outputs import MARK, check_ours, is_ours
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +32,17 @@ _WITH_REFINER = (
     *("--train-hr", "--resolution-hr=128", "--seq-length-hr=1", "--downsample-ratio=0.5"),
     "--learning-rate-refiner=4e-3",
 )
+_RESULTS = (
+    *("data", "teacher", "student", "clip", "matted", "footage", "distilled"),
+    *("teacher.pth", "student.pth", "result.png", "matted.mp4"),
+)
 _STEPS_TO_TEACH = 100
 """With fewer, the teacher finds nobody in the footage."""
 
 
 def run_demo(output: Path, steps: int) -> None:
     """Train a teacher, distil it in both ways, and show the results. It can be resumed."""
-    _protect_other_files(output)
+    _claim(output)
     data = output / "data"
     if not data.exists():
         log.info("Generating data in %s", data)
@@ -66,15 +70,11 @@ def run_demo(output: Path, steps: int) -> None:
         )
 
 
-def _protect_other_files(output: Path) -> None:
+def _claim(output: Path) -> None:
     """Refuse a folder in which something else has taken the name of one of the demo's results."""
-    if (output / "teacher/checkpoint/.lock").exists():  # An earlier demo's.
-        return
-    for name in ("teacher.pth", "student.pth", "result.png", "clip", "matted", "matted.mp4"):
-        if os.path.lexists(output / name):
-            raise MattekdError(
-                f"The demo would overwrite {output / name}. Choose another --output."
-            )
+    if not is_ours(note := output / "demo.txt"):
+        check_ours("--output", [note, *(output / name for name in _RESULTS)])
+        atomic.write_file(note, f"{MARK} demo, which carries on in this folder.\n".encode())
 
 
 def _matte_a_clip(student: Path, output: Path) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mattekd.cli.command import AddCommand
 from mattekd.errors import MattekdError
+from mattekd.storage.outputs import check_ours
 
 _NAMING_A_RUN = ("--config", "--stages", "--dataset", "--passes")
 
@@ -15,7 +16,6 @@ def add_command(add: AddCommand) -> None:
     flag(
         "--sheet",
         type=Path,
-        default=Path("check-data.png"),
         metavar="PNG",
         help="Draw augmented samples of each set, beside their labels, in this picture. The "
         "default is check-data.png.",
@@ -34,6 +34,9 @@ def _run(arguments: argparse.Namespace) -> None:
 
     if arguments.sample is not None and arguments.sample < 1:
         raise MattekdError("--sample must be at least 1.")
+    if arguments.sheet is None:
+        arguments.sheet = Path("check-data.png")
+        check_ours("--sheet", [arguments.sheet])
     stages = parse_flags(arguments.trainer_flags)
     survey = not any(word.partition("=")[0] in _NAMING_A_RUN for word in arguments.trainer_flags)
     check_data(stages, arguments.sheet, arguments.sample, survey)

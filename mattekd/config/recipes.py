@@ -1,5 +1,6 @@
 """Recipes: settings in YAML, under the names of their flags."""
 
+import json
 import re
 from collections.abc import Iterator
 from itertools import count
@@ -40,9 +41,7 @@ def read_text(path: Path) -> str:
             content = file.read(_MOST_BYTES + 1)
         if len(content) > _MOST_BYTES:
             raise MattekdError(f"{path} is over {_MOST_BYTES // 1024} KiB, too large for settings.")
-        return content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
+        return content.decode(json.detect_encoding(content))
     except OSError as error:
         raise MattekdError(f"Cannot read {path}: {first_line(error)}.") from error
     except UnicodeError as error:

@@ -1,13 +1,13 @@
 """Where each result of `infer` goes, and in what form."""
 
-import logging
+import string
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from mattekd.errors import MattekdError, listing
+from mattekd.errors import MattekdError
 from mattekd.media.readers import Reader
 from mattekd.media.writers import (
     CONTAINERS,
@@ -16,11 +16,9 @@ from mattekd.media.writers import (
     PictureWriter,
     VideoWriter,
     Writer,
-    is_result,
     require_fit,
 )
-
-log = logging.getLogger(__name__)
+from mattekd.storage.outputs import check_ours, is_ours
 
 
 class Destination(NamedTuple):
@@ -28,6 +26,8 @@ class Destination(NamedTuple):
     """`composition`, `alpha` or `foreground`."""
     path: Path
     form: Literal["video", "picture", "folder"]
+    left_over: tuple[Path, ...] = ()
+    """Numbered pictures that lie in a clip's folder, and that this run does not write."""
 
     @property
     def holds_alpha(self) -> bool:
@@ -37,34 +37,36 @@ class Destination(NamedTuple):
         return self.form == "folder" or PICTURES[suffix]
 
     def files(self, source: Reader) -> list[Path]:
-        """Return every file that will be written."""
+        """Return every file that will be written or removed."""
         if self.form == "folder":
-            return [self.path / f"{name}.png" for name in source.names()]
+            return [*(self.path / f"{name}.png" for name in source.names()), *self._surplus(source)]
         return [self.path]
 
-    def check_namesakes(self, source: Reader, is_named: bool) -> None:
-        """Spare the user's own files where infer chooses the names, and point out stale frames.
+    def with_left_over(self, source: Reader, written: set[Path]) -> "Destination":
+        numbered = set(self.path.glob("*[0-9].png")) if source.related else set()
+        return self._replace(left_over=tuple(sorted(numbered - written)))
 
-        A folder that the user named is theirs to fill, unless the input lies in it.
-        """
-        files = self.files(source)
-        beside_input = self.form == "folder" and self.path.resolve() == source.path.resolve().parent
-        for file in files if beside_input or not is_named else ():
-            if file.exists() and not is_result(file):
-                raise MattekdError(
-                    f"--output-{self.layer}: {file} is not an earlier result, and would be "
-                    "overwritten. Choose another folder."
-                )
-        if self.form == "folder" and source.related and not beside_input:
-            frames = {file.name for file in self.path.glob("[0-9]*.png") if file.stem.isdigit()}
-            if stale := sorted(frames - {file.name for file in files}):
-                log.warning("%s keeps other frames too: %s.", self.path, listing(stale, limit=3))
+    def check_namesakes(self, source: Reader, is_named: bool) -> None:
+        """Spare the user's files where infer chooses the names, and keep two clips apart."""
+        flag, files = f"--output-{self.layer}", self.files(source)
+        if self.form == "folder" or not is_named:
+            check_ours(flag, files)
+        if other := min(filter(is_ours, set(self.left_over) - set(files)), default=None):
+            raise MattekdError(
+                f"{flag}: {other} is a result of other footage. Give each clip its own folder."
+            )
 
     def open(self, source: Reader, mbps: float | None, cleanup: ExitStack) -> Writer:
         if self.form == "video":
             return VideoWriter(self.path, source, mbps, self.layer == "alpha", cleanup)
-        writer = PictureWriter if self.form == "picture" else FolderWriter
-        return writer(self.path, cleanup)
+        if self.form == "picture":
+            return PictureWriter(self.path, cleanup)
+        return FolderWriter(self.path, self._surplus(source), cleanup)
+
+    def _surplus(self, source: Reader) -> list[Path]:
+        """Return the frames of a longer clip, whose names continue this one's."""
+        series = {name.rstrip(string.digits) for name in source.names()}
+        return [file for file in self.left_over if file.stem.rstrip(string.digits) in series]
 
 
 def destination(layer: str, path: Path, source: Reader, output_type: str | None) -> Destination:

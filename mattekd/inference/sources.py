@@ -10,7 +10,7 @@ from mattekd.media.footage import Footage, find_clips
 from mattekd.media.frames import is_moving
 from mattekd.media.images import Size, is_image
 from mattekd.media.readers import AnimationReader, PictureReader, Reader, VideoReader
-from mattekd.media.writers import is_result
+from mattekd.storage.outputs import is_ours
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def find_sources(
     inner = [output.resolve() for output in outputs if root.resolve() in output.resolve().parents]
     unwanted = []
     for name, file in [(name, root / files[0]) for name, files in found.items()]:
-        if any(map(file.resolve().is_relative_to, inner)) and is_result(file):
+        if any(map(file.resolve().is_relative_to, inner)) and is_ours(file):
             del found[name]
         elif kind != "auto" and is_moving(file) != (kind == "videos"):
             unwanted.append(root / name)

@@ -103,6 +103,9 @@ def matte_video(
 
     fusion = None if fusion_checkpoint is None else user_path(fusion_checkpoint)
     backdrop_files = [] if background is None else Backdrop(str(background), clips[0].source).files
+    planned = {file for files in _files_written(clips).values() for file in files}
+    for source, destinations in clips:
+        destinations[:] = [each.with_left_over(source, planned) for each in destinations]
     check_outputs(
         _files_written(clips),
         {
@@ -115,7 +118,7 @@ def matte_video(
     )
     for clip in clips:
         for each in clip.destinations:
-            each.check_namesakes(clip.source, is_named=clip.source.path == root)
+            each.check_namesakes(clip.source, is_named=each.path in outputs.values())
     with blaming("--checkpoint: "):
         predictor = load_predictor(weights, device, variant, precision)
     if "foreground" in outputs and not predictor.has_foreground:

@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
 from mattekd.errors import MattekdError, first_line, require
 from mattekd.media.colour import LIMITED_RANGE, SRGB, convert_gamut
-from mattekd.media.images import Size, open_image
+from mattekd.media.images import Size
 from mattekd.media.readers import Reader, TimedFrame, VideoReader
 from mattekd.media.sound import Sound
-from mattekd.media.track import open_track
-from mattekd.media.video import is_video
 from mattekd.storage import atomic
+from mattekd.storage.outputs import MARK
 
 
 class _Codec(NamedTuple):
@@ -41,7 +40,6 @@ CONTAINERS = {
 PICTURES = {".png": True, ".webp": True, ".tif": True, ".tiff": True, ".jpg": False, ".jpeg": False}
 """By suffix: whether it holds alpha."""
 _LONGEST_SIDES = {".webp": 16383, ".jpg": 65500, ".jpeg": 65500} | dict.fromkeys(CONTAINERS, 16384)
-_MARK = "comment", "Matted by mattekd"
 
 
 class Writer(ABC):
@@ -62,14 +60,12 @@ class PictureWriter(Writer):
 
 
 class FolderWriter(Writer):
-    def __init__(self, path: Path, cleanup: ExitStack) -> None:
-        self._partial = cleanup.enter_context(atomic.staged_folder(path))
-        self._mark = PngImagePlugin.PngInfo()
-        self._mark.add_text(*_MARK)
+    def __init__(self, path: Path, outdated: list[Path], cleanup: ExitStack) -> None:
+        self._partial = cleanup.enter_context(atomic.staged_folder(path, outdated))
 
     def write(self, frame: TimedFrame) -> None:
-        picture = _picture(frame.pixels)
-        picture.save(self._partial / f"{frame.name}.png", compress_level=1, pnginfo=self._mark)
+        file = self._partial / f"{frame.name}.png"
+        atomic.save_picture(_picture(frame.pixels), file, file, compress_level=1)
 
 
 class VideoWriter(Writer):
@@ -83,7 +79,7 @@ class VideoWriter(Writer):
         partial = cleanup.enter_context(atomic.staged(path))
         self._container = self._av.open(cleanup.enter_context(partial.open("w+b")), "w", kind)
         cleanup.callback(self._abandon)
-        self._container.metadata.update([_MARK])
+        self._container.metadata["comment"] = MARK
         self._converter = self._av.video.reformatter.VideoReformatter()
         self._stream: Any = None
         self._durations: dict[int, int] = {}
@@ -175,20 +171,6 @@ class VideoWriter(Writer):
         except self._av.FFmpegError as error:
             cause = error.strerror or first_line(error)
             raise MattekdError(f"Cannot write {self._path}: {cause}.") from error
-
-
-def is_result(path: Path) -> bool:
-    """Whether a video, or a PNG of a folder, has the mark that these writers leave."""
-    try:
-        if is_video(path.name):
-            with open_track(path) as track:
-                tags = track.container.metadata
-        else:
-            with open_image(path) as image:
-                tags = image.info
-    except MattekdError:
-        return False
-    return _MARK in ((str(key).lower(), value) for key, value in tags.items())
 
 
 def require_fit(path: Path, size: Size) -> None:

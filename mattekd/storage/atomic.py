@@ -4,13 +4,14 @@ import itertools
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from mattekd.errors import MattekdError, first_line
+from mattekd.storage.outputs import MARK, nearest_existing
 
 _PARTIAL = ".partial-"
 
@@ -27,9 +28,11 @@ def write_picture(path: Path, picture: Image.Image) -> None:
         save_picture(picture, partial, path)
 
 
-def save_picture(picture: Image.Image, partial: Path, path: Path) -> None:
-    kind = picture_format(path)
-    picture.save(partial, kind, **({"quality": 95} if kind in ("JPEG", "WEBP") else {}))
+def save_picture(picture: Image.Image, partial: Path, path: Path, **options: int) -> None:
+    kind, mark = picture_format(path), PngImagePlugin.PngInfo()
+    mark.add_text("comment", MARK)
+    options |= {"quality": 95} if kind in ("JPEG", "WEBP") else {}
+    picture.save(partial, kind, pnginfo=mark, **options)
 
 
 def picture_format(path: Path) -> str:
@@ -86,8 +89,8 @@ def staged(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def staged_folder(path: Path) -> Iterator[Path]:
-    """Yield a folder whose files go into `path`, beside any others, if the block ends well."""
+def staged_folder(path: Path, outdated: Iterable[Path] = ()) -> Iterator[Path]:
+    """Yield a folder whose files go into `path`, and `outdated` out, if the block ends well."""
     partial = _partial_in(path)
     try:
         if path.exists() and not path.is_dir():
@@ -97,15 +100,12 @@ def staged_folder(path: Path) -> Iterator[Path]:
         path.mkdir(parents=True, exist_ok=True)
         for entry in list(partial.iterdir()):
             _replace(path / entry.name, entry)
+        for file in outdated:
+            file.unlink(missing_ok=True)
     except OSError as error:
         raise MattekdError(f"Cannot write {path}: {first_line(error)}.") from error
     finally:
         _discard(partial)
-
-
-def nearest_existing(path: Path) -> Path:
-    """Return `path`, or the nearest of its parents that exists, if only as a link."""
-    return next(place for place in (path, *path.parents) if os.path.lexists(place))
 
 
 def _replace(path: Path, partial: Path) -> None:

@@ -16,8 +16,6 @@ from mattekd.storage import atomic
 log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 15
-# torch.save writes a zip archive; before torch 1.6 it wrote a bare pickle.
-_TORCH_FILE_STARTS = (b"PK\x03\x04", b"\x80\x02")
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Download:
     """A published file."""
 
     url: str
-    sha256_prefix: str = ""
+    sha256_prefix: str
     licence: str = ""
 
     @property
@@ -43,8 +41,6 @@ class Download:
         try:
             with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
                 content = response.read()
-            if not content.startswith(_TORCH_FILE_STARTS):
-                raise ValueError("the answer is not a weights file")
             if not hashlib.sha256(content).hexdigest().startswith(self.sha256_prefix):
                 raise ValueError("the file does not match its checksum")
         except (OSError, ValueError, http.client.HTTPException) as error:

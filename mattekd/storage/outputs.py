@@ -1,15 +1,21 @@
 """The check that every command makes before it writes: no output may cost the user a file."""
 
 import os
+import re
 import stat
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from mattekd.errors import MattekdError
-from mattekd.storage.atomic import nearest_existing
 
 Files = Mapping[str, Path | Iterable[Path] | None]
 """Paths under the name that the user knows them by, such as a flag. None is a flag not given."""
+
+MARK = "Made by mattekd"
+"""Every result whose name the user may not have chosen says this, near its start or its end."""
+# Earlier releases worded it in several ways, and a JSON has the version under this key.
+_MARKS = re.compile(rb'(Made|Matted|found) by mattekd|\Amattekd doctor\n|"mattekd": "\d')
+_MARKED_BYTES = 8192
 
 CHECKPOINT_MANIFEST = "checkpoint.json"
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
@@ -35,6 +41,26 @@ def check_outputs(outputs: Files, inputs: Files, *, writes_weights: bool = False
         if path.parent not in folders:
             folders.add(path.parent)
             check_folder(name, path.parent)
+
+
+def check_ours(name: str, paths: Iterable[Path]) -> None:
+    """Refuse to replace a user's file under a name that mattekd has chosen."""
+    for path in paths:
+        if os.path.lexists(path) and not is_ours(path):
+            raise MattekdError(
+                f"{name}: {path} is not an earlier result, and would be overwritten. "
+                "Move it away, or choose another name."
+            )
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a file is a result of mattekd's, by its mark."""
+    if path.is_symlink() or not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        start = file.read(_MARKED_BYTES)
+        file.seek(max(path.stat().st_size - _MARKED_BYTES, 0))
+        return bool(_MARKS.search(start + file.read()))
 
 
 def check_replaceable(name: str, path: Path) -> None:
@@ -76,6 +102,11 @@ def check_folder(name: str, path: Path) -> None:
         raise MattekdError(f"{name}: Cannot write into {path}: {folder} is read-only.")
     if (folder / CHECKPOINT_MANIFEST).exists() and (folder / "weights.safetensors").exists():
         raise MattekdError(f"{name}: Nothing may be written inside an engine checkpoint: {folder}.")
+
+
+def nearest_existing(path: Path) -> Path:
+    """Return `path`, or the nearest of its parents that exists, if only as a link."""
+    return next(place for place in (path, *path.parents) if os.path.lexists(place))
 
 
 def _as_list(paths: Path | Iterable[Path] | None) -> list[Path]:

@@ -24,7 +24,7 @@ from mattekd.dataset.sources.split import Split
 from mattekd.errors import MattekdError, listing
 from mattekd.media.sheets import contact_sheet
 from mattekd.storage import atomic
-from mattekd.storage.outputs import check_outputs
+from mattekd.storage.outputs import MARK, check_outputs, is_ours
 from mattekd.training.data import SetFinder, Sets, paths_of
 from mattekd.training.passes import open_sets
 from mattekd.training.tasks import task_of
@@ -34,7 +34,6 @@ log = logging.getLogger(__name__)
 
 _DRAWN_SAMPLES, _DRAWN_CROP = 6, Crop(176, 176)
 _SHOWN_PROBLEMS = 20
-_LIST_HEADING = b"Problems found by mattekd check-data:\n"
 _FAINT = "The mattes of the clip with {} are 0 and 1, but its set runs to 255. Scale them to that."
 _QUEUED = 1024
 _CHOOSING_DATA = (
@@ -91,12 +90,13 @@ def _check_sheet(sheet: Path, stages: Iterable[Settings]) -> None:
 
 def _list_problems(problems: list[str], path: Path) -> None:
     """Print the first few and write all to a file, unless a file of the user's has that name."""
-    is_ours = path.is_file() and path.read_bytes().startswith(_LIST_HEADING)
-    is_free = not path.is_symlink() and (is_ours or not path.exists())
+    if is_ours(path):
+        path.unlink()  # An earlier list must not stay beside this run's sheet.
+    is_free = not os.path.lexists(path)
     for problem in problems[: _SHOWN_PROBLEMS if is_free else None]:
         log.info("Problem: %s", problem)
     if is_free and len(problems) > _SHOWN_PROBLEMS:
-        atomic.write_file(path, _LIST_HEADING + os.fsencode("\n".join(problems) + "\n"))
+        atomic.write_file(path, os.fsencode("\n".join([f"{MARK} check-data:", *problems, ""])))
         log.info("All are listed in %s.", path)
 
 

@@ -132,5 +132,5 @@ def test_ctrl_c_while_torch_loads_gives_one_line(flags):
 
 def test_the_demo_spares_a_users_weights(tmp_path):
     (tmp_path / "teacher.pth").touch()
-    with pytest.raises(SystemExit, match=r"would overwrite .*teacher\.pth"):
+    with pytest.raises(SystemExit, match=r"teacher\.pth is not an earlier result"):
         cli.main(["demo", f"--output={tmp_path}"])

@@ -303,11 +303,8 @@ def test_a_name_that_infer_chooses_spares_the_users_file_but_not_a_result(consta
         assert (folder / name).read_bytes() == photo.read_bytes()
 
 
-def test_what_is_left_out_or_left_over_is_named(constant, tmp_path, caplog):
-    for frames in (3, 2):
-        video = write_video(tmp_path / "in/day 2/a.mp4", counting_frames(frames))
-        matte_video(constant[1], video, output_alpha=tmp_path / "frames")
-    assert "keeps other frames too: 0002.png." in caplog.text
+def test_what_is_left_out_is_named(constant, tmp_path, caplog):
+    write_video(tmp_path / "in/day 2/a.mp4", counting_frames(2))
     Image.new("RGB", (32, 32)).save(tmp_path / "in/me.png")
     matte_video(constant[1], tmp_path / "in", output_alpha=tmp_path / "photos")
     assert (tmp_path / "photos/day 2/a.mp4").exists()

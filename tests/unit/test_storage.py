@@ -190,18 +190,15 @@ def test_a_download_is_checked_and_cached(mirror):
     folder, asked, _ = mirror
     download = partial(Download, "https://example.invalid/w.pth")
     with pytest.raises(MattekdError, match="404"):
-        download().fetch()
-    (folder / "w.pth").write_text("<html>Please log in</html>")
-    with pytest.raises(MattekdError, match="not a weights file"):
-        download().fetch()
+        download("0000").fetch()
     write_weights(folder / "w.pth", WEIGHTS)
     with pytest.raises(MattekdError, match="checksum"):
         download("0000").fetch()
-    assert not download().path.exists()
+    assert not download("0000").path.exists()
     checksum = hashlib.sha256((folder / "w.pth").read_bytes()).hexdigest()[:8]
     for _ in range(2):
         assert not changed(read_weights(download(checksum).fetch()), WEIGHTS)
-    assert len(asked) == 4
+    assert len(asked) == 3
 
 
 def trusting_the_mirror(folder, arguments):

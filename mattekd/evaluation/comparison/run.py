@@ -21,7 +21,7 @@ from mattekd.evaluation.scoring import means_by_frame
 from mattekd.evaluation.timing import one_thread
 from mattekd.media.footage import Footage, Piece
 from mattekd.storage import atomic
-from mattekd.storage.outputs import check_outputs
+from mattekd.storage.outputs import check_ours, check_outputs
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,7 @@ def compare(
     limits, truth = limits or Limits(), None
     html_file, json_file = output / "report.html", output / "report.json"
     check_outputs({"--output": [html_file, json_file]}, {})
+    check_ours("--output", [html_file, json_file])
     if not isinstance(footage, Footage):
         paths = [footage] if isinstance(footage, Path) else footage
         footage, truth = open_footage(paths, true_dir, input_type)
