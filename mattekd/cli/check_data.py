@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mattekd.cli.command import AddCommand
 from mattekd.errors import MattekdError
-from mattekd.storage.outputs import check_ours
+from mattekd.storage.outputs import check_ours, check_replaceable
 
 _NAMING_A_RUN = ("--config", "--stages", "--dataset", "--passes")
 
@@ -36,6 +36,7 @@ def _run(arguments: argparse.Namespace) -> None:
         raise MattekdError("--sample must be at least 1.")
     if arguments.sheet is None:
         arguments.sheet = Path("check-data.png")
+        check_replaceable("--sheet", arguments.sheet)
         check_ours("--sheet", [arguments.sheet])
     stages = parse_flags(arguments.trainer_flags)
     survey = not any(word.partition("=")[0] in _NAMING_A_RUN for word in arguments.trainer_flags)
