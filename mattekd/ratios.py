@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from mattekd.errors import MattekdError
+from mattekd.errors import BadValueError
 
 SMALLEST_SIDE = 16
 RATIO_NUDGE = 1 + 2**-22
@@ -18,7 +18,7 @@ def default_ratio(size: tuple[int, int], frame_size: int | None = None) -> float
 def require_enough_pixels(size: tuple[int, int], ratio: float = 1) -> None:
     if min(size) * ratio < SMALLEST_SIDE:
         shrunk = f" at a downsample ratio of {ratio:.3g}" if ratio < 1 else ""
-        raise MattekdError(
+        raise BadValueError(
             f"{size[0]}×{size[1]} is too small{shrunk}: it leaves the network less than "
             f"{SMALLEST_SIDE} pixels."
         )

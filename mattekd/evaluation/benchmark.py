@@ -16,6 +16,7 @@ from mattekd.inference.pipeline import sharing_threads
 from mattekd.inference.predictors import Predictor
 from mattekd.media.images import require_size
 from mattekd.media.sheets import tile
+from mattekd.ratios import require_enough_pixels
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +80,8 @@ def score_model(
     predictor: Predictor, truth: ScoredFolder, metrics: Sequence[str], ratio: float | None
 ) -> Result:
     def predict(true: Layers) -> Layers:
+        size = true["img"].shape[1], true["img"].shape[0]
+        require_enough_pixels(size, ratio or predictor.default_ratio(size))
         fgr, pha = predictor.matte(true["img"], ratio)
         return {"fgr": fgr, "pha": pha[..., None]}
 

@@ -12,10 +12,11 @@ import torch
 from mattekd.console import silenced
 from mattekd.dataset.sources import synthetic
 from mattekd.inference.bits.format import encode, fold
-from mattekd.inference.bits.predictor import BitsPredictor
+from mattekd.inference.bits.native import BitsModel
 from mattekd.inference.export.onnx import serialize_onnx
 from mattekd.inference.pipeline import sharing_threads
-from mattekd.inference.predictors import OnnxPredictor, Predictor, to_floats
+from mattekd.inference.predictors import ExportPredictor, Predictor, to_floats
+from mattekd.inference.runners import OnnxModel
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 
@@ -27,14 +28,14 @@ Case = tuple[Predictor, float | None]
 
 
 def one_thread() -> AbstractContextManager[None]:
-    """Hold torch and the 1-bit kernels to one thread, and any ONNX file opened meanwhile."""
+    """Hold torch to one thread, and any export that is opened meanwhile."""
     return sharing_threads(torch.get_num_threads())
 
 
 def onnx_predictor(network: MattingNetwork) -> Predictor:
     """Return a network in eval mode as ONNX Runtime runs its export, on one thread."""
-    with one_thread():
-        return OnnxPredictor(Path(network.variant), _CPU, serialize_onnx(network))
+    content = serialize_onnx(network)
+    return ExportPredictor(OnnxModel(Path(network.variant), threads=1, content=content))
 
 
 def bits_predictor(network: MattingNetwork) -> Predictor:
@@ -46,14 +47,14 @@ def bits_predictor(network: MattingNetwork) -> Predictor:
         (file := Path(folder, "network.bits")).write_bytes(
             encode(fold(network), None, network.variant)
         )
-        return BitsPredictor(file)
+        return ExportPredictor(BitsModel(file))
 
 
 def frame_times(cases: Sequence[Case], size: Size, rounds: int = ROUNDS) -> list[float]:
     """Return each case's milliseconds a frame. Only the times of one call compare.
 
     A machine's speed can double within seconds, so every round runs every case, and a case's
-    time is its median share of a round, times the median round. ONNX files must have been opened
+    time is its median share of a round, times the median round. Exports must have been opened
     in `one_thread`, since only this thread's time counts. Cases may share a predictor.
     """
     src = to_floats(synthetic.example_clip(size, 1), _CPU)

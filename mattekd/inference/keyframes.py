@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from mattekd.errors import MattekdError, blaming
-from mattekd.inference.predictors import default_ratio, to_floats
+from mattekd.inference.predictors import to_floats
 from mattekd.media.images import image_size, read_image
 from mattekd.media.readers import Reader, TimedFrame
 from mattekd.model import MattingNetwork
 from mattekd.model.blocks.ops import rescale, resize
 from mattekd.model.keyframes.carrying import Appearance, carry, plain_change
 from mattekd.model.keyframes.fusion import FusionNetwork
+from mattekd.ratios import default_ratio
 
 Matted = tuple[list[TimedFrame], Tensor, Tensor]
 """Frames, with their foregrounds and alphas."""

@@ -5,9 +5,8 @@ from pathlib import Path
 import torch
 
 from mattekd.errors import MattekdError, first_line
-from mattekd.inference.bits.native import check_device
-from mattekd.inference.bits.predictor import BitsPredictor
-from mattekd.inference.predictors import OnnxPredictor, Predictor, TorchPredictor, load_for_use
+from mattekd.inference.predictors import ExportPredictor, Predictor, TorchPredictor, load_for_use
+from mattekd.inference.runners import EXPORT_SUFFIXES, open_export
 
 _HALVES = {"fp32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -17,14 +16,12 @@ def load_predictor(
 ) -> Predictor:
     if precision not in _HALVES:
         raise MattekdError(f"--precision is one of {', '.join(_HALVES)}, not {precision}.")
-    if _HALVES[precision] and checkpoint.suffix.lower() in (".onnx", ".bits"):
-        raise MattekdError(f"{checkpoint} has its precision built in, so leave out --precision.")
-    match checkpoint.suffix.lower():
-        case ".onnx":
-            return OnnxPredictor(checkpoint, _choose_device(device or "cpu"))
-        case ".bits":
-            check_device(device)
-            return BitsPredictor(checkpoint)
+    if checkpoint.suffix.lower() in EXPORT_SUFFIXES:
+        if _HALVES[precision]:
+            raise MattekdError(
+                f"{checkpoint} has its precision built in, so leave out --precision."
+            )
+        return ExportPredictor(open_export(checkpoint, device, torch.get_num_threads()))
     network = load_for_use(checkpoint, variant)
     return TorchPredictor(network, _choose_device(device), _HALVES[precision])
 

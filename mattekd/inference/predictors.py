@@ -1,5 +1,6 @@
 """Running any kind of model file on a stream of frames."""
 
+import copy
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -13,13 +14,14 @@ import torch
 from torch import Tensor
 
 from mattekd.errors import MattekdError
-from mattekd.inference.onnx_session import OnnxSession
+from mattekd.inference.bits.native import BitsModel
+from mattekd.inference.runners import OnnxModel, planes_to_bytes
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.blocks.ops import rescale
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.network import decode, matte
-from mattekd.ratios import default_ratio, require_enough_pixels
+from mattekd.ratios import default_ratio
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +46,7 @@ def to_bytes(frames: Tensor) -> list[np.ndarray]:
         return list(
             frames.mul(255).round_().to(torch.uint8).movedim(1, -1).contiguous().cpu().numpy()
         )
-    planes = ([cv2.convertScaleAbs(plane, alpha=255) for plane in f] for f in frames.numpy())
-    return [np.atleast_3d(cv2.merge(each)) for each in planes]
+    return [np.atleast_3d(planes_to_bytes(planes)) for planes in frames.numpy()]
 
 
 class Predictor(ABC):
@@ -76,8 +77,6 @@ class Predictor(ABC):
 
     def matte(self, frame: np.ndarray, ratio: float | None) -> tuple[np.ndarray, np.ndarray]:
         """Take the next frame (H, W, 3) in uint8, and return its foreground and alpha (H, W)."""
-        size = frame.shape[1], frame.shape[0]
-        require_enough_pixels(size, ratio or self.default_ratio(size))
         fgr, pha = self(to_floats([frame], self.device), ratio)
         return to_bytes(fgr)[0], to_bytes(pha)[0][..., 0]
 
@@ -108,34 +107,25 @@ class TorchPredictor(Predictor):
         return partial(torch.inference_mode()(matte), self.network, src, base, hidden.float())
 
 
-class OnnxPredictor(Predictor):
-    def __init__(self, path: Path, device: torch.device, content: bytes | None = None) -> None:
-        """With `content`, the path is only the name that messages use."""
-        self._session = OnnxSession(path, str(device), torch.get_num_threads(), content)
-        self.fixed_size = self._session.fixed_size
-        self.has_foreground = self._session.has_foreground
-        self.reset()
+class ExportPredictor(Predictor):
+    def __init__(self, model: OnnxModel | BitsModel) -> None:
+        self._model = model
+        self.fixed_size, self.has_foreground = model.fixed_size, model.has_foreground
+
+    def __copy__(self) -> "ExportPredictor":
+        return ExportPredictor(copy.copy(self._model))
 
     def default_ratio(self, size: Size) -> float:
-        return self._session.default_ratio(size)
+        return self._model.default_ratio(size)
 
     def reset(self) -> None:
-        self._states = self._session.first_states()
+        self._model.reset()
 
     def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
-        if self.fixed_size and self.fixed_size != (src.shape[3], src.shape[2]):
-            width, height = self.fixed_size
-            raise MattekdError(
-                f"{self._session.path} takes frames of {width}×{height}. "
-                f"Add --input-resize {width} {height}."
-            )
-        images = []
-        for frame in src.numpy():
-            feed = self._session.feed(frame[None], self._states, ratio)
-            *pair, self._states = self._session.run(feed)
-            images.append(pair)
-        fgr, pha = (torch.from_numpy(np.concatenate(x)).float() for x in zip(*images, strict=True))
-        return fgr, pha
+        frames = [self._model.matte_floats(planes, ratio) for planes in src.numpy()]
+        # One frame is not copied, which would count in its time.
+        fgr, pha = (np.stack(x) if len(x) > 1 else x[0][None] for x in zip(*frames, strict=True))
+        return torch.from_numpy(fgr).float(), torch.from_numpy(pha).float()
 
 
 def load_for_use(checkpoint: Path, variant: str | None = None) -> MattingNetwork:

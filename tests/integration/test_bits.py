@@ -18,7 +18,7 @@ from mattekd.inference import MattingStream, export_bits, matte_video
 from mattekd.inference.bits.building import built_library
 from mattekd.inference.bits.format import encode, fold
 from mattekd.inference.bits.native import BitsModel
-from mattekd.inference.bits.predictor import BitsPredictor
+from mattekd.inference.loading import load_predictor
 from mattekd.inference.predictors import to_floats
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.blocks.layers import Sign
@@ -99,7 +99,7 @@ def test_compare_keeps_a_memory_for_each_ratio_of_one_file(files, tmp_path):
 def test_the_network_agrees_with_pytorch(either, clips, monkeypatch, kernels):
     monkeypatch.setenv("MATTEKD_KERNELS", kernels)
     try:
-        predictor = BitsPredictor(either[1])
+        predictor = load_predictor(either[1])
     except MattekdError as error:
         if "this processor runs portable" not in str(error):
             raise
@@ -112,7 +112,7 @@ def test_the_plain_guided_filter_agrees_with_pytorch(either, tmp_path):
     network.refiner = FastGuidedFilter()
     (tmp_path / "plain.bits").write_bytes(encode(fold(network), None, network.variant))
     # It divides by a variance near 0, so the yardstick is what 32 bits cost PyTorch itself.
-    predictor, ours, theirs = BitsPredictor(tmp_path / "plain.bits"), [], []
+    predictor, ours, theirs = load_predictor(tmp_path / "plain.bits"), [], []
     for src, ratio, single in clear_clips(network, [((90, 61), 0.37)]):
         exact = torch.cat(network.double()(src[None].double(), downsample_ratio=ratio)[:2], 2)[0]
         predictor.reset()
@@ -123,17 +123,20 @@ def test_the_plain_guided_filter_agrees_with_pytorch(either, tmp_path):
 
 def test_a_side_is_not_lost_to_a_rounding(files):
     assert rescale(torch.zeros(1, 1, 20, 180), 0.35).shape[2:] == (7, 63) != (7, int(180 * 0.35))
-    assert_agrees(BitsPredictor(files[1]), clear_clips(load_network(files[0]), [((180, 20), 0.35)]))
+    assert_agrees(
+        load_predictor(files[1]), clear_clips(load_network(files[0]), [((180, 20), 0.35)])
+    )
 
 
 @pytest.mark.parametrize("ratio", [1, 0.6])
 def test_bytes_give_what_floats_give_on_any_number_of_threads(either, ratio):
-    of_bytes, of_floats, alpha_only = (BitsModel(either[1]) for _ in range(3))
-    of_bytes.set_threads(2)
+    of_bytes, of_floats, alpha_only = (BitsModel(either[1], threads) for threads in (2, 1, 1))
     for wider in example_clip((70, 40), 3):
         frame = wider[:, 5:, ::-1]
         fgr, pha = of_bytes.matte(frame, ratio)
-        planes = of_floats.matte_floats(frame.transpose(2, 0, 1) / np.float32(255), ratio)
+        planes = np.vstack(
+            of_floats.matte_floats(frame.transpose(2, 0, 1) / np.float32(255), ratio)
+        )
         assert (
             abs(np.dstack([fgr, pha]) - 255 * planes.transpose(1, 2, 0)).max() < 0.501 < pha.std()
         )
@@ -156,7 +159,7 @@ def test_a_frame_size_sets_the_default_ratio(files, tmp_path):
     path.write_bytes(content)
     (frame,) = example_clip((80, 48), 1)
     assert np.array_equal(BitsModel(path).matte(frame)[1], BitsModel(files[1]).matte(frame, 0.5)[1])
-    assert BitsPredictor(path).default_ratio((80, 48)) == 0.5
+    assert load_predictor(path).default_ratio((80, 48)) == 0.5
     assert BitsModel(files[1]).frame_size == 512
     path.write_bytes(content.replace(b'"frame_size":"40"', b'"frame_size":"41"'))
     with pytest.raises(MattekdError, match="is damaged"):

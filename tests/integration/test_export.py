@@ -108,7 +108,7 @@ def test_a_fixed_export_has_only_static_shapes_and_mattes_a_file(tmp_path, preci
     matte_video(weights, tmp_path / "in.png", output_alpha=tmp_path / "b.png", downsample_ratio=0.5)
     ours, theirs = (np.asarray(Image.open(tmp_path / name), float) for name in ("a.png", "b.png"))
     assert abs(ours - theirs).mean() < (0.01 if precision == "fp32" else 2.5)
-    with pytest.raises(MattekdError, match="Add --input-resize 96 64"):
+    with pytest.raises(MattekdError, match="with --input-resize 96 64"):
         load_predictor(output)(torch.rand(1, 3, 32, 32), None)
 
 
@@ -161,5 +161,5 @@ def test_a_fixed_export_can_leave_out_the_foreground(tmp_path, ratio, precision)
     alphas = np.stack([stream.matte(frame)[1] for frame in clip]) / 255
     expected = in_pytorch(weights, to_floats(clip, CPU), ratio)[:, 3].numpy()
     assert abs(alphas - expected).mean() < 0.01 < expected.std()
-    with pytest.raises(MattekdError, match="takes frames of 96×64, not 32×64"):
+    with pytest.raises(MattekdError, match="takes frames of 96×64"):
         stream.matte(clip[0][:, :32])

@@ -11,6 +11,7 @@ import numpy as np
 
 from mattekd.errors import BadValueError, MattekdError
 from mattekd.inference.bits.building import built_library
+from mattekd.ratios import default_ratio
 
 _SIGNATURES = {
     "error": (c_char_p, []),
@@ -27,19 +28,24 @@ _SIGNATURES = {
 class BitsModel:
     """A `.bits` file, and its memory of one clip. A ratio of None aims at `frame_size`."""
 
-    def __init__(self, path: Path) -> None:
+    fixed_size, has_foreground = None, True
+
+    def __init__(self, path: Path, threads: int = 1) -> None:
+        self._path, self._threads = path, threads
         self._library = load_library(os.environ.get("MATTEKD_LIBRARY"))
         self._model = c_void_p()
         self._check(self._library.mattekd_open(os.fsencode(path), byref(self._model)))
         # Not at exit, when another thread may still be matting.
         weakref.finalize(self, self._library.mattekd_close, self._model).atexit = False
         self.frame_size: int = self._library.mattekd_frame_size(self._model)
+        self._check(self._library.mattekd_set_threads(self._model, threads))
+
+    def __copy__(self) -> "BitsModel":
+        """The library keeps the states, so a copy needs a model of its own."""
+        return BitsModel(self._path, self._threads)
 
     def default_ratio(self, size: tuple[int, int]) -> float:
-        return min(self.frame_size / max(size), 1)
-
-    def set_threads(self, count: int) -> None:
-        self._check(self._library.mattekd_set_threads(self._model, count))
+        return default_ratio(size, self.frame_size)
 
     def reset(self) -> None:
         self._library.mattekd_reset(self._model)
@@ -59,24 +65,21 @@ class BitsModel:
         self._check(self._library.mattekd_matte(self._model, *source, ratio or 0, *results))
         return fgr, pha
 
-    def matte_floats(self, planes: np.ndarray, ratio: float | None = None) -> np.ndarray:
-        """Take RGB (3, H, W) in [0, 1], and return foreground‖alpha (4, H, W)."""
+    def matte_floats(
+        self, planes: np.ndarray, ratio: float | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Take RGB (3, H, W) in [0, 1], and return the foreground, and the alpha (1, H, W)."""
         if planes.ndim != 3 or len(planes) != 3:
             raise BadValueError(f"A frame of floats is (3, H, W), not {planes.shape}.")
         planes, (height, width) = np.ascontiguousarray(planes, np.float32), planes.shape[1:]
         result = np.empty((4, height, width), np.float32)
         arguments = planes.ctypes.data, width, height, ratio or 0, result.ctypes.data
         self._check(self._library.mattekd_matte_floats(self._model, *arguments))
-        return result
+        return result[:3], result[3:]
 
     def _check(self, status: int) -> None:
         if status:
             raise MattekdError(os.fsdecode(self._library.mattekd_error()))
-
-
-def check_device(device: str | None) -> None:
-    if device not in (None, "cpu"):
-        raise MattekdError(f"A .bits file runs on the CPU, not on --device {device}.")
 
 
 @cache

@@ -14,7 +14,8 @@ from mattekd import __version__
 from mattekd.errors import MattekdError, require
 from mattekd.inference.export.agreement import check_agreement
 from mattekd.inference.onnx_session import STATES
-from mattekd.inference.predictors import OnnxPredictor, load_for_use
+from mattekd.inference.predictors import ExportPredictor, load_for_use
+from mattekd.inference.runners import OnnxModel
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 from mattekd.model.architectures import PACKED_VARIANTS
@@ -156,7 +157,7 @@ def export_onnx(
     with atomic.staged(target) as partial:
         partial.write_bytes(serialize(network))
         fixed = (size, ratio) if size and ratio else None
-        exported = OnnxPredictor(partial, torch.device("cpu"))
+        exported = ExportPredictor(OnnxModel(partial, threads=torch.get_num_threads()))
         return check_agreement(network, exported, fixed, precision == "fp16")
 
 

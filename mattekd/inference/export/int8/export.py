@@ -12,7 +12,8 @@ from mattekd.inference.export.int8.footage import Clip, read_footage
 from mattekd.inference.export.int8.graph import quantize
 from mattekd.inference.export.int8.rounding import round_weights
 from mattekd.inference.onnx_session import OnnxSession
-from mattekd.inference.predictors import OnnxPredictor, Predictor, TorchPredictor, to_floats
+from mattekd.inference.predictors import ExportPredictor, Predictor, TorchPredictor, to_floats
+from mattekd.inference.runners import OnnxModel
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 from mattekd.storage import atomic
@@ -49,7 +50,8 @@ def export_int8(
     )
     content = quantize(content, feeds)
 
-    ours, theirs = OnnxPredictor(target, _CPU, content), TorchPredictor(network, _CPU)
+    ours = ExportPredictor(OnnxModel(target, threads=torch.get_num_threads(), content=content))
+    theirs = TorchPredictor(network, _CPU)
     error = statistics.fmean(
         statistics.fmean(_differences(ours, theirs, clip, ratio)) for clip in checking
     )
