@@ -22,15 +22,13 @@ def tile(picture: np.ndarray) -> np.ndarray:
 def contact_sheet(rows: Sequence[tuple[str, Sequence[np.ndarray]]]) -> Image.Image:
     """Draw each caption above its pictures."""
     font, pitch = ImageFont.load_default(14), _CAPTION_HEIGHT + _TILE_HEIGHT
-    # A file's name may hold bytes that are no text.
-    captions = [caption.encode(errors="replace").decode() for caption, _ in rows]
     tiles = [[Image.fromarray(tile(picture)) for picture in pictures] for _, pictures in rows]
     width = max(
-        *(int(font.getlength(caption)) + 2 * _GAP for caption in captions),
+        *(int(font.getlength(caption)) + 2 * _GAP for caption, _ in rows),
         *(sum(each.width + _GAP for each in row) for row in tiles),
     )
     sheet = Image.new("RGB", (width, pitch * len(rows)), "white")
-    for number, (caption, row) in enumerate(zip(captions, tiles, strict=True)):
+    for number, ((caption, _), row) in enumerate(zip(rows, tiles, strict=True)):
         left, top = 0, number * pitch
         ImageDraw.Draw(sheet).text((_GAP, top + 3), caption, "black", font)
         for each in row:

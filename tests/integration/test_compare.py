@@ -114,6 +114,17 @@ def test_packed_bits_lose_to_the_reference_whose_command_runs(exported, tmp_path
     assert (tmp_path / "my photo_matted.png").exists()
 
 
+def test_a_name_that_is_not_text_reaches_every_report(exported, tmp_path):
+    for layer in ("image", "mask"):
+        (tmp_path / "set" / layer).mkdir(parents=True)
+        Image.new("L", (32, 32), 200).save(tmp_path / "set" / layer / "caf\udce9.png")
+    flags = ["--true-dir", tmp_path / "set"]
+    run("evaluate", "--checkpoint", exported, *flags, "--worst", tmp_path / "worst.png")
+    run("compare", exported, *flags, "--output", tmp_path)
+    assert json.loads((tmp_path / "report.json").read_text())["clips"][0]["name"] == "caf\udce9"
+    assert "caf\\udce9" in Page(tmp_path / "report.html").text
+
+
 def test_a_clip_that_breaks_off_counts_for_nothing(exported, tmp_path):
     for clip in ("bad", "good"):
         (tmp_path / clip).mkdir()

@@ -2,7 +2,7 @@
 
 import jinja2
 
-from mattekd.evaluation.comparison.report import counted, figure, printable
+from mattekd.evaluation.comparison.report import counted, figure
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("mattekd.evaluation.comparison"),
@@ -11,7 +11,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {"counted": counted, "figure": figure, "printable": printable}
+_TEMPLATES.filters |= {"counted": counted, "figure": figure}
 
 
 def render(template: str, **values: object) -> str:

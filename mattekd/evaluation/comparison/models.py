@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mattekd.errors import MattekdError
-from mattekd.evaluation.comparison.report import printable
 from mattekd.evaluation.timing import one_thread, onnx_predictor
 from mattekd.inference.loading import load_predictor
 from mattekd.inference.predictors import Predictor, TorchPredictor
@@ -43,7 +42,7 @@ def open_models(specs: Sequence[str | Path]) -> list[Model]:
                 "Give its weights, or an export made without --size."
             )
         name = f"{path.name if names_differ and path.name else path}{f'@{ratio}' if ratio else ''}"
-        models.append(Model(printable(name), path, predictors[path], ratio))
+        models.append(Model(name, path, predictors[path], ratio))
     return models
 
 

@@ -84,14 +84,6 @@ class Report(BaseModel):
         return next(row for row in self.rows if row.name == verdict.model)
 
 
-def printable(text: object) -> str:
-    """Spell out what a file's name may hold and a page may not: controls and stray bytes."""
-    return "".join(
-        letter if letter.isprintable() else letter.encode("unicode_escape").decode()
-        for letter in str(text)
-    )
-
-
 def figure(value: float | None) -> str:
     """Write a measurement with no more digits than mean something."""
     if value is None:

@@ -1,5 +1,6 @@
 """A whole comparison, from the models' files to the report's."""
 
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from mattekd.evaluation.comparison.film import Film
 from mattekd.evaluation.comparison.lineup import Entry, Lineup, line_up
 from mattekd.evaluation.comparison.models import open_models, required_size
 from mattekd.evaluation.comparison.page import page
-from mattekd.evaluation.comparison.report import Report, Row, ScoredClip, counted, printable
+from mattekd.evaluation.comparison.report import Report, Row, ScoredClip, counted
 from mattekd.evaluation.comparison.scoring import CONSTANTS, Scored, Scores
 from mattekd.evaluation.comparison.selection import Limits, Selection, open_footage
 from mattekd.evaluation.comparison.verdicts import infer_command, judge
@@ -71,8 +72,10 @@ def compare(
     with one_thread():
         scores.score(chosen, film)
     report = _report(lineup, scores, chosen)
-    atomic.write_file(json_file, f"{report.model_dump_json(indent=1)}\n".encode())
-    atomic.write_file(html_file, page(report, lineup, scores, film).encode())
+    atomic.write_file(json_file, f"{json.dumps(report.model_dump(), indent=1)}\n".encode())
+    atomic.write_file(
+        html_file, page(report, lineup, scores, film).encode(errors="backslashreplace")
+    )
     return report
 
 
@@ -101,10 +104,9 @@ def _report(lineup: Lineup, scores: Scores, chosen: Selection) -> Report:
         timed_size=lineup.timed_size,
         rows=all_rows,
         clips=[
-            ScoredClip(name=printable(clip.name), size=clip.size, frames=clip.length)
-            for clip in scores.clips
+            ScoredClip(name=clip.name, size=clip.size, frames=clip.length) for clip in scores.clips
         ],
-        notes=[printable(note) for note in notes],
+        notes=notes,
     )
 
 

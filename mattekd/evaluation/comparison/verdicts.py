@@ -84,12 +84,7 @@ def infer_command(entry: Entry, clip: Clip) -> str:
 
 
 def _argument(path: Path) -> str:
-    text = f"./{path}" if str(path).startswith("-") else str(path)
-    if text.isprintable():
-        return shlex.quote(text)
-    # A page cannot hold such a name, so the shell is given its bytes.
-    letters = (chr(b) if 32 <= b < 127 and b not in b"'\\" else f"\\x{b:02x}" for b in bytes(path))
-    return f"$'{'./' * (not path.is_absolute())}{''.join(letters)}'"
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
 
 
 def _outcome(ours: float, theirs: float) -> Outcome:
