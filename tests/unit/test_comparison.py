@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from mattekd import MattekdError
-from mattekd.evaluation.comparison import Limits, Report, Row, error_against_time, lineup
+from mattekd.evaluation.comparison import Limits, Report, Row, entries, error_against_time
 from mattekd.evaluation.comparison.models import Model
 from mattekd.evaluation.comparison.selection import Selection, open_footage
 from mattekd.evaluation.comparison.verdicts import infer_command, judge
@@ -137,13 +137,13 @@ class Costing(Predictor):
         raise NotImplementedError
 
 
-def lined_up(monkeypatch, teacher, student):
+def timed(monkeypatch, teacher, student):
     def times(cases, size, rounds):
         return [each.cost(ratio or each.default_ratio(size)) for each, ratio in cases]
 
-    monkeypatch.setattr(lineup, "frame_times", times)
+    monkeypatch.setattr(entries, "frame_times", times)
     models = [Model(n, Path(n), each, None) for n, each in (("t", teacher), ("s", student))]
-    result = lineup.line_up(models, (512, 288))
+    result = entries.time_entries(models, (512, 288))
     return result, *next(iter(result.rivals.items()))
 
 
@@ -151,17 +151,17 @@ def lined_up(monkeypatch, teacher, student):
 @pytest.mark.parametrize("milliseconds", [9, 16, 33, 80])
 def test_a_rival_takes_its_models_time_whatever_the_curve(monkeypatch, power, milliseconds):
     teacher = Costing(lambda ratio: 5 + 90 * ratio**power)
-    result, _, rival = lined_up(monkeypatch, teacher, Costing(lambda _: milliseconds + 9))
+    result, _, rival = timed(monkeypatch, teacher, Costing(lambda _: milliseconds + 9))
     assert result.milliseconds[rival] == pytest.approx(milliseconds + 9, rel=0.05)
 
 
 def test_a_rival_keeps_pace_with_its_model_and_stays_within_reach(monkeypatch):
     teacher = Costing(lambda ratio: 5 + 90 * ratio**2)
-    _, _, rival = lined_up(monkeypatch, teacher, Costing(lambda _: 13.1, long_side=256))
+    _, _, rival = timed(monkeypatch, teacher, Costing(lambda _: 13.1, long_side=256))
     assert [rival.ratio_at(size) for size in ((512, 288), (192, 256))] == [0.3, 0.6]
-    result, _, rival = lined_up(monkeypatch, teacher, Costing(lambda _: 200))
+    result, _, rival = timed(monkeypatch, teacher, Costing(lambda _: 200))
     assert rival is result.entries[0]
-    _, _, rival = lined_up(monkeypatch, teacher, Costing(lambda _: 1))
+    _, _, rival = timed(monkeypatch, teacher, Costing(lambda _: 1))
     assert int(288 * rival.ratio_at((512, 288))) == 16
 
 
@@ -200,7 +200,7 @@ def test_the_verdict_is_plain(mad, smaller_mad, outcome, command, words):
 
 @pytest.mark.parametrize("name", ["it's $(here) `now`.mp4", "-a b", "new\nline'\\\udcff.mp4"])
 def test_a_shell_reads_the_names_in_the_command_as_they_are(name):
-    entry = lineup.Entry(Model("t", Path(name), Costing(None), 0.4), "first")
+    entry = entries.Entry(Model("t", Path(name), Costing(None), 0.4), "first")
     clip = SimpleNamespace(size=(512, 288), scale=0.25, path=Path(name))
     script = f"mattekd() {{ printf '%s\\0' \"$@\"; }}; {infer_command(entry, clip)}"
     words = os.fsdecode(subprocess.check_output(["bash", "-c", script])).split("\0")

@@ -7,11 +7,11 @@ import numpy as np
 from PIL import Image
 
 from mattekd.evaluation.comparison import plots
-from mattekd.evaluation.comparison.film import Film
-from mattekd.evaluation.comparison.lineup import Lineup
+from mattekd.evaluation.comparison.entries import TimedEntries
 from mattekd.evaluation.comparison.markup import render
 from mattekd.evaluation.comparison.report import Report
 from mattekd.evaluation.comparison.scoring import Scores
+from mattekd.evaluation.comparison.side_by_side import SideBySideVideo
 from mattekd.evaluation.comparison.summary import scope
 from mattekd.evaluation.scoring import BadFrame, error_picture
 
@@ -19,13 +19,13 @@ _LARGEST_PICTURE = (512, 512)
 _WORST_CLIPS = 3
 
 
-def page(report: Report, lineup: Lineup, scores: Scores, film: Film | None) -> str:
-    pairs = [[lineup.name(entry) for entry in pair] for pair in lineup.shown_pairs]
+def page(report: Report, timed: TimedEntries, scores: Scores, video: SideBySideVideo | None) -> str:
+    pairs = [[timed.name(entry) for entry in pair] for pair in timed.shown_pairs]
     worst = [
         [(frame, _panels(frame)) for frame in scores.results[ours].worst[:_WORST_CLIPS]]
-        for ours, _ in lineup.shown_pairs
+        for ours, _ in timed.shown_pairs
     ]
-    video = film.finish() if film else b""
+    mp4 = video.finish() if video else b""
     return render(
         "page.html",
         report=report,
@@ -35,8 +35,8 @@ def page(report: Report, lineup: Lineup, scores: Scores, film: Film | None) -> s
         frame_plot=plots.error_against_frame(report) if report.rows[0].mad_by_frame else None,
         pairs=pairs,
         worst=worst,
-        film=film,
-        video=_address("video/mp4", video) if video else None,
+        video=video,
+        mp4=_address("video/mp4", mp4) if mp4 else None,
     )
 
 

@@ -10,13 +10,13 @@ from statistics import fmean
 import numpy as np
 
 from mattekd.errors import MattekdError
-from mattekd.evaluation.comparison.film import Film
-from mattekd.evaluation.comparison.lineup import Entry, Lineup, line_up
+from mattekd.evaluation.comparison.entries import Entry, TimedEntries, time_entries
 from mattekd.evaluation.comparison.models import open_models, required_size
 from mattekd.evaluation.comparison.page import page
 from mattekd.evaluation.comparison.report import Report, Row, ScoredClip, counted
 from mattekd.evaluation.comparison.scoring import CONSTANTS, Scored, Scores
 from mattekd.evaluation.comparison.selection import Limits, Selection, open_footage
+from mattekd.evaluation.comparison.side_by_side import SideBySideVideo
 from mattekd.evaluation.comparison.verdicts import infer_command, judge
 from mattekd.evaluation.scoring import means_by_frame
 from mattekd.evaluation.timing import one_thread
@@ -61,29 +61,29 @@ def compare(
         chosen = Selection(footage, truth, replace(limits, size=size), pieces)
         chosen.notes.append("All was scaled and cropped to the size that an export has built in.")
     log.info("Timing them at %d×%d.", *chosen.commonest_size)
-    lineup = line_up(opened, chosen.commonest_size)
+    timed = time_entries(opened, chosen.commonest_size)
     log.info("Scoring %s.", counted(sum(clip.length for clip in chosen.clips), "frame"))
     try:
-        film = Film(chosen.clips, lineup.timed_size, 2 + 2 * len(lineup.shown_pairs))
+        video = SideBySideVideo(chosen.clips, timed.size, 2 + 2 * len(timed.shown_pairs))
     except MattekdError as error:
-        film = None
+        video = None
         chosen.notes.append(f"The page has no video. {error}")
-    scores = Scores(lineup)
+    scores = Scores(timed)
     with one_thread():
-        scores.score(chosen, film)
-    report = _report(lineup, scores, chosen)
+        scores.score(chosen, video)
+    report = _report(timed, scores, chosen)
     atomic.write_file(json_file, f"{json.dumps(report.model_dump(), indent=1)}\n".encode())
     atomic.write_file(
-        html_file, page(report, lineup, scores, film).encode(errors="backslashreplace")
+        html_file, page(report, timed, scores, video).encode(errors="backslashreplace")
     )
     return report
 
 
-def _report(lineup: Lineup, scores: Scores, chosen: Selection) -> Report:
-    rows = {entry: _row(entry, lineup, scores) for entry in lineup.entries}
-    constant = min((_row(name, lineup, scores) for name in CONSTANTS), key=lambda row: row.mad)
+def _report(timed: TimedEntries, scores: Scores, chosen: Selection) -> Report:
+    rows = {entry: _row(entry, timed, scores) for entry in timed.entries}
+    constant = min((_row(name, timed, scores) for name in CONSTANTS), key=lambda row: row.mad)
     all_rows, notes = [*rows.values(), constant], list(chosen.notes)
-    example = max(scores.clips, key=lambda clip: clip.size == lineup.timed_size)
+    example = max(scores.clips, key=lambda clip: clip.size == timed.size)
     if len({clip.size for clip in scores.clips}) > 1:
         notes.append(
             "The footage differs in size. Times and ratios are for the commonest size, and at the "
@@ -98,10 +98,10 @@ def _report(lineup: Lineup, scores: Scores, chosen: Selection) -> Report:
     return Report(
         verdicts=[
             judge(rows[model], rows[rival], all_rows, commands)
-            for model, rival in lineup.rivals.items()
+            for model, rival in timed.rivals.items()
         ],
         has_true_mattes=chosen.truth is not None,
-        timed_size=lineup.timed_size,
+        timed_size=timed.size,
         rows=all_rows,
         clips=[
             ScoredClip(name=clip.name, size=clip.size, frames=clip.length) for clip in scores.clips
@@ -110,7 +110,7 @@ def _report(lineup: Lineup, scores: Scores, chosen: Selection) -> Report:
     )
 
 
-def _row(key: Scored, lineup: Lineup, scores: Scores) -> Row:
+def _row(key: Scored, timed: TimedEntries, scores: Scores) -> Row:
     clips = scores.results[key].clips
     mads = [fmean(each["pha_mad"]) for each in clips.values()]
     dtssds = [fmean(each["pha_dtssd"]) for each in clips.values() if "pha_dtssd" in each]
@@ -121,7 +121,7 @@ def _row(key: Scored, lineup: Lineup, scores: Scores) -> Row:
         for run in np.split(clips[clip.name]["pha_mad"], np.cumsum(list(map(len, clip.runs))))
     ]
     row = Row(
-        name=lineup.name(key) if isinstance(key, Entry) else key,
+        name=timed.name(key) if isinstance(key, Entry) else key,
         role=key.role if isinstance(key, Entry) else "constant",
         mad=fmean(mads),
         dtssd=fmean(dtssds) if dtssds else None,
@@ -129,9 +129,9 @@ def _row(key: Scored, lineup: Lineup, scores: Scores) -> Row:
         mad_by_frame=means_by_frame(runs),
     )
     if isinstance(key, Entry):
-        path, times = key.model.path, lineup.milliseconds
+        path, times = key.model.path, timed.milliseconds
         row.rival_of = key.follows.name if key.follows and key.role == "rival" else None
-        row.ratio = None if key.model.predictor.fixed_size else key.ratio_at(lineup.timed_size)
+        row.ratio = None if key.model.predictor.fixed_size else key.ratio_at(timed.size)
         row.file_bytes = path.stat().st_size if path.is_file() else None
-        row.milliseconds, row.speedup = times[key], times[lineup.entries[0]] / times[key]
+        row.milliseconds, row.speedup = times[key], times[timed.entries[0]] / times[key]
     return row

@@ -5,9 +5,9 @@ import torch
 from tqdm import tqdm
 
 from mattekd.errors import MattekdError
-from mattekd.evaluation.comparison.film import Film
-from mattekd.evaluation.comparison.lineup import Entry, Lineup
+from mattekd.evaluation.comparison.entries import Entry, TimedEntries
 from mattekd.evaluation.comparison.selection import Clip, Selection
+from mattekd.evaluation.comparison.side_by_side import SideBySideVideo
 from mattekd.evaluation.folders import Layers
 from mattekd.evaluation.scoring import ClipScorer, Result
 from mattekd.inference.predictors import to_bytes, to_floats
@@ -22,13 +22,13 @@ Scored = Entry | str
 class Scores:
     """In its worst frames, the first entry of a shown pair has the other's matte as `rival`."""
 
-    def __init__(self, lineup: Lineup) -> None:
-        self._lineup = lineup
+    def __init__(self, timed: TimedEntries) -> None:
+        self._timed = timed
         self.clips: list[Clip] = []
-        scored: list[Scored] = [*lineup.entries, *CONSTANTS]
+        scored: list[Scored] = [*timed.entries, *CONSTANTS]
         self.results = {key: Result() for key in scored}
 
-    def score(self, chosen: Selection, film: Film | None) -> None:
+    def score(self, chosen: Selection, video: SideBySideVideo | None) -> None:
         total = sum(clip.length for clip in chosen.clips)
         with tqdm(total=total, desc="Scoring", unit="frame", disable=None, leave=False) as bar:
             for clip in chosen.clips:
@@ -36,7 +36,7 @@ class Scores:
                 scorers = {key: ClipScorer(clip.name, metrics) for key in self.results}
                 try:
                     for run in clip.runs:
-                        self._score_run(chosen, clip, run, scorers, film, bar)
+                        self._score_run(chosen, clip, run, scorers, video, bar)
                 except MattekdError as error:
                     chosen.leave_out(clip.name, error)
                     continue
@@ -51,10 +51,10 @@ class Scores:
         clip: Clip,
         run: range,
         scorers: dict[Scored, ClipScorer],
-        film: Film | None,
+        video: SideBySideVideo | None,
         bar: tqdm,
     ) -> None:
-        entries, pairs = self._lineup.entries, self._lineup.shown_pairs
+        entries, pairs = self._timed.entries, self._timed.shown_pairs
         cases = {entry: entry.case(clip.size) for entry in entries}
         for scorer in scorers.values():
             scorer.reset()
@@ -71,7 +71,7 @@ class Scores:
                 preds[ours]["rival"] = preds[theirs]["pha"]
             for key, scorer in scorers.items():
                 scorer.add(str(number) if clip.length > 1 else "", true, preds[key])
-            if film is not None:
+            if video is not None:
                 in_pairs = [preds[entry]["pha"] for pair in pairs for entry in pair]
-                film.add(clip, true["img"], [reference, *in_pairs])
+                video.add(clip, true["img"], [reference, *in_pairs])
             bar.update()

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from mattekd.evaluation.comparison.lineup import SAME_TIME, Entry
+from mattekd.evaluation.comparison.entries import SAME_TIME, Entry
 from mattekd.evaluation.comparison.report import Outcome, Row, Verdict, figure
 from mattekd.evaluation.comparison.selection import Clip
 

@@ -20,7 +20,7 @@ _GREEN, _DARK = (120, 255, 155), (17, 24, 39)
 _BT709 = 1
 
 
-class Film:
+class SideBySideVideo:
     """A grid: the picture, and then the picture on green by each matte."""
 
     def __init__(self, clips: Sequence[Clip], size: Size, panels: int) -> None:

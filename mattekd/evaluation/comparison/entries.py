@@ -45,8 +45,8 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Lineup:
-    timed_size: Size
+class TimedEntries:
+    size: Size
     milliseconds: dict[Entry, float]
     """For every entry, from one run. The first model comes first, and a rival after its model."""
     rivals: dict[Entry, Entry]
@@ -65,10 +65,10 @@ class Lineup:
     def name(self, entry: Entry) -> str:
         if entry.follows is None:
             return entry.model.name
-        return f"{entry.model.name} at ratio {entry.ratio_at(self.timed_size):.3g}"
+        return f"{entry.model.name} at ratio {entry.ratio_at(self.size):.3g}"
 
 
-def line_up(models: Sequence[Model], size: Size) -> Lineup:
+def time_entries(models: Sequence[Model], size: Size) -> TimedEntries:
     for model in models:
         with blaming(f"{model.name}: "):
             require_enough_pixels(size, model.ratio or 1)
@@ -80,7 +80,7 @@ def line_up(models: Sequence[Model], size: Size) -> Lineup:
     rivals = _find_rivals(list(ladder.values()), others, size) if others else {}
     pairs = (entry for pair in rivals.items() for entry in pair)
     entries = list(dict.fromkeys([first, *pairs, *ladder.values()]))
-    return Lineup(size, _times(entries, size, _ROUNDS_TO_REPORT), rivals)
+    return TimedEntries(size, _times(entries, size, _ROUNDS_TO_REPORT), rivals)
 
 
 def _find_rivals(ladder: list[Entry], others: list[Entry], size: Size) -> dict[Entry, Entry]:
