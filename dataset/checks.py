@@ -20,6 +20,7 @@ from mattekd.media.index import Clips
 
 _CHUNK = 16
 _SMALL = 1 / 8
+_FAINT = 32
 _GLANCES = (12, 500)
 Checkable = Foregrounds | Clips | StillSegmentationSet | VideoSegmentationSet
 
@@ -133,10 +134,10 @@ def examine(data: Checkable, piece: Piece) -> Finding:
 
 
 def faint_clips(findings: Sequence[Finding]) -> list[str]:
-    """Name the clips whose labels are masks of 0 and 1 throughout, in a set that runs to 255."""
+    """Name the clips and stills whose labels are faint throughout, as when sets are merged."""
     labelled = sorted((each for each in findings if each.peak), key=lambda each: each.peak or 0)
     brightest = {each.clip: each for each in labelled}
-    return [each.name for each in brightest.values() if each.peak in (1, 2) and each.frames > 1]
+    return [each.name for each in brightest.values() if (each.peak or 0) < _FAINT]
 
 
 def verdict(findings: Sequence[Finding]) -> str | None:

@@ -7,12 +7,13 @@ import numpy as np
 
 from mattekd.dataset.augment import geometry, photometric
 from mattekd.dataset.sampling import Crop, Rng, Sample, back_and_forth
-from mattekd.dataset.sources.identity import clips_id, digest
+from mattekd.dataset.sources.identity import clips_id
 from mattekd.dataset.sources.labels import Labelled, LabelStore
 from mattekd.media.footage import Piece
 from mattekd.media.frames import open_frames
 from mattekd.media.images import Size
 from mattekd.media.index import Clips
+from mattekd.storage.digests import digest_of_text
 
 _VIDEO_SHARE = 0.4
 _PASTE_CHANCE, _MOST_ZOOM = 0.4, 1.6
@@ -40,7 +41,9 @@ class HeldOutFootage:
         return str(self.store.footage.file(self.pieces[index].clip))
 
     def fingerprint(self) -> str:
-        return digest(self.store.folder.name, sorted(self.store.path(p).name for p in self.pieces))
+        return digest_of_text(
+            self.store.folder.name, sorted(self.store.path(p).name for p in self.pieces)
+        )
 
     def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
         places = range(len((piece := self.pieces[index]).numbers))
@@ -69,7 +72,7 @@ class LabelledFootage(HeldOutFootage):
         self.backgrounds, self._frames = backgrounds, frames
 
     def fingerprint(self) -> str:
-        return digest(super().fingerprint(), *map(clips_id, self.backgrounds))
+        return digest_of_text(super().fingerprint(), *map(clips_id, self.backgrounds))
 
     def load(self, index: int, rng: Rng, crop: Crop, frames: int | None = None) -> Sample:
         frames = frames or self._frames

@@ -14,9 +14,10 @@ from mattekd.dataset.augment.augmenter import (
 )
 from mattekd.dataset.sampling import Crop, Rng, Sample
 from mattekd.dataset.sources.foregrounds import Foregrounds
-from mattekd.dataset.sources.identity import clips_id, digest
+from mattekd.dataset.sources.identity import clips_id
 from mattekd.media.frames import Source, open_frames
 from mattekd.media.index import Clips
+from mattekd.storage.digests import digest_of_text
 
 _MISTAKES, _MISTAKE_CHANCE = ("lost", "kept"), 0.3
 
@@ -59,7 +60,7 @@ class MattingSet:
     def fingerprint(self) -> str:
         layers = filter(None, (self.people.colour, self.people.alpha))
         people = [clips_id(layer, self.people.clips) for layer in layers]
-        return digest(people, *map(clips_id, self.backgrounds))
+        return digest_of_text(people, *map(clips_id, self.backgrounds))
 
     def load(self, index: int, rng: Rng, crop: Crop, frames: int | None = None) -> Sample:
         clip, first = self._starts[index % len(self._starts)]

@@ -10,7 +10,7 @@ import numpy as np
 from mattekd.dataset.augment import geometry, photometric
 from mattekd.dataset.sampling import Crop, Rng, Sample, frame_offsets
 from mattekd.dataset.sources.annotations import VideoInstances
-from mattekd.dataset.sources.identity import clips_id, digest
+from mattekd.dataset.sources.identity import clips_id
 from mattekd.dataset.sources.layouts import subfolder
 from mattekd.dataset.sources.mattes import stored_samples
 from mattekd.errors import MattekdError
@@ -19,6 +19,7 @@ from mattekd.media.frames import open_frames
 from mattekd.media.images import Size, read_image
 from mattekd.media.index import Clips
 from mattekd.media.mattes import MatteReader
+from mattekd.storage.digests import digest_of_text
 
 IGNORED = 128
 """In a mask, a pixel that counts as neither foreground nor background."""
@@ -83,7 +84,9 @@ class StillSegmentationSet:
         return str(source.images.file(index))
 
     def fingerprint(self) -> str:
-        return digest([(clips_id(s.images, used), s.masks_id(used)) for s, used in self.sources])
+        return digest_of_text(
+            [(clips_id(s.images, used), s.masks_id(used)) for s, used in self.sources]
+        )
 
     def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
         source, index = self.locate(index)
@@ -133,7 +136,7 @@ class VideoSegmentationSet:
         return str(self._videos.frames(video, [first])[0])
 
     def fingerprint(self) -> str:
-        return digest(clips_id(self._videos, self.clips), self.instances.masks_id())
+        return digest_of_text(clips_id(self._videos, self.clips), self.instances.masks_id())
 
     def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
         video, first = self._locate(index)

@@ -12,12 +12,13 @@ from mattekd.dataset.augment.augmenter import (
     Augmenter,
 )
 from mattekd.dataset.sampling import Crop, Rng, Sample, back_and_forth
-from mattekd.dataset.sources.identity import clips_id, digest
+from mattekd.dataset.sources.identity import clips_id
 from mattekd.dataset.sources.pieces import trained_on
 from mattekd.dataset.sources.split import Held
 from mattekd.media.footage import Footage
 from mattekd.media.frames import Frame, open_frames
 from mattekd.media.index import Clips
+from mattekd.storage.digests import digest_of_text
 
 _PASTE_CHANCE = 0.5
 
@@ -55,7 +56,7 @@ class UnlabeledSet:
         return str(self.frames(index, np.zeros(1, dtype=int))[0])
 
     def fingerprint(self) -> str:
-        return digest(
+        return digest_of_text(
             *map(clips_id, (self.footage, *(self.backgrounds or ()))), self._runs.tolist()
         )
 

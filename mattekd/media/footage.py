@@ -1,6 +1,5 @@
 """What a folder of footage holds. Training and every command read it through this file."""
 
-import hashlib
 import logging
 import posixpath
 import re
@@ -13,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from mattekd.errors import MattekdError, blaming, first_line
+from mattekd.errors import MattekdError, blaming
 from mattekd.media.frames import Frame, count_frames, frame_size, is_moving, open_frames
 from mattekd.media.images import Size
 from mattekd.media.index import Clips, Listing, Strings, list_files
@@ -27,10 +26,6 @@ T = TypeVar("T")
 _PAIRS = 5
 _MOST_CHANGE = 0.55
 """Neighbouring frames measured up to 0.52, in fast motion, and photographs from 0.61."""
-_ALWAYS_ALLOWED = 3
-_UNCOMPRESSED = (".bmp", ".tif", ".tiff")
-_BLOCKS, _BLOCK_BYTES = 16, 2**14
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Piece(NamedTuple):
@@ -76,15 +71,6 @@ class Footage(Clips):
         for clip, length in enumerate(self.lengths.tolist()):
             frames[self.size(clip)] += length
         return frames.most_common(1)[0][0]
-
-    def identity(self, clip: int, numbers: Iterable[int] | None = None) -> str:
-        """Return a digest of a clip's content, whatever its name.
-
-        Of a folder of frames, it covers those with these numbers, or else a few from all over it.
-        """
-        numbers = spread(range(self.lengths[clip]), _BLOCKS) if numbers is None else numbers
-        files = (f if isinstance(f, Path) else f.path for f in self.frames(clip, numbers))
-        return hashlib.sha256(b"".join(map(_file_digest, dict.fromkeys(files)))).hexdigest()
 
     def sample(self, clips: Sequence[int], count: int, frames: int) -> list[Piece]:
         """Return at most `count` runs of `frames` frames, from all over these clips' lengths.
@@ -173,15 +159,6 @@ def spread_runs(length: int, count: int, frames: int) -> list[range]:
     return [range(middle - frames // 2, middle - frames // 2 + frames) for middle in middles]
 
 
-def require_few_unreadable(problem: str, unreadable: int, tried: int, share: float) -> None:
-    """Allow three unreadable files or samples, and this share more. A share of 0 allows none."""
-    if unreadable > (_ALWAYS_ALLOWED + share * tried if share else 0):
-        raise MattekdError(
-            f"{problem} That makes {unreadable} unreadable in {tried}, past "
-            "--max-unreadable-share. `mattekd check-data` lists all bad files."
-        )
-
-
 def _sequences(root: Path, pictures: list[str], kind: str) -> Iterator[list[str]]:
     """Yield those of one folder's pictures that are frames, clip by clip."""
     if kind == "frames" and len(pictures) > 1:
@@ -209,20 +186,3 @@ def _checked_size(file: Path) -> Size:
     with blaming(f"{file}: "):
         require_enough_pixels(size)
     return size
-
-
-def _file_digest(path: Path) -> bytes:
-    """Hash a file's length and blocks from all over it. Compression spreads any change that far."""
-    try:
-        with path.open("rb") as file:
-            size = path.stat().st_size
-            if size <= _BLOCKS * _BLOCK_BYTES or path.suffix.lower() in _UNCOMPRESSED:
-                return hashlib.file_digest(file, "sha256").digest()
-            digest = hashlib.sha256(str(size).encode())
-            for block in range(_BLOCKS):
-                # Even steps could meet the same black border in each frame of a raw video.
-                file.seek(int(block * _GOLDEN_RATIO % 1 * size))
-                digest.update(file.read(_BLOCK_BYTES))
-            return digest.digest()
-    except OSError as error:
-        raise MattekdError(f"Cannot read {path}: {first_line(error)}.") from error

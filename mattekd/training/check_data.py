@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 _DRAWN_SAMPLES, _DRAWN_CROP = 6, Crop(176, 176)
 _SHOWN_PROBLEMS = 20
-_FAINT = "The mattes of the clip with {} are 0 and 1, but its set runs to 255. Scale them to that."
+_FAINT = "The labels that go with {} are faint, but their set runs to 255. Scale them to that."
 _QUEUED = 1024
 _CHOOSING_DATA = (
     *("prefix", "dataset", "unlabeled", "passes", "train_hr", "disable_validation"),
@@ -182,7 +182,7 @@ def _read_all(sets: Sets, sample: int | None, problems: list[str]) -> None:
             problems += bad
             if verdict := checks.verdict(findings):
                 problems.append(f"In {folder}, {verdict}")
-            else:
+            elif sample is None:  # One frame could be the end of a fade.
                 problems += map(_FAINT.format, checks.faint_clips(findings))
             _report_oddities(findings, training, name.endswith("valid"))
 
@@ -205,6 +205,8 @@ def _examine_all(data: Checkable, sample: int | None) -> list[Finding]:
 def _report_oddities(findings: list[Finding], training: dict[bytes, str], validating: bool) -> None:
     if empty := [finding.name for finding in findings if finding.peak == 0]:
         log.warning("These have an empty label: %s.", listing(empty, limit=4))
+    if inverted := [finding.name for finding in findings if finding.inverted]:
+        log.warning("These labels look inverted: %s.", listing(inverted, limit=4))
     if not validating:
         training.update((digest, f.name) for f in findings for digest in f.digests)
     elif shared := {f.name: training[d] for f in findings for d in f.digests if d in training}:

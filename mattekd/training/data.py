@@ -124,7 +124,9 @@ class SetFinder:
     def validation(self, refined: bool) -> Sets:
         folder = self._folder(refined)
         if folder is None or (people := self._splits(folder)[1]) is None:
-            log.warning("No true mattes are held out, so there is no best-*.pth by them.")
+            log.warning(
+                "There are no true mattes to validate on. A set needs a valid/, or five clips."
+            )
             return {}
         kinds = self._background_kinds("valid")
         scenes = [kind for kind in kinds if len(kind)]

@@ -14,11 +14,11 @@ from mattekd.config.settings import Settings
 from mattekd.dataset.sampling import seeded
 from mattekd.dataset.sources import pieces
 from mattekd.dataset.sources.foregrounds import find_foregrounds
-from mattekd.dataset.sources.identity import digest
 from mattekd.dataset.sources.labels import Labelled, LabelStore, encoded, shown_to_teacher
 from mattekd.dataset.sources.split import Split
 from mattekd.errors import MattekdError
 from mattekd.media.footage import Footage, Piece
+from mattekd.storage.digests import digest_of_text
 from mattekd.training.data import SetFinder, split_behind
 from tests.support.keyer import write_footage
 from tests.support.pictures import ALPHA, COLOUR, save
@@ -45,7 +45,9 @@ class Lengths(SimpleNamespace):
 @pytest.fixture
 def of_lengths(monkeypatch):
     """Return a function that makes footage of unlike clips, with no files."""
-    monkeypatch.setattr(pieces, "clip_id", lambda footage, clip: digest(footage.lengths, clip))
+    monkeypatch.setattr(
+        pieces, "clip_id", lambda footage, clip: digest_of_text(footage.lengths, clip)
+    )
     monkeypatch.setattr(pieces, "_middle", lambda _, clip: seeded(clip).integers(0, 256, (8, 8, 3)))
     return lambda lengths: Lengths(lengths=np.array(lengths), is_one_file=np.array(lengths) > 0)
 

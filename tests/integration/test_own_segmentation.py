@@ -26,7 +26,7 @@ def test_a_rare_class_is_not_taken_for_empty_labels(make_job, tmp_path):
     save(tmp_path / "own/img/{}.png", [COLOUR[0]] * 40)
     save(tmp_path / "own/seg/{}.png", masks)
     job = make_job(passes="segmentation", segmentation_dir=tmp_path / "own", prefix=None)
-    assert len(job.plan.sets["seg_image"]) == 36
+    assert len(job.plan.sets["seg_image"]) == 40  # Of 40 copies, none can be held out.
 
 
 @pytest.mark.parametrize("seed", range(10))

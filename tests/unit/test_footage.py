@@ -1,14 +1,14 @@
 """What the one reader of footage takes a folder to hold."""
 
-import shutil
 from itertools import pairwise
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from mattekd import MattekdError
-from mattekd.media.footage import Footage, Piece, require_few_unreadable, spread_runs
+from mattekd.dataset.sources.identity import frames_id
+from mattekd.dataset.unreadable import require_readable
+from mattekd.media.footage import Footage, Piece, spread_runs
 from tests.support.pictures import pan, photographs, save, scene
 from tests.support.videos import number_shown, numbered_frames, write_video
 
@@ -73,24 +73,12 @@ def test_what_cannot_be_used_is_named_and_the_rest_is_read(tmp_path, caplog):
         Footage(tmp_path)
 
 
-def test_identity_follows_content_and_not_names(tmp_path):
-    for number in range(3):
-        letterboxed = np.zeros((600, 600, 3), np.uint8)
-        letterboxed[301, 300] = number
-        Image.fromarray(letterboxed).save(tmp_path / f"{'abc'[number]}.bmp")
-    shutil.copy(tmp_path / "a.bmp", tmp_path / "d.bmp")
-    footage = Footage(tmp_path)
-    *different, copy = map(footage.identity, range(4))
-    assert len(set(different)) == 3
-    assert copy == different[0]
-
-
 def test_a_piece_of_a_folder_is_known_by_its_own_frames(tmp_path):
     save(tmp_path / "{}.png", pan(0))
-    before = [Footage(tmp_path).identity(0, numbers) for numbers in (range(4), range(4, 8))]
+    before = [frames_id(Footage(tmp_path), 0, numbers) for numbers in (range(4), range(4, 8))]
     save(tmp_path / "7.png", pan(0, 9)[8:])
-    assert Footage(tmp_path).identity(0, range(4)) == before[0]
-    assert Footage(tmp_path).identity(0, range(4, 8)) != before[1]
+    assert frames_id(Footage(tmp_path), 0, range(4)) == before[0]
+    assert frames_id(Footage(tmp_path), 0, range(4, 8)) != before[1]
 
 
 def test_a_sample_comes_from_every_clip_and_from_all_over_a_long_one(tmp_path):
@@ -112,6 +100,7 @@ def test_runs_lie_inside_the_clip_and_never_overlap():
 
 @pytest.mark.parametrize(("allowed", "share"), [(0, 0), (3, 0.001), (13, 0.1)])
 def test_three_and_a_share_may_be_unreadable(allowed, share):
-    require_few_unreadable("Cannot read a.", allowed, 100, share)
+    problems = [f"Cannot read {n}: no frame {frame}." for n in range(allowed) for frame in (1, 2)]
+    require_readable(problems, 100, share)
     with pytest.raises(MattekdError, match=r"Cannot read a\. .* --max-unreadable-share"):
-        require_few_unreadable("Cannot read a.", allowed + 1, 100, share)
+        require_readable([*problems, "Cannot read a."], 100, share)

@@ -13,8 +13,9 @@ from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Loader
 from mattekd.dataset.sampling import Crop, Draw, Request, seeded
 from mattekd.dataset.sources.foregrounds import find_splits
-from mattekd.dataset.sources.identity import file_id
+from mattekd.dataset.sources.identity import clip_id, file_id
 from mattekd.dataset.sources.split import Split
+from mattekd.media.index import Clips
 from mattekd.storage.checkpoint import Checkpoint, write_checkpoint
 from mattekd.training.data import paths_of, split_behind, split_of
 from mattekd.training.passes import open_sets
@@ -117,6 +118,15 @@ def test_one_pixel_tells_two_uncompressed_pictures_apart(tmp_path, suffix):
         pixels[123, 45] += 1
         Image.fromarray(pixels).save(tmp_path / f"{name}.{suffix}", compress_level=0)
     assert len(set(map(file_id, tmp_path.iterdir()))) == 2
+
+
+def test_the_ids_that_checkpoints_store_stay_as_they_are(tmp_path):
+    for name, size in (("a.jpg", 100), ("b.jpg", 10**5)):
+        (tmp_path / name).write_bytes(bytes(n % 251 for n in range(size)))
+    assert [clip_id(Clips(tmp_path, [[name]]), 0) for name in ("a.jpg", "b.jpg")] == [
+        "69e3511a8850f2bb978027c10faace4b",
+        "589ec8f994c8cf5a6baf3677b0866c86",
+    ]
 
 
 def test_a_run_on_footage_reads_the_data_folder_only_if_asked(data, tmp_path, monkeypatch):
