@@ -19,7 +19,8 @@ from mattekd.media.track import VideoTrack, open_track
 from mattekd.media.truncation import require_whole
 
 _SEEK_POINT = np.dtype([("number", "i4"), ("size", "i4"), ("position", "i8"), ("stamp", "i8")])
-_SHOWS_EVERY_PACKET = ("h264", "hevc", "vp9", "av1", "mpeg1video", "mpeg2video")
+_ONE_PICTURE_A_PACKET = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg1video", "mpeg2video", "mpeg4")
+_VP8_SHOW_FRAME, _LARGEST_MPEG4_PLACEHOLDER = 0x10, 19
 _WITH_DISPLAY_TIMES = ("mov", "matroska", "mpegts", "flv", "mxf")
 _UNKNOWN_OR_PROGRESSIVE = (0, 1)
 _FRAMES_CHECKED, _LONGEST_TAIL = 4, 64
@@ -87,11 +88,11 @@ class _PacketTable:
             if joinable and clock.advance(packet):
                 self._part_starts.append(row)
             fields = packet.pts, packet.dts, packet.duration, packet.pos, packet.size
-            flags = track.is_keyframe(packet), packet.is_discard, packet.is_corrupt
+            flags = track.is_keyframe(packet), packet.is_discard, _may_show_nothing(packet)
             values.extend(math.nan if value is None else value for value in (*fields, *flags))
         columns = np.array(values).reshape(-1, 8).T
         self._pts, self._dts, self._duration, self._position, self._size = columns[:5]
-        self._is_key, self._is_cut_out, self._is_corrupt = columns[5:].astype(bool)
+        self._is_key, self._is_cut_out, self._is_in_doubt = columns[5:].astype(bool)
 
     def display_order(self, head: list[int | None]) -> np.ndarray | None:
         """Return each frame's packet by the time stamps, if that agrees with the decoder's `head`.
@@ -101,11 +102,11 @@ class _PacketTable:
         context, container = self._track.stream.codec_context, self._track.container.format.name
         rows = np.flatnonzero(~(self._is_cut_out | self._second_fields()))
         if not (
-            (context.codec.intra_only or context.codec.canonical_name in _SHOWS_EVERY_PACKET)
+            (context.codec.intra_only or context.codec.canonical_name in _ONE_PICTURE_A_PACKET)
             and (container.startswith(_WITH_DISPLAY_TIMES) or not context.has_b_frames)
             and np.isfinite([*np.array(head, float), self._pts[rows].sum()]).all()
             and len(self._part_starts) == 1
-            and not self._is_corrupt.any()
+            and not self._is_in_doubt.any()
         ):
             return None
         rows = rows[np.argsort(self._pts[rows])]
@@ -202,6 +203,15 @@ class _PacketTable:
             if packet.size and packet.stream is self._track.stream:
                 self.last_is_partial = packet.is_corrupt
                 yield packet
+
+
+def _may_show_nothing(packet: Any) -> bool:
+    match packet.stream.codec_context.codec.canonical_name:
+        case "vp8" if not memoryview(packet)[0] & _VP8_SHOW_FRAME:
+            return True
+        case "mpeg4" if packet.size <= _LARGEST_MPEG4_PLACEHOLDER:
+            return True
+    return packet.is_corrupt
 
 
 def _decoded_order(track: VideoTrack) -> np.ndarray:

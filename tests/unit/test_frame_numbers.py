@@ -258,12 +258,14 @@ def test_a_read_decodes_only_from_the_keyframe_before_it(tmp_path, decoded, suff
         assert len(decoded) <= 7
 
 
-@pytest.mark.parametrize("interlaced", [False, True])
 @pytest.mark.parametrize(
-    ("suffix", "codec"),
+    ("suffix", "codec", "interlaced"),
     [
-        *((suffix, "libx264") for suffix in ("mts", "mp4", "mkv", "flv")),
-        *((suffix, "mpeg2video") for suffix in ("ts", "mxf")),
+        *((suffix, "libx264", True) for suffix in ("mts", "mp4", "mkv")),
+        *((suffix, "libx264", False) for suffix in ("ts", "flv")),
+        *((suffix, "mpeg2video", True) for suffix in ("ts", "mxf")),
+        ("mp4", "mpeg4", False),
+        ("webm", "libvpx", False),
     ],
 )
 def test_counting_decodes_only_the_ends(tmp_path, decoded, suffix, codec, interlaced):
