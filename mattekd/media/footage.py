@@ -121,20 +121,6 @@ def group_clips(root: Path, files: Iterable[str], kind: str = "auto") -> Listing
     return found
 
 
-def look_like_frames(files: Sequence[Path]) -> bool:
-    """Whether most of a few pictures have the size of the next, and its edges in the same places.
-
-    Names and brightness cannot tell: cameras number photographs too, and dark ones differ little.
-    """
-    changes = []
-    for place in spread(range(len(files) - 1), _PAIRS):
-        with suppress(MattekdError):  # Whoever needs the picture will report it.
-            first, second = files[place : place + 2]
-            same_size = frame_size(first) == frame_size(second)
-            changes.append(change(thumbnail(first), thumbnail(second)) if same_size else 1)
-    return bool(changes) and median(changes) < _MOST_CHANGE
-
-
 def thumbnail(frame: Frame) -> np.ndarray:
     source = open_frames([frame], "RGB")
     return resized(source.decode(frame, min(64 / min(source.size), 1)), (32, 32))
@@ -166,18 +152,40 @@ def _sequences(root: Path, pictures: list[str], kind: str) -> Iterator[list[str]
     if kind in ("frames", "photos"):
         return
     for alike in _grouped(pictures, lambda name: re.sub(r"\d+", "0", name)).values():
-        if look_like_frames([root / name for name in alike]):
+        if _look_like_frames([root / name for name in alike]):
             # Takes such as a1_001 and a2_001 count from one number. Times of day do not.
             takes = list(_grouped(alike, lambda name: re.sub(r"\d+\D*$", "", name)).values())
             starts = {re.findall(r"\d+", take[0])[-1] for take in takes}
-            yield from takes if len(starts) == 1 and min(map(len, takes)) > 1 else [alike]
+            for take in takes if len(starts) == 1 and min(map(len, takes)) > 1 else [alike]:
+                by_size = _grouped(take, lambda name: _size_if_readable(root / name))
+                yield from (frames for size, frames in by_size.items() if size and len(frames) > 1)
 
 
-def _grouped(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
-    groups: dict[str, list[str]] = {}
+def _look_like_frames(files: Sequence[Path]) -> bool:
+    """Whether most of a few pictures have the size of the next, and its edges in the same places.
+
+    Names and brightness cannot tell: cameras number photographs too, and dark ones differ little.
+    """
+    changes = []
+    for place in spread(range(len(files) - 1), _PAIRS):
+        with suppress(MattekdError):  # Whoever needs the picture will report it.
+            first, second = files[place : place + 2]
+            same_size = frame_size(first) == frame_size(second)
+            changes.append(change(thumbnail(first), thumbnail(second)) if same_size else 1)
+    return bool(changes) and median(changes) < _MOST_CHANGE
+
+
+def _grouped(names: Iterable[str], key: Callable[[str], T]) -> dict[T, list[str]]:
+    groups: dict[T, list[str]] = {}
     for name in names:
         groups.setdefault(key(name), []).append(name)
     return groups
+
+
+def _size_if_readable(picture: Path) -> Size | None:
+    with suppress(MattekdError):
+        return frame_size(picture)
+    return None
 
 
 def _checked_size(file: Path) -> Size:

@@ -58,6 +58,13 @@ def test_takes_in_one_folder_are_clips_of_their_own_but_seconds_are_not(tmp_path
     assert Footage(tmp_path / "timed").lengths.tolist() == [8]
 
 
+def test_a_broken_frame_or_one_of_another_size_does_not_cost_the_clip(tmp_path):
+    save(tmp_path / "{}.png", [*pan(0, 20), scene(0)])
+    (tmp_path / "0.png").write_bytes(b"")
+    footage = Footage(tmp_path)
+    assert (lengths(footage), list(footage.left_out)) == ({".": 19, "20.png": 1}, ["0.png"])
+
+
 def test_what_cannot_be_used_is_named_and_the_rest_is_read(tmp_path, caplog):
     whole = write_video(tmp_path / "a.mp4", numbered_frames(30), muxer={"movflags": "faststart"})
     (tmp_path / "cut.mp4").write_bytes(whole.read_bytes()[:-500])

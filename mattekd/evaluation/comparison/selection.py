@@ -47,8 +47,9 @@ class Clip:
 
     def __init__(self, footage: Footage, pieces: Sequence[Piece], limits: Limits) -> None:
         self.index = index = pieces[0].clip
-        self.name, file = footage.names[index], footage.file(index)
+        name, file = footage.names[index], footage.file(index)
         self.path = file if footage.is_one_file[index] else file.parent
+        self.name = self.path.name if name == "." else name
         self.runs = [run for piece in pieces for run in _runs(piece.numbers, limits.frames)]
         self.length = sum(map(len, self.runs))
         self.frames_left_out = sum(len(piece.numbers) for piece in pieces) - self.length
@@ -128,7 +129,7 @@ class Selection:
             for picture in self._footage.read(Piece(clip.index, run)):
                 yield {"img": clip.fitted(picture)}
         else:
-            for _, layers in self.truth.read(clip.name, ["img"], run):
+            for _, layers in self.truth.read(self._footage.names[clip.index], ["img"], run):
                 yield {role: clip.fitted(layers[role]) for role in ("img", "pha")}
 
     def leave_out(self, name: str, error: MattekdError) -> None:
