@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mattekd.inference.bits.export import export_bits
+    from mattekd.inference.export.bits import export_bits
     from mattekd.inference.export.onnx import export_onnx
     from mattekd.inference.stream import MattingStream
     from mattekd.inference.video import matte_video
@@ -13,7 +13,7 @@ __all__ = ["MattingStream", "export_bits", "export_onnx", "matte_video"]
 
 _MODULES = {
     "MattingStream": "stream",
-    "export_bits": "bits.export",
+    "export_bits": "export.bits",
     "export_onnx": "export.onnx",
     "matte_video": "video",
 }
