@@ -1,6 +1,7 @@
 """How a DeepSpeed JSON is read."""
 
 import json
+import random
 from dataclasses import replace
 
 import deepspeed
@@ -13,6 +14,8 @@ from mattekd.config.settings import Settings
 from mattekd.optimizers import OPTIMIZERS
 from mattekd.optimizers.muon import orthogonalize
 from mattekd.training.ds_config import student_config, teacher_config
+from mattekd.training.ds_config.keys import KEYS
+from mattekd.training.engine.schedulers import SCHEDULERS
 from tests.support.processes import ROOT
 
 
@@ -257,6 +260,27 @@ def test_bad_json(resolve, content, message):
 def test_a_scheduler_may_not_contradict_the_flags(resolve, flag):
     with pytest.raises(MattekdError, match="contradicts"):
         resolve(scheduler("WarmupDecayLR", warmup_num_steps=2, total_num_steps=9), **flag)
+
+
+def test_no_value_of_any_key_gives_a_traceback(resolve):
+    draw = random.Random(0)
+    values = [True, 0, -1, 2.5, 1e300, "", "text", "auto", [], [1, "a"], {}, {"enabled": [1]}]
+    sections = {"": KEYS["used"] + KEYS["unused"]} | KEYS["closed"] | KEYS["open"]
+    sections["optimizer.params"] = ["lr", "muon_lr", "adam_lr", "betas", "momentum", "torch_adam"]
+    sections["scheduler.params"] = list(SCHEDULERS["WarmupDecayLR"])
+    outcomes = set()
+    for where, keys in sections.items():
+        for key in keys:
+            content = section = optimizer(draw.choice(["Adam", "Muon"])) | zero(stage=2)
+            content |= scheduler("WarmupDecayLR", total_num_steps=9)
+            for outer in filter(None, where.split(".")):
+                section = section.setdefault(outer, {})
+            section[key] = draw.choice(values)
+            try:
+                outcomes.add(type(resolve(content)))
+            except MattekdError:
+                outcomes.add(MattekdError)
+    assert len(outcomes) == 2
 
 
 def test_every_problem_is_reported_at_once(resolve):

@@ -3,7 +3,7 @@
 import copy
 from importlib.util import find_spec
 
-from mattekd.config.ds_config import EngineConfig, content_of, scheduler_peak
+from mattekd.config.ds_config import EngineConfig, Json, content_of, scheduler_peak
 from mattekd.config.sections.engine import EngineSettings
 from mattekd.config.settings import Settings
 from mattekd.errors import how_to_install
@@ -20,7 +20,8 @@ _PACKAGES = {"wandb": "wandb", "comet": "comet_ml"}
 
 def student_config(settings: Settings, world_size: int, on_gpu: bool) -> EngineConfig:
     path = settings.deepspeed_config
-    config, findings = content_of(path) if path else {"fp16": {"enabled": "auto"}}, Findings(path)
+    config: Json = content_of(path) if path else {"fp16": {"enabled": "auto"}}
+    findings = Findings(path)
     sift(config, findings)
     optimizer, scheduler = config.pop("optimizer", {}), config.pop("scheduler", {})
     zero = config["zero_optimization"]
