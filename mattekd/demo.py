@@ -18,7 +18,8 @@ from mattekd.dataset.sources.foregrounds import find_foregrounds
 from mattekd.errors import MattekdError
 from mattekd.evaluation import pha_mad
 from mattekd.inference.predictors import to_bytes
-from mattekd.media import index
+from mattekd.media.footage import Footage
+from mattekd.media.index import Clips
 from mattekd.media.sheets import contact_sheet
 from mattekd.model import load_network
 from mattekd.storage import atomic
@@ -122,7 +123,7 @@ def _mattekd(*arguments: str) -> None:
 @torch.no_grad()
 def _draw(data: Path, networks: dict[str, Path], picture: Path) -> None:
     people = find_foregrounds(data / "VideoMatte240K_JPEG_SD/valid", stills=False)
-    scenes = [index.clips_in(data / "BackgroundVideos/valid")]
+    scenes: list[Clips] = [Footage(data / "BackgroundVideos/valid")]
     samples = MattingSet(people, scenes, training=False, size=_SIZE, frames=2)
     draws = tuple(Draw(0, i) for i in range(0, len(samples), len(samples) // 8))
     (loaded,) = Loader({"demo": samples}, 0).load([Request("demo", 0, draws, Crop(_SIZE, _SIZE))])

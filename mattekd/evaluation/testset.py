@@ -17,10 +17,11 @@ from mattekd.dataset.sampling import Crop, Rng, back_and_forth, seeded
 from mattekd.dataset.sources.foregrounds import Foregrounds, find_foregrounds
 from mattekd.dataset.sources.layouts import subfolder
 from mattekd.errors import MattekdError
-from mattekd.media import index
+from mattekd.media.footage import Footage
 from mattekd.media.frames import Source, open_frames
 from mattekd.media.images import Size
 from mattekd.media.index import Clips
+from mattekd.ratios import SMALLEST_SIDE
 from mattekd.storage import atomic
 from mattekd.storage.outputs import check_outputs
 
@@ -42,8 +43,10 @@ def compose(
     seed: int,
 ) -> None:
     """Write `clips` clips for each folder of backgrounds, and `compose.json`, which says how."""
-    if min(clips, frames) < 1 or min(size) < 16 or seed < 0:
-        raise MattekdError("--clips and --frames start at 1, --size at 16, and --seed at 0.")
+    if min(clips, frames) < 1 or min(size) < SMALLEST_SIDE or seed < 0:
+        raise MattekdError(
+            f"--clips and --frames start at 1, --size at {SMALLEST_SIDE}, and --seed at 0."
+        )
     if max(size) > LONGEST_SIDE:
         raise MattekdError(f"--size takes sides of at most {LONGEST_SIDE} pixels.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
@@ -61,9 +64,7 @@ def compose(
     order, made = seeded(seed, "people").permutation(len(people.clips)), {}
     with atomic.staged_folder(output) as partial:
         for number, folder in enumerate(backgrounds):
-            scenes = index.clips_in(folder)
-            if not len(scenes):
-                raise MattekdError(f"{folder} holds no images or videos.")
+            scenes = Footage(folder)
             subset = f"{number}_{'motion' if scenes.lengths.max() > 1 else 'static'}"
             for clip in tqdm(range(clips), subset, disable=None):
                 rng, name = seeded(seed, number, clip), f"{subset}/{clip:04d}"

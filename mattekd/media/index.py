@@ -131,10 +131,6 @@ def list_clips(
     return found
 
 
-def clips_in(folder: Path) -> Clips:
-    return Clips(folder, list(list_clips(folder, stills=False).values()))
-
-
 def paired(first: Path, second: Path, stills: bool) -> tuple[Clips, Clips]:
     """Pair two folders' clips, and their frames, by name."""
     lefts, rights = paired_files(first, second, stills)

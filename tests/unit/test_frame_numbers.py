@@ -11,9 +11,9 @@ from PIL import Image
 from mattekd import MattekdError
 from mattekd.dataset import checks
 from mattekd.dataset.sources.foregrounds import find_foregrounds
+from mattekd.media.footage import Footage
 from mattekd.media.frames import count_frames, open_frames
 from mattekd.media.images import read_image
-from mattekd.media.index import clips_in
 from mattekd.media.track import VideoTrack
 from mattekd.media.video import VideoFrame
 from tests.support.fields import write_fields
@@ -48,7 +48,7 @@ def by_number(frames):
 
 def assert_every_reader_shows(path, expected):
     assert [number_shown(frame.pixels) for frame in frames_of(path)] == expected
-    clips = clips_in(path.parent)
+    clips = Footage(path.parent)
     assert clips.lengths.tolist() == [len(expected)]
     rng = np.random.default_rng(len(expected))
     runs = [first + np.arange(3) for first in rng.integers(len(expected) - 2, size=5)]
@@ -324,7 +324,7 @@ def test_the_alpha_of_a_webm_may_have_other_keyframes_than_its_colour(tmp_path, 
 
 def test_checking_a_video_with_one_keyframe_decodes_each_frame_once(tmp_path, decoded):
     write_video(tmp_path / "a.mp4", numbered_frames(200), options={"g": "999", "sc_threshold": "0"})
-    clips = clips_in(tmp_path)
+    clips = Footage(tmp_path)
     decoded.clear()
     pieces = checks.pieces_of(clips, whole_videos=True)
     assert sum(checks.examine(clips, piece).frames for piece in pieces) == len(decoded) == 200
