@@ -7,15 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
+from mattekd.dataset.sources.identity import file_id
+from mattekd.dataset.sources.split import Record as SplitRecord
 from mattekd.errors import MattekdError
+from mattekd.media.index import list_files
 from mattekd.storage import atomic
 from mattekd.storage.checkpoint import checkpoints_in
+from mattekd.storage.digests import digest_of_text
 from mattekd.storage.outputs import check_outputs
+from mattekd.training.checkpoints.run_folder import lock_folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MOST_MINUTES = 60 * 24 * 30
 
 
@@ -50,8 +54,17 @@ class Order:
     def is_binary(self) -> bool:
         return self.precision == "1bit"
 
+    def contents(self) -> dict[str, str]:
+        """Return a checksum of each folder's files, which is the same after a move."""
+        folders = {"footage": self.footage, "backgrounds": self.backgrounds}
+        return {
+            name: digest_of_text(*sorted(map(file_id, map(path.joinpath, list_files(path)))))
+            if path
+            else ""
+            for name, path in folders.items()
+        }
+
     def identity(self) -> dict[str, Any]:
-        """Return what must stay the same for a run to be carried on."""
         paths = {"teacher": self.teacher, "footage": self.footage, "backgrounds": self.backgrounds}
         places = {name: path and str(path.resolve()) for name, path in paths.items()}
         return places | {"speedup": self.speedup, "seed": self.seed, "precision": self.precision}
@@ -65,6 +78,11 @@ class Record(BaseModel):
     teacher_sha256: str
     seconds: float = 0
     """The time that has counted against --minutes."""
+    contents: dict[str, str] = {}
+    """The checksums of --footage and --backgrounds."""
+    held_out: SplitRecord | None = None
+    finished_minutes: float | None = None
+    """The --minutes that student.pth was made with, unless more training has begun since."""
 
 
 class Workspace:
@@ -76,18 +94,22 @@ class Workspace:
         self.export = self.weights.with_suffix(".bits" if order.is_binary else ".onnx")
         self.checkpoints = self.folder / "checkpoint"
         self._file = self.folder / "distill.json"
-        self._record = Record(order=order.identity(), teacher_sha256=teacher_sha256)
+        self.record = Record(
+            order=order.identity(), teacher_sha256=teacher_sha256, contents=order.contents()
+        )
         reports = self.folder / "report.html", self.folder / "report.json"
         results = [self.weights, self.export, *reports, self.recipe]
         written = {"--output": [*results, self._file]}
         check_outputs(written, {"--teacher": order.teacher}, writes_weights=True)
         self.carries_on = False
         """Whether the folder has the recipe of an earlier run of this order."""
+        self.is_finished = False
+        """Whether it has the student that this order asks for."""
         if self._file.exists():
             self._take_up(self._read_record())
         elif taken := [each for each in (*results, self.checkpoints) if each.exists()]:
             raise MattekdError(f"--output: {taken[0]} would be overwritten. Choose another folder.")
-        self._used_before = self._record.seconds
+        self._used_before = self.record.seconds
 
     @property
     def seconds_left(self) -> float:
@@ -96,16 +118,18 @@ class Workspace:
     def open(self, cleanup: ExitStack) -> None:
         """Claim the folder. Until then nothing is written."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            cleanup.enter_context(FileLock(self.folder / ".lock", blocking=False))
-        except Timeout:
-            raise MattekdError(f"--output: another run is using {self.folder}.") from None
+        lock_folder(self.folder, cleanup)
         self.note_time()
         cleanup.callback(self.note_time)
 
+    def keep_student(self, weights: Path, held_out: SplitRecord) -> None:
+        atomic.write_file(self.weights, weights.read_bytes())
+        self.record.finished_minutes, self.record.held_out = self._total / 60, held_out
+        self.note_time()
+
     def note_time(self) -> None:
-        self._record.seconds = round(self._total - self.seconds_left, 1)
-        text = json.dumps(self._record.model_dump(), indent=1)
+        self.record.seconds = round(self._total - self.seconds_left, 1)
+        text = json.dumps(self.record.model_dump(), indent=1)
         atomic.write_file(self._file, f"{text}\n".encode())
 
     def _read_record(self) -> Record:
@@ -121,16 +145,48 @@ class Workspace:
 
     def _take_up(self, earlier: Record) -> None:
         """A run that ended before its first checkpoint left nothing to lose, and is replaced."""
-        changes = [
-            f"--{name} {earlier.order.get(name)}, not {value}"
-            for name, value in self._record.order.items()
-            if earlier.order.get(name) != value
-        ]
-        if earlier.teacher_sha256 != self._record.teacher_sha256:
-            changes.append("other weights as the --teacher")
-        if not changes:
-            self._record, self.carries_on = earlier, self.recipe.exists()
-        elif self.weights.exists() or checkpoints_in(self.checkpoints):
-            raise MattekdError(
-                f"--output: {self.folder} holds a run with {changes[0]}. Choose another folder."
+        if not (self.weights.exists() or checkpoints_in(self.checkpoints)):
+            same = (earlier.order, earlier.teacher_sha256) == (
+                self.record.order,
+                self.record.teacher_sha256,
             )
+            self.record.seconds, self.carries_on = (
+                same * earlier.seconds,
+                same and self.recipe.exists(),
+            )
+            return
+        now, refusal = self.record, f"--output: {self.folder} holds a"
+        changed = [
+            name for name, own in now.contents.items() if earlier.contents.get(name, own) != own
+        ]
+        # A folder may have moved, or have other files. One that has done both is another folder.
+        fixed = ["speedup", "seed", "precision", *(changed if earlier.contents else now.contents)]
+        for name in fixed:
+            if (old := earlier.order.get(name)) != now.order[name]:
+                raise MattekdError(
+                    f"{refusal} run with --{name} {old}, not {now.order[name]}. "
+                    "Choose another folder."
+                )
+        if earlier.teacher_sha256 != now.teacher_sha256:
+            raise MattekdError(
+                f"{refusal} run with other weights as the --teacher. Choose another folder."
+            )
+        finished = earlier.finished_minutes if earlier.version > 1 else earlier.seconds / 60
+        self.is_finished = self.weights.exists() and (finished or 0) >= self._total / 60
+        if self.is_finished and changed:
+            raise MattekdError(
+                f"{refusal} finished student, and the files of --{changed[0]} have changed since. "
+                f"Give more than --minutes {finished:g} to train it on them, or choose another "
+                "folder."
+            )
+        if not self.is_finished and not checkpoints_in(self.checkpoints):
+            raise MattekdError(
+                f"{refusal} finished student whose checkpoints are gone, so it cannot be trained "
+                f"further. Choose another folder, with --labels {self.folder / 'labels'}."
+            )
+        now.seconds, now.held_out, self.carries_on = (
+            earlier.seconds,
+            earlier.held_out,
+            self.recipe.exists(),
+        )
+        now.finished_minutes = finished if self.is_finished else None

@@ -16,39 +16,59 @@ from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 from mattekd.model.architectures import architecture_of
 from mattekd.storage import atomic
+from mattekd.training.distributed.cluster import visible_gpus
 
 log = logging.getLogger(__name__)
 
 _LABELLING_SHARE = 0.2
 """Of --minutes."""
-_FEWEST_LABELS, _VALIDATIONS = 64, 16
+_FEWEST_LABELS, _VALIDATIONS, _MORE = 64, 16, 1.5
 _BINARY_STEPS, _SMALLEST_BINARY_SIDE = 8000, 160
 """A 1-bit student gets larger frames than these only if there is time for so many steps."""
 _COST_OF_BINARY_TRAINING = 3.2
 """For a pixel, as a multiple of what the teacher takes to matte one."""
 
 
+def training_device() -> torch.device:
+    return torch.device("cuda" if visible_gpus() else "cpu")
+
+
 def plan(
-    order: Order, teacher: MattingNetwork, size: Size, host_seconds: float = 0
+    order: Order,
+    teacher: MattingNetwork,
+    size: Size,
+    host_seconds: float = 0,
+    earlier: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Return the recipe: the shipped one, and what depends on the order and on this machine.
 
-    `host_seconds` are what labelling a frame takes beside the teacher's own time.
+    `host_seconds` are what labelling a frame takes beside the teacher's own time. Of an `earlier`
+    recipe the student stays, while its places and its labels follow the order.
     """
-    log.info("Timing students at %d×%d.", *size)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    seconds = seconds_a_frame(teacher, size, device)
+    seconds = seconds_a_frame(teacher, size, training_device())
     frames, labelled = (60 * order.minutes / each for each in (seconds, seconds + host_seconds))
-    student = (_binary_student if order.is_binary else _float_student)(order, teacher, size, frames)
+    if (student := earlier) is None:
+        log.info("Timing students at %d×%d.", *size)
+        choose = _binary_student if order.is_binary else _float_student
+        student = choose(order, teacher, size, frames)
+    # Training on a frame takes about as long as labelling one.
+    steps = frames / _frames_a_step(student)
+    if order.is_binary:
+        steps *= (max(size) / student["frame_size"]) ** 2 / _COST_OF_BINARY_TRAINING
+    budget = {
+        "max_labelled_frames": max(round(_LABELLING_SHARE * labelled), _FEWEST_LABELS),
+        "validation_interval": max(round(steps / _VALIDATIONS), 100),
+    }
     chosen = {
         "teacher_checkpoint": order.teacher.resolve(),
         "unlabeled": order.footage.resolve(),
         "background_images_dir": order.backgrounds and order.backgrounds.resolve(),
         "labels": (order.labels or order.output / "labels").resolve(),
-        "max_labelled_frames": max(round(_LABELLING_SHARE * labelled), _FEWEST_LABELS),
         "seed": order.seed,
+        # Timing is noisy, so only clearly more time changes these.
+        **{name: new for name, new in budget.items() if new > _MORE * student.get(name, 0)},
     }
-    return {name: value for name, value in (chosen | student).items() if value is not None}
+    return {name: value for name, value in (student | chosen).items() if value is not None}
 
 
 def _float_student(
@@ -59,17 +79,13 @@ def _float_student(
     _announce(shape)
     defaults = architecture_of(shape.variant).all_widths({})
     widths = {layer: width for layer, width in shape.widths.items() if width != defaults[layer]}
-    recipe = as_written(shipped("recipes/footage.yaml"))
-    # Training on a frame takes about as long as labelling one.
-    steps = frames / _frames_a_step(recipe)
     return {
         "model_variant": shape.variant,
         "widths": widths or None,
         "frame_size": shape.frame_size,
         "quantize": "int8" if order.precision == "int8" else None,
         "resolution_lr": max(*size, 64),
-        "validation_interval": _validation_interval(steps),
-    } | recipe
+    } | as_written(shipped("recipes/footage.yaml"))
 
 
 def _binary_student(
@@ -83,12 +99,7 @@ def _binary_student(
     shape = choose_binary_shape(teacher, recipe["model_variant"], size, order.speedup, longest)
     _announce(shape)
     del recipe["max_steps"]  # The clock decides.
-    steps = steps_at_full_size * (max(size) / shape.frame_size) ** 2
-    return recipe | {
-        "frame_size": shape.frame_size,
-        "resolution_lr": max(shape.frame_size, 64),
-        "validation_interval": _validation_interval(steps),
-    }
+    return recipe | {"frame_size": shape.frame_size, "resolution_lr": max(shape.frame_size, 64)}
 
 
 def _announce(shape: Shape) -> None:
@@ -100,10 +111,6 @@ def _announce(shape: Shape) -> None:
 
 def _frames_a_step(recipe: dict[str, Any]) -> int:
     return recipe["batch_size_per_gpu"] * recipe["seq_length_lr"]
-
-
-def _validation_interval(steps: float) -> int:
-    return max(round(steps / _VALIDATIONS), 100)
 
 
 @torch.inference_mode()

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,9 +11,9 @@ import torch
 from mattekd.autodistill.clock import train_in_time
 from mattekd.autodistill.held_out import COST_OF_REPORTING, HeldOutFiles, hold_out
 from mattekd.autodistill.order import Order, Workspace
-from mattekd.autodistill.recipe import plan, seconds_a_frame, write_recipe
-from mattekd.config.recipes import read_recipe
+from mattekd.autodistill.recipe import as_written, plan, seconds_a_frame, write_recipe
 from mattekd.dataset.sources.pieces import frames_in
+from mattekd.dataset.sources.split import Split
 from mattekd.errors import MattekdError, blaming
 from mattekd.evaluation.comparison import Limits, Report, compare
 from mattekd.inference import export_bits, export_onnx
@@ -37,33 +36,41 @@ def distill(order: Order, started: float) -> Report | None:
     teacher = _load_teacher(order.teacher, inherits=not order.is_binary)
     digest = hashlib.sha256(safetensors.torch.save(_contiguous(teacher))).hexdigest()
     workspace = Workspace(order, digest, started)
-    held_out = hold_out(order.footage, split_behind(workspace.checkpoints))
+    kept = workspace.record.held_out if workspace.is_finished else None
+    split = Split(kept) if kept else split_behind(workspace.checkpoints)
+    held_out = hold_out(order.footage, split)
     frame_seconds = seconds_a_frame(teacher, held_out.size, torch.device("cpu"))
-    host_seconds = seconds_beside_teacher(held_out.footage)
-    recipe = None if workspace.carries_on else plan(order, teacher, held_out.size, host_seconds)
+    pieces = held_out.report_pieces(60 * order.minutes / frame_seconds)
+    recipe = None
+    if not workspace.is_finished:
+        earlier = as_written(workspace.recipe) if workspace.carries_on else None
+        recipe = plan(
+            order, teacher, held_out.size, seconds_beside_teacher(held_out.footage), earlier
+        )
     with ExitStack() as cleanup:
         workspace.open(cleanup)
         if recipe is not None:
             write_recipe(workspace.recipe, recipe)
-        pieces = held_out.report_pieces(60 * order.minutes / frame_seconds)
-        labelled = read_recipe(workspace.recipe).get("max_labelled_frames", math.inf)
-        validated = min(labelled / 8, held_out.frames_to_validate)
-        cost = (
-            COST_OF_REPORTING * frames_in(pieces)
-            + _COST_OF_VALIDATING * validated
-            + _COST_OF_TIMING
-        )
-        result = train_in_time(workspace, reserve=cost * frame_seconds + _SECONDS_TO_SET_UP)
-        if not result.finished:
-            return None
-        best = result.best_weights.get("valid_pha_mad", result.weights)
-        assert best is not None
-        atomic.write_file(workspace.weights, best.read_bytes())
+            validated = min(recipe["max_labelled_frames"] / 8, held_out.frames_to_validate)
+            cost = COST_OF_REPORTING * frames_in(pieces) + _COST_OF_VALIDATING * validated
+            reserve = (cost + _COST_OF_TIMING) * frame_seconds + _SECONDS_TO_SET_UP
+            if (best := _train(workspace, reserve)) is None:
+                return None
+            workspace.keep_student(best, split.record)
         _export(order, workspace)
         models = [str(order.teacher), _as_compared(workspace, held_out)]
         return compare(
             models, held_out.footage, order.output, limits=Limits(0, 0, 0), pieces=pieces
         )
+
+
+def _train(workspace: Workspace, reserve: float) -> Path | None:
+    """Return the best weights, or None if the run was stopped."""
+    best = workspace.checkpoints / "best-mad.pth"
+    if workspace.weights.exists() and not best.exists():  # Only better weights may replace them.
+        atomic.write_file(best, workspace.weights.read_bytes())
+    result = train_in_time(workspace, reserve)
+    return result.best_weights.get("valid_pha_mad", result.weights) if result.finished else None
 
 
 def _export(order: Order, workspace: Workspace) -> None:

@@ -24,7 +24,7 @@ from mattekd.cli.command import Run
 from mattekd.console import show_messages
 from mattekd.errors import MattekdError
 from mattekd.exiting import one_line_failures
-from mattekd.registry import load_plugin
+from mattekd.registry import load_plugins
 
 _LOAD_WEIGHTS = ("distill", "infer", "evaluate", "compare", "convert", "export", "taps")
 
@@ -46,8 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         arguments = _parser().parse_args(argv)
     show_messages()
-    for plugin in vars(arguments).pop("plugin", None) or ():
-        load_plugin(plugin)
+    load_plugins(vars(arguments).pop("plugin", None) or ())
     arguments.run(arguments)
 
 

@@ -75,8 +75,9 @@ def read_recipe(path: Path) -> dict[str, Any]:
     return spread_lr(values)
 
 
-def as_recipe(settings: Settings) -> str:
-    return yaml.safe_dump({"version": _VERSION, **settings.as_json()}, sort_keys=False)
+def as_recipe(settings: Settings | dict[str, Any]) -> str:
+    values = settings.as_json() if isinstance(settings, Settings) else settings
+    return yaml.safe_dump({"version": _VERSION, **values}, sort_keys=False)
 
 
 def _compose(text: str, where: str) -> yaml.Node | None:

@@ -92,9 +92,9 @@ def checksum_of(folder: Path) -> str:
 
 
 def update_state(folder: Path, state: dict[str, Any]) -> None:
-    """Replace the part of a checkpoint that is not tensors."""
-    digests = read_manifest(folder)["sha256"]
-    atomic.write_file(folder / _MANIFEST, _manifest(digests, state))
+    """Replace some keys of the part of a checkpoint that is not tensors."""
+    manifest = read_manifest(folder)
+    atomic.write_file(folder / _MANIFEST, _manifest(manifest["sha256"], manifest["state"] | state))
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:

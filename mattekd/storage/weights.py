@@ -147,7 +147,7 @@ def without_wrappers(key: str) -> str:
 
 
 def _read_beside(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    adapters, metadata = read_weights(path), {}
+    adapters, metadata = read_weights(path), dict[str, str]()
     with suppress(safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
     version = metadata.get("version", "")

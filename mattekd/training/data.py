@@ -31,6 +31,7 @@ from mattekd.errors import MattekdError, blaming
 from mattekd.media.footage import Footage
 from mattekd.media.index import Clips
 from mattekd.storage.checkpoint import checkpoints_in, read_manifest
+from mattekd.storage.runs import RUN_FILE, read_record
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +87,8 @@ def split_behind(start: Path | str | None) -> Split:
         for folder in (start, *checkpoints_in(start if start.is_dir() else start.parent)[::-1]):
             with suppress(OSError, ValueError, KeyError):
                 return split_of(read_manifest(folder)["state"])
+        if result := read_record((start if start.is_dir() else start.parent) / RUN_FILE):
+            return split_of(result.state)
     return Split()
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +29,7 @@ from mattekd.inference.predictors import to_bytes, to_floats
 from mattekd.media.footage import Footage, Piece
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import Call, Mode, Tappable
+from mattekd.storage.digests import digest_of_weights
 from mattekd.training.data import Sets
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.teachers import TeacherSource
@@ -54,7 +54,7 @@ class Labeller(NamedTuple):
     source: TeacherSource
 
     def fingerprint(self, settings: Settings) -> str:
-        """Tell its labels from another teacher's. A plugin's teacher is known by its weights."""
+        """Tell its labels from another teacher's."""
         digest = hashlib.sha256(
             repr([getattr(settings, n) for n in PICTURE_TEACHER_SETTINGS]).encode()
         )
@@ -62,9 +62,9 @@ class Labeller(NamedTuple):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         else:
-            digest.update(os.fsencode(path))
-            for value in self.network.state_dict().values():
-                digest.update(value.cpu().float().numpy().tobytes())
+            digest.update(digest_of_weights(self.network.state_dict()).encode())
+        for checksum in self.source.files()[path.is_file() :]:
+            digest.update(checksum.encode())
         return digest.hexdigest()[:16]
 
 

@@ -27,7 +27,7 @@ _PUBLISHED = "published"
 def resolve_network(settings: Settings, resumed: Checkpoint | None) -> Settings:
     """Check the variant and the widths, and fill them in from weights that describe themselves."""
     weights = resumed.weights if resumed else {}
-    if resumed is None and isinstance(settings.checkpoint, Path):
+    if not weights and isinstance(settings.checkpoint, Path):
         with blaming("--checkpoint: "):
             weights = read_network(settings.checkpoint)
     variant, widths = settings.model_variant, settings.widths or {}
@@ -61,7 +61,7 @@ def download_start(settings: Settings) -> None:
     if settings.checkpoint == _PUBLISHED:
         with blaming("", f" {OFFLINE_ADVICE} --checkpoint FILE."):
             RVM_MOBILENETV3.fetch()
-    elif settings.checkpoint is None and download and _backbone_weights(settings) == "imagenet":
+    elif settings.checkpoint is None and download and backbone_start(settings) == "imagenet":
         with blaming("", f" {OFFLINE_ADVICE} --backbone-weights FILE or --backbone-weights none."):
             download()
 
@@ -78,7 +78,7 @@ def start_network(
     elif (path := _checkpoint(settings)) is not None:
         with blaming("--checkpoint: "):
             _load(network, read_network(path), str(path), twins_fit=True)
-    elif (source := _backbone_weights(settings)) != "none":
+    elif (source := backbone_start(settings)) != "none":
         with blaming("--backbone-weights: "):
             file = None if source == "imagenet" else source
             network.backbone.load_pretrained(network.variant.removesuffix(LEAN_SUFFIX), file)
@@ -132,7 +132,7 @@ def _checkpoint(settings: Settings) -> Path | None:
     return RVM_MOBILENETV3.path if isinstance(given, str) else given
 
 
-def _backbone_weights(settings: Settings) -> str | Path:
+def backbone_start(settings: Settings) -> str | Path:
     resized = backbone_widths(settings.widths or {})
     published = architecture_of(settings.model_variant).download and not resized
     return settings.backbone_weights or (

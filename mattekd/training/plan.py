@@ -100,15 +100,15 @@ class Plan:
         later_epochs = self.settings.epoch_end - progress.epoch - 1
         if later_epochs < 0:
             return 0
-        main = self.slots[0][0]
-        unseen = (progress.epoch + 1) * len(self.sets[main.name]) - self._position(
-            progress, main.name
-        )
-        left = math.ceil(unseen / self._samples_per_step(main))
-        left += later_epochs * self.iterations_per_epoch
+        left = self.left_in_epoch(progress) + later_epochs * self.iterations_per_epoch
         if self.settings.max_steps is not None:
             left = min(left, max(self.settings.max_steps - progress.iterations, 0))
         return left
+
+    def left_in_epoch(self, progress: Progress) -> int:
+        main = self.slots[0][0]
+        end = (progress.epoch + 1) * len(self.sets[main.name])
+        return math.ceil((end - self._position(progress, main.name)) / self._samples_per_step(main))
 
     def _samples_per_step(self, current: Pass) -> int:
         return current.batch_size * self.accumulation * self.world_size

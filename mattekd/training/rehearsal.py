@@ -7,12 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from torch import Tensor
+
 from mattekd.config.settings import Settings
 from mattekd.console import silenced
 from mattekd.dataset.checks import glance
 from mattekd.errors import MattekdError, blaming
 from mattekd.model import MattingNetwork
-from mattekd.storage.weights import write_weights
+from mattekd.storage.checkpoint import Checkpoint
+from mattekd.storage.weights import write_with_adapters
 from mattekd.training.check_data import sets_of
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.job import build_job
@@ -40,9 +43,15 @@ def check_later_stages(stages: Stages, cluster: Cluster) -> None:
 
 
 def rehearse(
-    stages: Stages, cluster: Cluster, attempt: Callable[[str | None, Settings], object]
+    stages: Stages,
+    cluster: Cluster,
+    attempt: Callable[[str | None, Settings], dict[str, Tensor] | None],
 ) -> None:
-    """Attempt each stage, with untrained weights in place of those that it would be handed."""
+    """Attempt each stage, with untrained weights in place of those that it would be handed.
+
+    An attempt may return its adapters, for the next stage.
+    """
+    adapters: dict[str, Tensor] = {}
     unfinished: list[Settings] = []
     with TemporaryDirectory(prefix="mattekd-") as folder:
         stand_in = Path(folder, "handed-on.pth")
@@ -57,7 +66,9 @@ def rehearse(
                         network = MattingNetwork(
                             trained[-1].model_variant, widths=trained[-1].widths
                         )
-                        write_weights(stand_in, network.state_dict())
+                        write_with_adapters(
+                            stand_in, Checkpoint(network.state_dict(), adapters, {}, {})
+                        )
                     settings = replace(settings, checkpoint=stand_in, backbone_weights=None)
                 if any(cluster.gather(any(_waits_for(settings, each) for each in unfinished))):
                     log.warning(
@@ -67,7 +78,8 @@ def rehearse(
                         glance(sets_of(settings), settings.max_unreadable_share)
                 else:
                     try:
-                        attempt(stage, settings)
+                        left = attempt(stage, settings)
+                        adapters = left or {} if task.trains_network else adapters
                     except MattekdError as error:
                         message = str(error).replace(str(stand_in), "the earlier stage's network")
                         raise MattekdError(message) from error

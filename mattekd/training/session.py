@@ -11,7 +11,7 @@ from mattekd.config.settings import Settings
 from mattekd.console import abort
 from mattekd.errors import MattekdError, first_line
 from mattekd.exiting import ending_at_once
-from mattekd.registry import load_plugin
+from mattekd.registry import load_plugins
 from mattekd.training.compiling import SECONDS_TO_COMPILE
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.failures import explain
@@ -58,8 +58,7 @@ class Session:
             try:
                 with stopper.catching_signals(self._guest):
                     with cluster.together("loading --plugin"):
-                        for plugin in plugins:
-                            load_plugin(plugin)
+                        load_plugins(plugins)
                     result = run_stages(self._stages, cluster, stopper, self._report)
                     signals = cluster.gather(stopper.received)
                     failure = cluster.broadcast(self._callback_failure())

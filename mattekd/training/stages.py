@@ -1,22 +1,33 @@
 """Running one stage, or several that hand their weights on."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
 from mattekd.config.settings import Settings
-from mattekd.console import notices_last
+from mattekd.console import notices_last, silenced
 from mattekd.training.checkpoints.origins import Origins
-from mattekd.training.checkpoints.resume import find_resumed, in_subfolder, name_run
+from mattekd.training.checkpoints.record import check_finished
+from mattekd.training.checkpoints.resume import (
+    Resumed,
+    find_result,
+    find_resumed,
+    in_subfolder,
+    name_run,
+)
 from mattekd.training.checkpoints.run_folder import STOP_FILE, RunFolder, check_folders
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.dry_run import dry_run
-from mattekd.training.job import build_job
+from mattekd.training.inputs import read_inputs
+from mattekd.training.job import Job, build_job
 from mattekd.training.labelling import LabellingStoppedError
+from mattekd.training.networks import split_weights
 from mattekd.training.rehearsal import check_later_stages, rehearse
 from mattekd.training.reporting.announcement import announce
 from mattekd.training.reporting.summary import summarise, untrained
@@ -48,7 +59,8 @@ def run_stages(
             settings = replace(settings, checkpoint=handed_on, backbone_weights=None)
         task = task_of(settings)
         if task.is_done(settings, cluster):
-            result = untrained(settings)
+            made = find_result(settings, cluster)
+            result = _finished(settings, made, cluster) if made else untrained(settings)
         elif not (result := _run_stage(settings, earlier, cluster, stopper, report)).finished:
             break
         if task.trains_network and not settings.dry_run:
@@ -67,10 +79,16 @@ def _placed(settings: Settings, *subfolders: str | None) -> Settings:
 
 def _dry_run_stage(
     cluster: Cluster, stopper: Stopper, stage: str | None, settings: Settings
-) -> None:
+) -> dict[str, Tensor]:
     if stage is not None:
         log.info("Stage %s", stage)
-    _run_stage(settings, {}, cluster, stopper, lambda step, values: None)
+    adapters: dict[str, Tensor] = {}
+
+    def keep_adapters(job: Job) -> None:
+        adapters.update(split_weights(job.learner.engine.weights())[1])
+
+    _run_stage(settings, {}, cluster, stopper, lambda step, values: None, keep_adapters)
+    return adapters
 
 
 def _run_stage(
@@ -79,11 +97,15 @@ def _run_stage(
     cluster: Cluster,
     stopper: Stopper,
     report: Callback,
+    tried: Callable[[Job], None] = lambda job: None,
 ) -> TrainingResult:
+    """`tried` is given the job of a dry run."""
     with ExitStack() as cleanup:
         with notices_last():
-            origins = Origins(settings, earlier, cluster)
+            origins = Origins(earlier, cluster)
             resumed = origins.unless_outdated(find_resumed(settings, cluster))
+            if resumed is not None and resumed.is_result:
+                return _finished(settings, resumed, cluster)
             stop_file = settings.checkpoint_dir / STOP_FILE
             interrupted = partial(stopper.agree, stop_file)
             try:
@@ -99,6 +121,17 @@ def _run_stage(
             announce(job)
         if folder is None:
             dry_run(job)
+            tried(job)
             return untrained(settings)
-        trainer = Trainer(job, folder, stopper, cleanup, report)
-        return summarise(job, None if trainer.run() else stopper.reason, trainer.scores)
+        finished = Trainer(job, folder, stopper, cleanup, report).run()
+        result = summarise(job.settings, job.state, None if finished else stopper.reason)
+        return cluster.broadcast(result)
+
+
+def _finished(settings: Settings, made: Resumed, cluster: Cluster) -> TrainingResult:
+    """Pass over a run whose result is there, if that is what the settings ask for."""
+    with silenced():
+        inputs = read_inputs(settings, cluster, made)
+    check_finished(made.state, inputs.state, inputs.settings, made.folder)
+    log.info("%s is from a finished run.", made.folder)
+    return cluster.broadcast(summarise(settings, made.state, None))

@@ -1,5 +1,6 @@
 """A run's teachers: which they are, what they teach by default, and their engines."""
 
+import inspect
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -21,10 +22,13 @@ from mattekd.distill.teachers.frozen import Teacher
 from mattekd.distill.teachers.kinds import TEACHER_KINDS, TeacherKind, kind_of_teacher
 from mattekd.distill.teachers.onnx import PictureTeacher
 from mattekd.distill.teachers.opaque import OpaqueTeacher
-from mattekd.errors import blaming
+from mattekd.distill.teachers.plugged import TEACHERS
+from mattekd.errors import blaming, require
 from mattekd.model.parts import Call, Mode, Tappable
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
+from mattekd.registry import code_of
+from mattekd.storage.digests import digest_of_file, digest_of_text
 from mattekd.training.compiling import compiled
 from mattekd.training.engine import frozen_engine
 from mattekd.training.streams import States, carrying_on, remember
@@ -53,6 +57,24 @@ class TeacherSource(NamedTuple):
                 return RVM_MOBILENETV3.fetch()
         with blaming(f"{self.setting}: ", f" {OFFLINE_ADVICE} a folder."):
             return self.kind.fetch(str(self.location))
+
+    def files(self) -> list[str]:
+        """Return checksums of what makes the teacher beside its state dict: a graph, or code."""
+        if self.kind_name == "onnx":
+            path = self.fetch()
+            graph = require("onnx", "onnx").load(path, load_external_data=False).graph
+            entries = (entry for tensor in graph.initializer for entry in tensor.external_data)
+            beside = sorted({entry.value for entry in entries if entry.key == "location"})
+            return [digest_of_file(path.parent / name) for name in (path.name, *beside)]
+        if self.kind_name != "plugin":
+            return []
+        build = TEACHERS[str(self.location)]
+        if (module := inspect.getmodule(build)) and module.__name__ != "__main__":
+            return [code_of(module)]
+        try:  # Not the whole script, which also holds the run's settings.
+            return [digest_of_text(inspect.getsource(build))]
+        except (OSError, TypeError):
+            return []
 
     def load(self, settings: DistillationSettings, device: torch.device) -> Tappable:
         if self.location is None:

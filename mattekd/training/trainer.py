@@ -3,25 +3,31 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+
+from torch import Tensor
 
 from mattekd.console import ProgressBar
 from mattekd.dataset.loader import Batch, to_device
 from mattekd.errors import MattekdError, listing
 from mattekd.storage.checkpoint import Checkpoint
+from mattekd.storage.digests import digest_of_text, digest_of_weights
 from mattekd.training.bad_teachers import BadTeachers
 from mattekd.training.checkpoints.run_folder import RunFolder
+from mattekd.training.checkpoints.state import WATCHED_SCORES
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.job import Job
 from mattekd.training.learner import StepResult
 from mattekd.training.networks import split_weights
-from mattekd.training.passes import Pass
+from mattekd.training.passes import Pass, validation_pass
 from mattekd.training.reporting.logs import Logs
 from mattekd.training.reporting.monitor import Monitor
 from mattekd.training.result import Callback
 from mattekd.training.tasks import StepInfo
-from mattekd.training.validation import improvements, validate
+from mattekd.training.validation import ValidationResult, improvements, validate
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +44,6 @@ class Trainer:
         report: Callback = lambda step, values: None,
     ) -> None:
         self._report = report
-        self.scores: dict[str, float] = {}
-        """Those of the last validation."""
         self._job, self._folder, self._stopper = job, folder, stopper
         self._settings, self._plan, self._state = job.settings, job.plan, job.state
         self._logs, self._monitor = Logs(job, cleanup), Monitor(job)
@@ -47,35 +51,39 @@ class Trainer:
         self._skips_in_a_row: Counter[str] = Counter()
         self._bad_teachers = BadTeachers(job)
         done = job.state.progress.iterations
-        total = done + job.plan.remaining(job.state.progress)
+        total = done + job.schedule.remaining
         hidden = job.settings.disable_progress_bar or job.cluster.rank > 0
         self._bar = cleanup.enter_context(ProgressBar(done, total, hidden))
 
     def run(self) -> bool:
         """Return whether the run has reached its end."""
         settings, plan, state = self._settings, self._plan, self._state
+        schedule = self._job.schedule
+        self._recover_best_weights()
         self._validate_if_due()
-        while plan.remaining(state.progress) and self._stopper.reason is None:
+        while schedule.remaining and self._stopper.reason is None:
             epoch = state.progress.epoch
             self._iterate()
             state.progress = progress = plan.advance(state.progress)
+            state.last_epoch = epoch
+            schedule.tick(self._job.cluster.broadcast)
+            self._bar.total = progress.iterations + schedule.remaining
 
-            last, epoch_ended = not plan.remaining(progress), progress.epoch > epoch
+            last, epoch_ended = not schedule.remaining, progress.epoch > epoch
             every = settings.validation_interval
             state.validation_due = last or (progress.step % every == 0 if every else epoch_ended)
             on_interval = progress.step % settings.checkpoint_save_interval == 0
             saving = self._should_stop() or last or epoch_ended or on_interval
             if saving:
-                self._save(epoch)
+                self._save()
             self._validate_if_due()
             if not saving and self._stopper.reason is not None:  # Asked during validation.
-                self._save(epoch)
+                self._save()
         self._bar.close()
         if self._bad_teachers.verdict:
             raise MattekdError(self._bad_teachers.verdict)
         if self._stopper.reason is not None:
             self._folder.remove_stop_file()
-            # `mattekd distill` sets --resume itself, and has no such flag to point to.
             again = "The same command" if settings.resume == "auto" else "--resume auto"
             log.info(
                 "Stopped at step %d: %s. %s carries on.",
@@ -84,22 +92,23 @@ class Trainer:
             return False
         learner = self._job.learner
         learner.task.finish(learner.engine, self._job.cluster)
+        self._folder.record_result(state, learner.task.result_file(settings, state.last_epoch))
         log.info("Finished at step %d. Weights are in %s.", state.progress.step, self._folder.path)
         return True
 
     def _iterate(self) -> None:
         job, settings, progress = self._job, self._settings, self._state.progress
-        rates = job.learner.engine.set_rates(job.schedule(progress.iterations))
+        rates = job.learner.engine.set_rates(job.schedule.rates())
 
         def due(interval: int, turns: int) -> bool:
             # Passes that take turns are each logged at their first turn in an interval.
-            return progress.step % interval < turns or self._plan.remaining(progress) <= turns
+            return progress.step % interval < turns or job.schedule.remaining <= turns
 
         results, logged = {}, {}
         with self._monitor.timing("iteration"):
             for slot, current in zip(self._plan.slots, self._plan.passes(progress), strict=True):
                 info = StepInfo(
-                    progress.iterations,
+                    job.schedule.position,
                     self._state.horizon,
                     logged=due(settings.log_train_loss_interval, len(slot)),
                     pictured=due(settings.log_train_images_interval, len(slot))
@@ -177,31 +186,69 @@ class Trainer:
         state = self._state
         if not state.validation_due or "valid" not in self._plan.sets:
             return
-        self._batches = None  # Validation takes the loader over.
-        with self._job.learner.engine.using_output_weights():
-            result = validate(self._job, interrupted=self._should_stop)
+        result = self._validate()
         if result is None:
             return
         step, improved = state.progress.step, improvements(result.scores, state.best)
         log.info("Step %d: %s", step, ", ".join(f"{k} {v:.4g}" for k, v in result.scores.items()))
         self._logs.scalars(step, result.scores)
         self._logs.images(step, result.images)
-        state.best, state.validation_due = state.best | improved, False
-        self._folder.save_scores(self._checkpoint(), improved, step)
-        self.scores = result.scores
+        state.best, state.scores, state.validation_due = state.best | improved, result.scores, False
+        checkpoint = self._checkpoint()
+        state.best_checksums |= dict.fromkeys(improved, self._as_validated(checkpoint.weights))
+        self._folder.save_scores(replace(checkpoint, state=state.to_json()), improved, step)
         self._report(step, result.scores)
-        if self._plan.remaining(state.progress):  # The callback may have asked to stop.
+        if self._job.schedule.remaining:  # The callback may have asked to stop.
             self._should_stop()
 
-    def _save(self, epoch: int) -> None:
-        self._folder.save(self._checkpoint(), self._state.progress.step, epoch)
+    def _validate(self, weights: Mapping[str, Tensor] | None = None) -> ValidationResult | None:
+        self._batches = None  # Validation takes the loader over.
+        with self._job.learner.engine.using_output_weights(weights):
+            return validate(self._job, interrupted=self._should_stop)
+
+    def _recover_best_weights(self) -> None:
+        """Give each best-*.pth its true score, so that only better weights replace it.
+
+        It may be newer than the checkpoint, or the validation may have changed.
+        """
+        state, own = self._state, self._job.learner.task.state_dict().keys()
+        for name, (tag, _) in WATCHED_SCORES.items() if "valid" in self._plan.sets else ():
+            best = self._folder.best_weights(name)
+            weights = (
+                {f"network.{key}": value for key, value in best.weights.items()} if best else {}
+            )
+            if best is None or not weights.keys() <= own:
+                state.best.pop(name, None)
+                continue
+            if state.best_checksums.get(name) != (checksum := self._as_validated(best.weights)):
+                if (result := self._validate(weights)) is None or tag not in result.scores:
+                    continue
+                state.best[name], state.best_checksums[name] = result.scores[tag], checksum
+            self._folder.keep_best(name, best)
+
+    def _as_validated(self, weights: Mapping[str, Tensor]) -> str:
+        return digest_of_text(digest_of_weights(weights), self._validation)
+
+    @cached_property
+    def _validation(self) -> str:
+        """All but the weights that a score depends on."""
+        samples, current = (
+            self._plan.sets["valid"],
+            validation_pass(self._settings, self._plan.sets),
+        )
+        own = samples.fingerprint(), samples.size, current.frames, current.call.downsample_ratio
+        return self._job.cluster.broadcast(digest_of_text(*own, self._settings.quantize))
+
+    def _save(self) -> None:
+        self._folder.save(self._checkpoint(), self._state.progress.step, self._state.last_epoch)
+        self._logs.record_settings()
 
     def _checkpoint(self) -> Checkpoint:
         job, state, engine = self._job, self._state, self._job.learner.engine
         job.cluster.watchdog.note("gathering the weights")
         job.learner.statistics.take_from_first_rank()
         state.loss_scale = engine.loss_scale.state()
-        state.saved_at = job.cluster.broadcast(time.time())
+        state.saved_at, state.seconds = job.cluster.broadcast((time.time(), state.seconds))
         weights, adapters = split_weights(engine.output_weights())
         optimizer = engine.optimizer_state()
         if self._settings.stream_length > 1:

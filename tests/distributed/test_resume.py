@@ -102,13 +102,12 @@ def test_a_checkpoint_resumes_on_any_layout(flags, distilling, tmp_path):
 
 
 @pytest.mark.tiny
-def test_new_rates_apply_but_the_horizon_stays(flags, tmp_path):
+def test_new_rates_and_a_later_end_apply(flags, tmp_path):
     settings = {"lr_schedule": "polynomial", "lr_power": 1, "resume": "auto"}
     train(flags(max_steps=1, epoch_end=1, **settings)).succeed()
     output = train(flags(max_steps=2, epoch_end=5, learning_rate_aspp=0.012, **settings)).succeed()
     assert "--learning-rate-aspp was 0.0002, and is 0.012" in output
-    assert "The schedule keeps its 12 iterations" in output
-    assert metrics(tmp_path / "run")[1]["learning_rate/aspp"] == pytest.approx(0.011)
+    assert metrics(tmp_path / "run")[1]["learning_rate/aspp"] == pytest.approx(0.012 * 59 / 60)
 
 
 @pytest.mark.tiny
@@ -134,7 +133,7 @@ def test_an_earlier_run_is_never_overwritten_silently(flags, tmp_path):
 
     carry_on = flags(checkpoint=folder / "epoch-1.pth", epoch_start=1, max_steps=1)
     assert "are kept in" in train(carry_on).succeed()
-    assert names(folder / "earlier-1") == ["epoch-1.pth", "step-00000013"]
+    assert names(folder / "earlier-1") == ["epoch-1.pth", "run.json", "step-00000013"]
     assert not changed(read_weights(folder / "earlier-1/epoch-1.pth"), earlier)
     assert changed(read_weights(folder / "epoch-1.pth"), earlier)
 
@@ -146,6 +145,7 @@ def test_an_earlier_run_is_never_overwritten_silently(flags, tmp_path):
         "earlier-2",
         "epoch-1.pth",
         "epoch-2.pth",
+        "run.json",
         "step-00000009",
     ]
     assert latest(tmp_path / "run").optimizer["step/network.project_seg.conv.bias"] == 1
@@ -181,7 +181,12 @@ def test_a_full_disk_leaves_the_last_checkpoint_alone(flags, tmp_path):
     ranks = Ranks(train_on_a_full_disk, flags(max_steps=2, **settings), limit, ranks=2)
     for rank in range(2):
         assert "Cannot write" in ranks.fail(rank)
-    assert sorted(p.name for p in folder.iterdir()) == [".lock", "epoch-0.pth", "step-00000001"]
+    assert sorted(p.name for p in folder.iterdir()) == [
+        ".lock",
+        "epoch-0.pth",
+        "run.json",
+        "step-00000001",
+    ]
     assert read_checkpoint(folder / "step-00000001").state["progress"]["step"] == 1
 
 

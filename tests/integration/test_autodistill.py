@@ -34,7 +34,6 @@ def test_one_video_gives_a_student_a_report_and_a_recipe_that_repeats_it(distill
     footage, out = write_footage(tmp_path / "one", 1, 0, (256, 144), 40), tmp_path / "out"
     distill(footage=footage)
     printed = "".join(capsys.readouterr())
-    assert "Validating the last weights." in printed
     assert "Stopped at step" not in printed
     report = json.loads((out / "report.json").read_text())
     assert [(clip["name"], clip["frames"]) for clip in report["clips"]] == [("0.mp4", 5)]

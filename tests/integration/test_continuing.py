@@ -12,15 +12,13 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mattekd import MattekdError, cli
-from mattekd.config.flags import parse_flags
 from mattekd.console import show_messages
-from mattekd.storage.checkpoint import read_manifest, update_state
+from mattekd.storage.checkpoint import update_state
 from mattekd.storage.weights import read_weights
-from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.reporting.log_files import LogFile
-from mattekd.training.stages import run_stages
 from tests.support.jobs import changed
 from tests.support.processes import ROOT, metrics, wait_until, zero
+from tests.support.runs import run_here
 
 
 @pytest.fixture
@@ -30,8 +28,7 @@ def run(flags, cluster, capsys):
     def run(*words, **settings):
         show_messages()
         own = {"passes": "matting", "max_steps": 1, "model_variant": "mobilenetv3_small"}
-        stages = parse_flags([*flags(**own | settings), *words])
-        run_stages(stages, cluster, Stopper(cluster, [], None), lambda step, values: None)
+        run_here(cluster, [*flags(**own | settings), *words])
         return capsys.readouterr().out
 
     return run
@@ -53,7 +50,7 @@ def test_a_later_stage_starts_again_when_an_earlier_one_has_changed(run, tmp_pat
     assert read_weights(folder / "2/earlier-1")[counter] == 2
     # The release recorded no checksums.
     last = folder / "2/step-00000001"
-    update_state(last, read_manifest(last)["state"] | {"layout": {}})
+    update_state(last, {"layout": {}})
     assert train(3)
 
     shutil.copytree(folder / "1", folder / "other")
@@ -110,14 +107,14 @@ def test_a_full_log_disk_drops_whole_entries_and_says_so_once(tmp_path, monkeypa
     said, limits = [], resource.getrlimit(resource.RLIMIT_FSIZE)
     logger = logging.getLogger(LogFile.__module__)
     monkeypatch.setattr(logger, "filters", [said.append])
-    with LogFile(tmp_path / "log") as file:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
-        try:
-            for entry in (b"first\n", b"second\n", b"third\n"):
-                file.write(entry)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        file.write(b"last\n")
+    file = LogFile(tmp_path / "log")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
+    try:
+        for entry in (b"first\n", b"second\n", b"third\n"):
+            file.write(entry)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    file.write(b"last\n")
     assert (tmp_path / "log").read_bytes() == b"first\nlast\n"
     assert len(said) == 1
 

@@ -41,6 +41,9 @@ class OptimisationSettings(Section):
     """The number of iterations at the start over which the learning rates rise linearly."""
     schedule_steps: Count | None = None
     """The length of --lr-schedule in iterations. By default it ends with --epoch-end."""
+    schedule_minutes: Positive | None = None
+    """End the run after this many minutes, counting its set-up and the time before a resume, and
+    fit the schedule to that time in place of --schedule-steps."""
     lr_step_interval: Count | None = None
     """The iterations between drops of --lr-schedule step. By default, a third of its length."""
     lr_step_factor: Share = 0.1

@@ -21,6 +21,8 @@ class OutputSettings(Section):
     """Save a checkpoint once in this many iterations."""
     keep_checkpoints: Count = 3
     """Keep this many of the newest checkpoints, and delete the older ones."""
+    keep_epochs: Count | None = None
+    """Keep this many of the newest epoch-N.pth files. By default all are kept."""
     validation_interval: Count | None = None
     """Validate once in this many iterations. By default, validation follows each epoch."""
     disable_validation: bool = False

@@ -22,6 +22,9 @@ class RunSettings(Section):
     resume: Literal["auto"] | UserPath | None = None
     """Carry on exactly from this checkpoint's folder. `auto` takes the newest checkpoint in
     --checkpoint-dir, and starts afresh if there is none."""
+    accept_changes: bool = False
+    """Resume although a teacher, a plugin's code or the starting weights are no longer those that
+    the run was made from. A finished run is kept as it is, whatever has changed."""
     max_skipped_steps: Count = 10
     """End with an error when a pass skips this many steps in a row for non-finite gradients, or
     when a teacher fails on all samples of as many steps."""

@@ -8,9 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from mattekd.config.settings import Settings, as_stored_today, flag
+from mattekd.config.settings import Settings
 from mattekd.errors import MattekdError
-from mattekd.storage.checkpoint import Checkpoint, DamagedCheckpointError, newest_checkpoint
+from mattekd.storage.checkpoint import (
+    Checkpoint,
+    DamagedCheckpointError,
+    checkpoints_in,
+    newest_checkpoint,
+)
+from mattekd.storage.runs import RUN_FILE, read_record, result_without_checkpoint
+from mattekd.storage.weights import read_weights
 from mattekd.training.checkpoints.state import RunState
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.tasks import task_of, task_that_saved
@@ -23,6 +30,8 @@ class Resumed(NamedTuple):
     checkpoint: Checkpoint
     state: RunState
     on_this_node: bool = True
+    is_result: bool = False
+    """True for a finished run's weights file, which has nothing to train on with."""
 
 
 def in_subfolder(settings: Settings, name: str) -> Settings:
@@ -50,8 +59,7 @@ def find_resumed(settings: Settings, cluster: Cluster) -> Resumed | None:
     found, damage = None, None
     with cluster.together("reading a checkpoint"):
         try:
-            if cluster.leads_node and (newest := newest_checkpoint(path)):
-                found = Resumed(*newest, RunState.from_json(newest[1].state))
+            found = _newest(path, settings) if cluster.leads_node else None
         except DamagedCheckpointError as error:
             damage = str(error)
     offers = cluster.gather(found.state.saved_at if found else None)
@@ -64,6 +72,8 @@ def find_resumed(settings: Settings, cluster: Cluster) -> Resumed | None:
                 f"--resume: {path} is not an engine checkpoint, and holds none. "
                 "To start from plain weights, use --checkpoint."
             )
+        with cluster.together("looking for an earlier run"):
+            _refuse_unknown_weights(settings)
         log.info("There is nothing to resume in %s: starting afresh.", path)
         return None
     if damage:
@@ -86,19 +96,47 @@ def find_resumed(settings: Settings, cluster: Cluster) -> Resumed | None:
             f"--resume: {found.folder} was trained with --optimizer {optimizers[0]}. To go on from "
             f"its weights with {optimizers[1]}, give it as --checkpoint instead."
         )
+    if found.is_result and not found.state.has_ended(settings):
+        raise MattekdError(
+            f"{found.folder} is from a finished run whose checkpoints are gone. To train on from "
+            "its weights, give it as --checkpoint and leave out --resume."
+        )
     return found._replace(on_this_node=offers[cluster.rank] == latest)
 
 
-def report_changes(before: RunState, now: RunState) -> None:
-    """Say what differs from the run that wrote the checkpoint."""
-    # For settings that are newer than the checkpoint.
-    defaults = Settings(crop_shapes="published").as_json()
-    for name, value in now.settings.items():
-        old = as_stored_today(name, before.settings.get(name, defaults[name]))
-        if old != value and name != "resume":
-            log.warning(
-                "Changed since the checkpoint: %s was %s, and is %s.", flag(name), old, value
+def find_result(settings: Settings, cluster: Cluster) -> Resumed | None:
+    """Return the run that made a result which lies outside --checkpoint-dir, if it is known."""
+    with cluster.together("reading the record of a finished run"):
+        result = (
+            read_record(task_of(settings).record_file(settings)) if cluster.leads_node else None
+        )
+    if (result := next(filter(None, cluster.gather(result)), None)) is None:
+        return None
+    state = RunState.from_json(result.state)
+    return Resumed(result.file, Checkpoint({}, {}, {}, result.state), state, is_result=True)
+
+
+def _newest(path: Path, settings: Settings) -> Resumed | None:
+    result = result_without_checkpoint(path)
+    if result is not None:
+        state = RunState.from_json(result.state)
+        if state.has_ended(settings) or not checkpoints_in(path):
+            weights = read_weights(result.file) if result.file.suffix == ".pth" else {}
+            return Resumed(
+                result.file, Checkpoint(weights, {}, {}, result.state), state, True, True
             )
-    for name, value in now.layout.items():
-        if (old := before.layout.get(name, value)) != value:
-            log.warning("Changed since the checkpoint: %s was %s, and is %s.", name, old, value)
+    newest = newest_checkpoint(path)
+    return Resumed(*newest, RunState.from_json(newest[1].state)) if newest else None
+
+
+def _refuse_unknown_weights(settings: Settings) -> None:
+    """Without a record, nothing tells whether the run that wrote the last epoch was finished."""
+    folder = settings.checkpoint_dir
+    names = (f"epoch-{epoch}.pth" for epoch in (settings.epoch_start, settings.epoch_end - 1))
+    for file in map(folder.joinpath, (*names, *task_of(settings).output_files)):
+        if file.is_file() and not (folder / RUN_FILE).exists():
+            raise MattekdError(
+                f"{folder} holds {file.name}, but no checkpoint to resume. To train on from those "
+                "weights, give --checkpoint in place of --resume. Or choose another "
+                "--checkpoint-dir."
+            )

@@ -16,19 +16,23 @@ from mattekd.storage import atomic
 from mattekd.storage.checkpoint import (
     Checkpoint,
     checkpoints_in,
+    checksum_of,
     step_of,
     update_state,
     write_checkpoint,
 )
 from mattekd.storage.outputs import check_distinct, check_folder, check_replaceable
+from mattekd.storage.runs import RUN_FILE, Result, read_record, write_record
+from mattekd.storage.weights import read_adapters, read_weights
 from mattekd.training.checkpoints.resume import Resumed
-from mattekd.training.checkpoints.state import WATCHED_SCORES
+from mattekd.training.checkpoints.state import WATCHED_SCORES, RunState
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.tasks import task_of
 
 log = logging.getLogger(__name__)
 
 STOP_FILE = "STOP"
+_VALIDATION = ("best", "best_checksums", "scores", "validation_due")
 _READ_AGAIN = ("teacher_checkpoint", "backbone_weights")
 
 
@@ -57,6 +61,15 @@ def _protect_teachers(settings: Settings) -> None:
         check_distinct({"--checkpoint-dir": path}, {**teachers, **extras})
 
 
+def lock_folder(folder: Path, cleanup: ExitStack) -> None:
+    file = cleanup.enter_context((folder / ".lock").open("w"))
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # Other errors mean that the file system has no locks.
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            raise MattekdError(f"Another running job writes to {folder}.") from error
+
+
 def _epoch_of(file: Path) -> int:
     match = re.match(r"epoch-(\d+)\.", file.name)
     return int(match[1]) if match else -1
@@ -70,14 +83,15 @@ class RunFolder:
     ) -> None:
         self.path = settings.checkpoint_dir
         self.stop_file = self.path / STOP_FILE
-        self._cluster, self._keep = cluster, settings.keep_checkpoints
-        self._task = task_of(settings)
+        self._cluster, self._settings, self._task = cluster, settings, task_of(settings)
+        self._resumed_in = resumed.folder.parent if resumed else None
         self._writes = self._elect()
         self._latest: Path | None = None
-        self._strangers: list[Path] = []  # What this run would replace, and is not its own past.
+        self._outdated: list[Path] = []  # What this run would replace, and is not its own past.
         with cluster.together(f"opening {self.path}"):
             if self._writes:
-                self._lock(cleanup)
+                lock_folder(self.path, cleanup)
+                read_record(self.path / RUN_FILE)  # Refuses a file of that name that is not ours.
                 atomic.sweep(self.path)
                 epoch = resumed.state.progress.epoch if resumed else settings.epoch_start
                 for file in self._plain_files_from(epoch) if epoch < settings.epoch_end else ():
@@ -89,26 +103,59 @@ class RunFolder:
 
     def save(self, checkpoint: Checkpoint, step: int, epoch: int) -> None:
         """Write `epoch-N.pth` and an engine checkpoint, then drop the oldest ones."""
+        settings = self._settings
         with self._cluster.together("saving a checkpoint"):
             if self._writes:
-                self._set_strangers_aside()
+                self._set_outdated_aside()
                 # Plain weights first: a resume will not come back to write them.
                 self._task.write(self.path, f"epoch-{epoch}", checkpoint)
                 self._latest = write_checkpoint(self.path, step, checkpoint)
         with self._cluster.together("removing old checkpoints"):
             if self._writes:
-                for old in checkpoints_in(self.path)[: -self._keep]:
+                for old in checkpoints_in(self.path)[: -settings.keep_checkpoints]:
                     atomic.remove_folder(old)
+                old_epochs = range(
+                    settings.epoch_start, epoch + 1 - (settings.keep_epochs or epoch + 1)
+                )
+                for file in self.path.glob("epoch-*"):
+                    if _epoch_of(file) in old_epochs:
+                        file.unlink()
 
     def save_scores(self, checkpoint: Checkpoint, improved: Iterable[str], step: int) -> None:
         """Write `best-<score>.pth`, and note in this step's checkpoint that it is validated."""
         with self._cluster.together("saving the best weights"):
             if self._writes:
-                self._set_strangers_aside()
+                self._set_outdated_aside()
                 for score in improved:
                     self._task.write(self.path, f"best-{score}", checkpoint)
                 if self._latest is not None and step_of(self._latest) == step:
-                    update_state(self._latest, checkpoint.state)
+                    # Only these: a resumed run's new settings have not made these weights.
+                    update_state(self._latest, {key: checkpoint.state[key] for key in _VALIDATION})
+
+    def best_weights(self, name: str) -> Checkpoint | None:
+        """Return the resumed run's `best-<name>.pth`, from the first node that has it."""
+        own = None
+        if self._resumed_in is not None and self._cluster.leads_node:
+            file = self._resumed_in / f"best-{name}.pth"
+            with suppress(MattekdError):  # One that is missing or damaged is no longer the best.
+                own = Checkpoint(read_weights(file), read_adapters(file), {}, {})
+        holders = self._cluster.gather(own is not None)
+        return self._cluster.broadcast(own, holders.index(True)) if any(holders) else None
+
+    def keep_best(self, name: str, best: Checkpoint) -> None:
+        """Give the best weights to a node or a folder that the run has moved to."""
+        file = self.path / f"best-{name}.pth"
+        with self._cluster.together("saving the best weights"):
+            if self._writes and (file in self._outdated or not file.exists()):
+                self._set_outdated_aside()
+                self._task.write(self.path, file.stem, best)
+
+    def record_result(self, state: RunState, file: Path) -> None:
+        """Note that the run is finished, in a file that outlives its checkpoints."""
+        with self._cluster.together("recording the result"):
+            if self._latest is not None and file.exists():
+                result = Result(file, checksum_of(self._latest), state.to_json())
+                write_record(self._task.record_file(self._settings), result)
 
     def remove_stop_file(self) -> None:
         if self._writes:
@@ -129,29 +176,25 @@ class RunFolder:
             claim.rmdir()
         return elected
 
-    def _lock(self, cleanup: ExitStack) -> None:
-        file = cleanup.enter_context((self.path / ".lock").open("w"))
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # Other errors mean that the file system has no locks.
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise MattekdError(f"Another running job writes to {self.path}.") from error
-
     def _take_up(self, resumed: Resumed) -> None:
         """Carry on from a checkpoint of this folder's own run."""
         progress = resumed.state.progress
-        first_stranger = progress.step + 1 if resumed.on_this_node else progress.step
-        if later := [c for c in checkpoints_in(self.path) if (step_of(c) or 0) >= first_stranger]:
-            self._strangers = [*later, *self._plain_files_from(progress.epoch)]
+        first_outdated = progress.step + 1 if resumed.on_this_node else progress.step
+        later = [c for c in checkpoints_in(self.path) if (step_of(c) or 0) >= first_outdated]
+        result = read_record(self.path / RUN_FILE)
+        if later or (result and result.state["progress"]["step"] > progress.step):
+            # The best weights stay: they are scored again, and only better ones replace them.
+            plain = self._plain_files_from(progress.epoch)
+            self._outdated = [*later, *(f for f in plain if not f.name.startswith("best-"))]
         self._latest = resumed.folder
         if not resumed.on_this_node:  # The next stage, or the next resume, will look for it here.
-            self._set_strangers_aside()
+            self._set_outdated_aside()
             self._latest = write_checkpoint(self.path, progress.step, resumed.checkpoint)
 
     def _take_over(self, settings: Settings, epoch: int) -> None:
         """Begin in a folder whose files, if it has any, are another run's."""
-        self._strangers = [*checkpoints_in(self.path), *self._plain_files_from(epoch)]
-        if self._strangers and settings.resume is None and settings.checkpoint is None:
+        self._outdated = [*checkpoints_in(self.path), *self._plain_files_from(epoch)]
+        if self._outdated and settings.resume is None and settings.checkpoint is None:
             raise MattekdError(
                 f"{self.path} holds an earlier run. Carry it on with --resume auto, or choose "
                 "another --checkpoint-dir or a --run-name."
@@ -161,17 +204,19 @@ class RunFolder:
         """Return the plain files that training from this epoch on would replace."""
         epochs = [file for file in self.path.iterdir() if _epoch_of(file) >= epoch]
         patterns = (*(f"best-{score}*" for score in WATCHED_SCORES), *self._task.output_files)
-        return epochs + [file for pattern in patterns for file in self.path.glob(pattern)]
+        files = epochs + [file for pattern in patterns for file in self.path.glob(pattern)]
+        return files + list(self.path.glob(RUN_FILE)) if files else []
 
-    def _set_strangers_aside(self) -> None:
+    def _set_outdated_aside(self) -> None:
         # Not before the first save: a job that is restarted until then still needs them in place.
-        if not self._strangers:
-            return
-        archive = atomic.new_archive(self.path)
-        for stranger in self._strangers:
-            if stranger.is_dir():
-                stranger.rename(archive / stranger.name)
-            else:  # It stays until it is replaced, for the scripts that point at it.
-                shutil.copy2(stranger, archive)
-        log.warning("Files of an earlier run that this one replaces are kept in %s.", archive)
-        self._strangers = []
+        if self._outdated:
+            archive, start = atomic.new_archive(self.path), self._settings.checkpoint
+            for file in self._outdated:
+                if isinstance(start, Path) and start.is_file() and file.samefile(start):
+                    shutil.copy2(file, archive)  # A restart before the first checkpoint reads it.
+                else:
+                    file.rename(archive / file.name)
+            log.warning("Files of an earlier run that this one replaces are kept in %s.", archive)
+            self._outdated = []
+        if not (self.path / RUN_FILE).exists():
+            write_record(self.path / RUN_FILE, None)

@@ -135,9 +135,13 @@ def _default_timeout(limit: timedelta) -> Iterator[None]:
         defaults.update(before)
 
 
-def _claim_device(launch: Launch) -> torch.device:
+def visible_gpus() -> int:
     # Not `is_available`, which an old driver makes false: the job would train on the CPU.
-    gpus = 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
+    return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
+
+
+def _claim_device(launch: Launch) -> torch.device:
+    gpus = visible_gpus()
     # With --gpus-per-task, Slurm shows each rank its own GPU only.
     index = 0 if gpus == 1 and "SLURM_LOCALID" in os.environ else launch.local_rank
     os.environ["LOCAL_RANK"] = str(index)  # DeepSpeed reads its device from here.

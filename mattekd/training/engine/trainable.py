@@ -147,15 +147,16 @@ class Engine:
             self._average.update(iteration)
 
     @contextmanager
-    def using_output_weights(self) -> Iterator[None]:
-        """Compute with the average, if there is one, inside the block. A collective."""
-        if self._average is None:
+    def using_output_weights(self, other: Mapping[str, Tensor] | None = None) -> Iterator[None]:
+        """Inside the block, compute with the average or with `other` weights. A collective."""
+        used = other or (self._average.weights() if self._average else {})
+        if not used:
             yield
             return
-        trained, average = self.weights(), self._average.weights()
-        overwrite(self.module, average)
+        trained = self.weights()
+        overwrite(self.module, used)
         yield  # After an error the job ends, and the other ranks would not join in a collective.
-        overwrite(self.module, {name: trained[name] for name in average})
+        overwrite(self.module, {name: trained[name] for name in used})
 
     def close(self) -> None:
         self._engine.destroy()

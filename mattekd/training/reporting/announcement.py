@@ -63,17 +63,16 @@ def _taken_from_json(job: Job) -> Iterator[str]:
 
 
 def _warn_of_zero_rates(job: Job) -> None:
-    settings, progress, horizon = job.settings, job.state.progress, job.state.horizon
-    end = progress.iterations + job.plan.remaining(progress)
-    if any(group["lr"] for group in job.schedule(max(end - 1, 0)).values()):
+    schedule, horizon = job.schedule, job.state.horizon
+    end = schedule.position + schedule.remaining
+    if not schedule.remaining or any(group["lr"] for group in schedule.rates(end - 1).values()):
         return
-    idle = end - max(horizon, settings.warmup_steps + 1, progress.iterations)
-    if job.config.scheduler and end > progress.iterations:
+    idle = end - max(horizon, job.settings.warmup_steps + 1, schedule.position)
+    if job.config.scheduler:
         log.warning("The JSON's scheduler has a learning rate of 0 at the end of this run.")
-    elif idle > 0:
+    elif idle > 0 and job.settings.schedule_steps:
         log.warning(
             "The schedule ends after %d iterations, so the last %d of this run have a learning "
             "rate of 0 and teach nothing. --schedule-steps %d would cover them.",
             *(horizon, idle, end),
-            extra={"assumes_no_clock": True},
         )

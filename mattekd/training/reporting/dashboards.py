@@ -143,8 +143,8 @@ class _Comet:
         self._experiment.log_image(_as_image(picture), name=tag, step=step)
 
 
-def _events(options: Json, job: Job, cleanup: ExitStack) -> EventFile:
-    return EventFile(_own_folder(options, job), cleanup)
+def _events(options: Json, job: Job, _cleanup: ExitStack) -> EventFile:
+    return EventFile(_own_folder(options, job))
 
 
 _OPENERS: dict[str, Callable[[Json, Job, ExitStack], Dashboard]] = {

@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch.nn.functional as F
@@ -17,6 +17,7 @@ from mattekd.config.recipes import as_recipe
 from mattekd.errors import MattekdError
 from mattekd.storage import atomic
 from mattekd.storage.outputs import check_replaceable
+from mattekd.training.checkpoints.state import RUN_ID
 from mattekd.training.job import Job
 from mattekd.training.reporting.announcement import versions
 from mattekd.training.reporting.dashboards import open_dashboards
@@ -32,16 +33,26 @@ class Logs:
     """Rank 0 writes; on the other ranks every method does nothing."""
 
     def __init__(self, job: Job, cleanup: ExitStack) -> None:
-        self._writes = job.cluster.rank == 0
+        self._job, self._writes = job, job.cluster.rank == 0
+        self._recorded = False
         with job.cluster.together("opening --log-dir"):
             if self._writes:
                 folder = job.settings.log_dir
-                folder.mkdir(parents=True, exist_ok=True)
                 _set_other_logs_aside(job, folder)
                 check_replaceable("--log-dir", folder / _SETTINGS)
-                _describe(job, folder)
-                self._lines = cleanup.enter_context(LogFile(folder / _METRICS))
-                self._boards = [EventFile(folder, cleanup), *open_dashboards(job, cleanup)]
+                _note_start(job, folder)
+                self._lines = LogFile(folder / _METRICS)
+                self._boards = [EventFile(folder), *open_dashboards(job, cleanup)]
+        # A resumed run's weights are made by its old settings until it has saved new ones.
+        if not job.state.progress.iterations or not job.schedule.remaining:
+            self.record_settings()
+
+    def record_settings(self) -> None:
+        if self._writes and not self._recorded:
+            recipe, folder = as_recipe(self._job.state.settings), self._job.settings.log_dir
+            with suppress(MattekdError):  # The disk is full, and the next save tries again.
+                atomic.write_file(folder / _SETTINGS, recipe.encode())
+                self._recorded = True
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         if self._writes:
@@ -79,31 +90,37 @@ def _set_other_logs_aside(job: Job, folder: Path) -> None:
 
 def _continues_log(job: Job, folder: Path) -> bool:
     """Return whether the run that last wrote here is this one, or the stage before it."""
+    settings, progress, last = job.settings, job.state.progress, None
+    for line in (folder / _STARTS).read_bytes().splitlines():
+        with suppress(ValueError):  # A kill may have left half a line.
+            last = json.loads(line)
+    if last is None:  # The disk was full.
+        return progress.iterations > 0
     try:
-        last = json.loads((folder / _STARTS).read_bytes().splitlines()[-1])
+        if last.get("run") == job.state.layout[RUN_ID]:
+            return True
         stated, its_first_step = last["settings"]["checkpoint_dir"], last["step"]
         # Where the checkpoints are now, if they were moved or copied along with the log.
         moved = folder / os.path.relpath(stated, last["settings"]["log_dir"])
         writers = {Path(stated).resolve(), moved.resolve()}
-    except (ValueError, LookupError, TypeError):
+    except (AttributeError, ValueError, LookupError, TypeError):
         return False
-    settings, progress = job.settings, job.state.progress
     same_folder = settings.checkpoint_dir.resolve() in writers
     if isinstance(settings.resume, Path):
         return same_folder or any(map(settings.resume.resolve().is_relative_to, writers))
     return same_folder and (progress.iterations > 0 or progress.step > its_first_step)
 
 
-def _describe(job: Job, folder: Path) -> None:
+def _note_start(job: Job, folder: Path) -> None:
     start = {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "run": job.state.layout[RUN_ID],
         "step": job.state.progress.step,
         "ranks": job.cluster.world_size,
         "versions": versions(),
-        "settings": job.settings.as_json(),
+        "settings": job.settings.as_json() if job.schedule.remaining else job.state.settings,
+        "made_from": job.state.made_from,
         "deepspeed": job.config.json,
         "adam": job.config.optimizer_options,
     }
-    with (folder / _STARTS).open("a") as file:
-        file.write(f"{json.dumps(start)}\n")
-    atomic.write_file(folder / _SETTINGS, as_recipe(job.settings).encode())
+    LogFile(folder / _STARTS).write(f"{json.dumps(start)}\n".encode())

@@ -12,6 +12,7 @@ from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
 from mattekd.model.parts import Tappable
 from mattekd.storage.checkpoint import Checkpoint
+from mattekd.storage.runs import RUN_FILE
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.engine import Engine
 from mattekd.training.passes import Families, Pass
@@ -65,6 +66,9 @@ class Task(nn.Module, ABC):
     """If not, BatchNorm is frozen, and the next stage does not start from this one."""
     output_files: ClassVar[tuple[str, ...]] = ()
     """What `write` names otherwise than by its stem."""
+    shaping_settings: ClassVar[tuple[str, ...]] = ()
+    """The settings that a finished run's result depends on, if those are only a few."""
+    how_to_start_anew: ClassVar[str] = "Choose another --checkpoint-dir to start anew"
 
     def __init__(
         self,
@@ -81,6 +85,16 @@ class Task(nn.Module, ABC):
     def is_done(cls, settings: Settings, cluster: Cluster) -> bool:
         """Return whether the stage can be skipped. A collective."""
         return False
+
+    @classmethod
+    def result_file(cls, settings: Settings, epoch: int) -> Path:
+        """Return what a finished run leaves."""
+        return settings.checkpoint_dir / next(iter(cls.output_files), f"epoch-{epoch}.pth")
+
+    @classmethod
+    def record_file(cls, settings: Settings) -> Path:
+        """Return where a finished run notes what its result is made from."""
+        return settings.checkpoint_dir / RUN_FILE
 
     @classmethod
     def check(cls, settings: Settings, teachers: Collection[str], resuming: bool) -> None:

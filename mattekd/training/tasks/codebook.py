@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,6 +16,7 @@ from mattekd.errors import MattekdError, blaming
 from mattekd.model.parts import Call, Mode, Tappable
 from mattekd.paths import user_path
 from mattekd.storage.checkpoint import Checkpoint
+from mattekd.storage.runs import RUN_FILE
 from mattekd.training.data import SetFinder, Sets
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.engine import Engine
@@ -44,6 +46,8 @@ class CodebookPass(Pass):
 class CodebookTask(Task):
     families = (CodebookPass,)
     has_network = False
+    shaping_settings = ("codebook_size", "codebook_tap", "codebook_cell")
+    how_to_start_anew = "Give --codebook another file to train a new one"
 
     def __init__(
         self,
@@ -69,11 +73,25 @@ class CodebookTask(Task):
         if not any(holders):
             return False
         vectors = cluster.broadcast(own, holders.index(True))
+        assert vectors is not None
+        if len(vectors) != settings.codebook_size and not settings.accept_changes:
+            raise MattekdError(
+                f"{path} has {len(vectors)} vectors, not --codebook-size {settings.codebook_size}. "
+                f"{cls.how_to_start_anew}, or keep it with --accept-changes."
+            )
         with cluster.together("writing --codebook"):
-            if cluster.leads_node and own is None and vectors is not None:
+            if cluster.leads_node and own is None:
                 write_codebook(path, vectors)
         log.info("%s exists, so it is not trained again.", settings.codebook)
         return True
+
+    @classmethod
+    def result_file(cls, settings: Settings, epoch: int) -> Path:
+        return settings.codebook
+
+    @classmethod
+    def record_file(cls, settings: Settings) -> Path:
+        return settings.codebook.with_suffix(f".{RUN_FILE}")
 
     @classmethod
     def check(cls, settings: Settings, teachers: Collection[str], resuming: bool) -> None:
