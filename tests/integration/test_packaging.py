@@ -3,12 +3,18 @@
 import os
 import subprocess
 import sys
+import tomllib
 import zipfile
+from itertools import chain
 
+import numpy as np
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from PIL import Image
 
 from tests.support.processes import ROOT, metrics
+from tests.support.videos import frames_of
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 LINKED = ["dataset", "distill", "ds_configs", "model", "train_ds.py", "train_loss.py"]
@@ -99,8 +105,9 @@ def test_the_installed_demo_runs(repository, tmp_path):
     options = install(repository, repository, tmp_path)
     subprocess.run([tmp_path / "site/bin/mattekd", "demo", "--steps", "1"], check=True, **options)
     with Image.open(options["cwd"] / "demo/result.png") as picture:
-        assert picture.height == 4 * 128
-    assert (options["cwd"] / "demo/matted.mp4").stat().st_size > 1000
+        rows = np.split(np.asarray(picture), 4)  # Input, truth, teacher and student.
+    assert all(row[len(row) // 4 :].std() > 0 for row in rows)
+    assert len(frames_of(options["cwd"] / "demo/matted.mp4")) == 20
 
 
 @pytest.mark.slow
@@ -120,6 +127,18 @@ def test_a_checkout_without_links_runs_in_place(repository, tmp_path):
     found = subprocess.check_output([sys.executable, "-c", code], **options)
     assert found == f"{checkout}/train_loss.py\n"
     assert "--distill" in subprocess.check_output([sys.executable, "train_ds.py", "-h"], **options)
+
+
+def test_the_lock_holds_an_admitted_version_of_every_requirement():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()[1:]
+    locked = {canonicalize_name(name): pin for name, pin in (line.split("==") for line in lines)}
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    for line in chain((ROOT / "requirements.txt").read_text().splitlines(), *extras.values()):
+        if not line.startswith(("#", "mattekd")):
+            needed = Requirement(line)
+            assert locked[canonicalize_name(needed.name)] in needed.specifier, line
 
 
 def test_only_the_names_at_the_top_are_linked():
