@@ -1,16 +1,14 @@
 """Dividing unlabelled footage: what is held out, and which frames are worth labelling."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import cache
 
 import numpy as np
 
 from mattekd.dataset.sampling import seeded
 from mattekd.dataset.sources.identity import clip_id
-from mattekd.dataset.sources.split import Held, Role, Split, distinct, tenth
+from mattekd.dataset.sources.split import Held, Role, Split, distinct, middle_of, tenth
 from mattekd.errors import MattekdError
-from mattekd.media.footage import Footage, Piece, change, spread, spread_runs, thumbnail
+from mattekd.media.footage import Footage, Piece, spread, spread_runs
 
 _MOST_CLIPS, _MOST_STILLS = 6, 40
 _LONG = (300, 1800)
@@ -18,8 +16,6 @@ _LONG = (300, 1800)
 _FEWEST_FRAMES, _MOST_FRAMES = 8, 100
 """Of a clip or a stretch, that are scored."""
 _MOST_GAP = 150
-_COMPARED, _COPY = 256, 0.3
-"""So many clips are looked at for edited copies, which change less than this."""
 _VALIDATION_SHARE = 1 / 8
 _PIECE_FRAMES, _STRIDE = 16, 2
 """Neighbouring frames teach nearly the same, so every other one is labelled."""
@@ -28,12 +24,8 @@ _PIECE_FRAMES, _STRIDE = 16, 2
 def hold_out_footage(footage: Footage, split: Split) -> list[Held]:
     """Return all that must not be trained on."""
     ids = [clip_id(footage, clip) for clip in range(len(footage))]
-    held = split.held_out(
-        "footage",
-        ids,
-        lambda: _by_position(footage) if split.by_position else _choose(footage, ids),
-    )
-    return [*held, *_edited_copies(footage, held)]
+    chosen = _by_position(footage) if split.by_position else _choose(footage, ids)
+    return split.held_out("footage", footage, ids, chosen)
 
 
 def trained_on(footage: Footage, held: Sequence[Held]) -> list[Piece]:
@@ -114,7 +106,7 @@ def _whole(footage: Footage, clips: dict[str, int], most: int) -> Iterator[Held]
     roles: tuple[Role, ...] = ("valid", "report")
     for role in roles[: len(clips) // 3]:
         chosen = tenth(clips, most, last=role == "report")
-        while blank := [clip for clip in chosen if _middle(footage, clip).std() < 2]:
+        while blank := [clip for clip in chosen if middle_of(footage, clip).std() < 2]:
             clips = {own: clip for own, clip in clips.items() if clip not in blank}
             chosen = tenth(clips, most, last=role == "report")
         clips = {own: clip for own, clip in clips.items() if clip not in chosen}
@@ -143,28 +135,6 @@ def _by_position(footage: Footage) -> Iterator[Held]:
                 yield Held(clip, "unused", range(footage.lengths[clip]))
         if len(clips) in (1, 2) and (length := footage.lengths[clips[0]]) >= _FEWEST_FRAMES:
             yield Held(clips[0], "valid", range(min(length // 4, _MOST_FRAMES)))
-
-
-def _edited_copies(footage: Footage, held: Sequence[Held]) -> Iterator[Held]:
-    """Find resized and re-encoded copies, and bursts, among the clips of like length and name."""
-    middle, taken = cache(lambda clip: _middle(footage, clip)), {each.clip for each in held}
-    by_name = sorted(range(len(footage)), key=lambda clip: footage.file(clip).name)
-    places = np.argsort(by_name)
-    for clip in sorted(taken):
-        alike = np.flatnonzero(footage.lengths == footage.lengths[clip])
-        alike = alike[np.argsort(abs(places[alike] - places[clip]), kind="stable")]
-        near = alike[1 : 1 + max(_COMPARED // len(taken), 4)].tolist()
-        copies = [other for other in near if change(middle(clip), middle(other)) < _COPY]
-        if len(copies) <= max(len(near) // 2, 1):  # If most look like it, the camera is fixed.
-            for own in (each for each in held if each.clip == clip):
-                yield from (Held(n, "unused", own.numbers) for n in copies if n not in taken)
-
-
-def _middle(footage: Footage, clip: int) -> np.ndarray:
-    """Return a thumbnail of a clip's middle frame, which is black if it cannot be read."""
-    with suppress(MattekdError):
-        return thumbnail(footage.frames(clip, [footage.lengths[clip] // 2])[0])
-    return np.zeros((32, 32, 3), np.uint8)
 
 
 def _by_kind(footage: Footage) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,7 @@ from mattekd import cli
 from mattekd.autodistill.held_out import hold_out
 from mattekd.config.settings import Settings
 from mattekd.dataset.sampling import seeded
-from mattekd.dataset.sources import pieces
+from mattekd.dataset.sources import pieces, split
 from mattekd.dataset.sources.foregrounds import find_foregrounds
 from mattekd.dataset.sources.labels import Labelled, LabelStore, encoded, shown_to_teacher
 from mattekd.dataset.sources.split import Split
@@ -48,7 +48,8 @@ def of_lengths(monkeypatch):
     monkeypatch.setattr(
         pieces, "clip_id", lambda footage, clip: digest_of_text(footage.lengths, clip)
     )
-    monkeypatch.setattr(pieces, "_middle", lambda _, clip: seeded(clip).integers(0, 256, (8, 8, 3)))
+    for module in (pieces, split):
+        monkeypatch.setattr(module, "middle_of", lambda _, n: seeded(n).integers(0, 256, (8, 8, 3)))
     return lambda lengths: Lengths(lengths=np.array(lengths), is_one_file=np.array(lengths) > 0)
 
 

@@ -190,7 +190,8 @@ def test_every_form_of_foreground_trains(make_job, tmp_path):
     for people, samples in ((folder, 8), (tmp_path / "pairs", 2)):
         paths = {"videomatte_dir": people, "background_videos_dir": tmp_path / "scenes"}
         job = make_job(prefix=None, seq_length_lr=6, max_unreadable_share=0, **paths)
-        assert len(job.plan.sets["lr"]) == samples - (people == folder)
+        # One still is held out, and the other looks like it.
+        assert len(job.plan.sets["lr"]) == samples - 2 * (people == folder)
         job = make_job(prefix=None, batch_size_per_gpu=samples, **paths)
         assert all(math.isfinite(v) for v in iterate(job, 1)[0].scalars.values())
 

@@ -55,6 +55,21 @@ def test_what_is_held_out_stays_so_as_files_come_go_and_are_copied(tmp_path, see
         assert set(train) == present - held
 
 
+def test_a_long_clip_is_trained_on_and_a_copy_in_another_format_is_not(tmp_path):
+    for clip, length in enumerate((2, 2, 2, 2, 9)):
+        for frame in range(length):
+            person(tmp_path / f"clips/{clip}/{frame}.png", clip + 10 * frame)
+    for number in range(6):
+        for name in (f"{number}.png", f"copy {number}.tif"):
+            person(tmp_path / "stills" / name, number)
+    clips = find_splits(tmp_path / "clips", False, Split())[0].colour
+    for first in range(5):
+        ids = [f"{(clip - first) % 5}0" for clip in range(5)]
+        assert 4 in Split().divide("foregrounds", clips, ids)[0]
+    train, valid = map(numbers, find_splits(tmp_path / "stills", True, Split()))
+    assert set(train) == set(range(6)) - set(valid) != set(range(6))
+
+
 def test_a_checkpoint_with_no_record_keeps_every_tenth(tmp_path):
     for number in range(22):
         person(tmp_path / f"{number}.png", number)
