@@ -8,6 +8,7 @@ import pytest
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+_PAGE = r"docs/[a-z0-9-]+\.md(#[a-z0-9-]+)?"
 
 
 def prose(page):
@@ -41,6 +42,6 @@ def test_the_readme_links_to_every_page():
 
 
 def test_every_page_that_the_code_names_exists():
-    search = ["git", "grep", "-ohE", r"docs/[a-z0-9-]+\.md(#[a-z0-9-]+)?"]
+    search = ["git", "grep", "-ohE", _PAGE, "--", ":!tests/release"]  # Those read old manuals.
     named = set(subprocess.check_output(search, cwd=ROOT, text=True).split())
     assert [target for target in named if not exists(target, PAGES[0])] == []
