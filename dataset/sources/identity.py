@@ -60,7 +60,7 @@ def clips_id(clips: Clips, used: np.ndarray | None = None) -> str:
     """Hash the clips' lengths, the sizes of their first files, and the content of a few."""
     used = np.arange(len(clips)) if used is None else used
     sizes = []
-    for clip in used:
+    for clip in used.tolist():
         with suppress(OSError):
             sizes.append(clips.file(clip).stat().st_size)
     few = used[:: len(used) // _CLIPS_OF_A_SET + 1]

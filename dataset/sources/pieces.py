@@ -91,7 +91,7 @@ def _choose(footage: Footage, ids: Sequence[str]) -> Iterator[Held]:
     lengths = {own: int(footage.lengths[clip]) for own, clip in distinct(ids).items()}
     total = sum(length for length in lengths.values() if length > 1)
     longest = min(np.clip(total / 10, *_LONG), total / 2)
-    short, stills, divided = {}, {}, {}
+    short, stills, divided = (dict[str, int]() for _ in range(3))
     for own, clip in distinct(ids).items():
         (stills if lengths[own] == 1 else short if lengths[own] <= longest else divided)[own] = clip
     if len(short) < 3:
@@ -143,7 +143,7 @@ def _by_kind(footage: Footage) -> tuple[np.ndarray, np.ndarray]:
 
 def _in_turn(clips: np.ndarray, free: Sequence[Piece]) -> list[Piece]:
     """Cut clips into pieces, in an order in which none gives a second before all have given one."""
-    rng, span, turns = seeded("turns"), _PIECE_FRAMES * _STRIDE, []
+    rng, span, turns = seeded("turns"), _PIECE_FRAMES * _STRIDE, list[tuple[int, Piece]]()
     cut: dict[int, list[Piece]] = {}
     for clip, run in free:
         for first in range(0, max(len(run) - span // 2, 1), span):

@@ -26,7 +26,7 @@ from mattekd.dataset.unreadable import by_file, require_readable
 from mattekd.distill.teachers.failures import FAILED, not_finite
 from mattekd.errors import MattekdError, listing
 from mattekd.inference.predictors import to_bytes, to_floats
-from mattekd.media.footage import Footage, Piece
+from mattekd.media.footage import Footage, Piece, spread
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import Call, Mode, Tappable
 from mattekd.storage.digests import digest_of_weights
@@ -126,7 +126,8 @@ def labelled_sets(
 def seconds_beside_teacher(footage: Footage) -> float:
     """Time what decoding and encoding add to the labelling of a frame."""
     start, frames = time.perf_counter(), 0
-    for piece in footage.sample(range(len(footage)), 4, 8):
+    for clip in spread(range(len(footage)), 4):
+        piece = Piece(clip, range(footage.lengths[clip])[:8])  # Others may lie far from a keyframe.
         with suppress(MattekdError):
             pictures = shown_to_teacher(footage, piece)
             encoded(Labelled(each, each, each[..., :1]) for each in pictures)
