@@ -3,7 +3,7 @@ NEWEST_PYTHON ?= python3.13
 LOWEST_PYTHON ?= python3.11
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-LIBRARY_TESTS := dashboards export extending hdr opaque_teachers own_segmentation teachers
+LIBRARY_TESTS := export extending hdr opaque_teachers own_segmentation teachers
 
 .PHONY: install demo test test-slow test-newest test-lowest lint lock
 

@@ -13,15 +13,13 @@ from mattekd.doctor.machines import check_collectives, check_devices
 from mattekd.doctor.trials import Trials
 from mattekd.errors import MattekdError
 from mattekd.storage import atomic
-from mattekd.storage.outputs import check_outputs
+from mattekd.storage.outputs import MARK, check_ours, check_outputs
 from mattekd.training.compiling import SECONDS_TO_COMPILE
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.failures import explain
 from mattekd.training.distributed.launch import read_launch
 
 log = logging.getLogger(__name__)
-
-_TITLE = "mattekd doctor"
 
 
 class _Report:
@@ -31,9 +29,8 @@ class _Report:
         self._path, self._writes, self._lines = path, rank == 0, list[str]()
         if self._writes:
             check_outputs({"--output": [path]}, {})
-            if path.exists() and not path.read_bytes().startswith(_TITLE.encode()):
-                raise MattekdError(f"--output: {path} is there already, and is not a report.")
-        self.add(_TITLE)
+            check_ours("--output", [path])
+        self.add(f"{MARK} doctor")
 
     def add(self, line: str) -> None:
         log.info("%s", line)

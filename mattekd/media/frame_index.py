@@ -154,7 +154,8 @@ class _PacketTable:
         start, end = (int(each[np.argmax(ends - starts)]) for each in (starts, ends))
         try:
             with open_track(path, start) as rest:
-                found = [stream.id for stream in rest.container.streams.video if stream.width]
+                streams = rest.container.streams.video
+                found = [s.id for s in streams if s.codec_context and s.codec_context.width]
         except MattekdError:
             return  # There is no picture after it.
         spans = (self._spans.get(stream, [start, end]) for stream in found)

@@ -70,15 +70,15 @@ class _SoundTrack:
 
     def _encoded(self, samples: Any) -> list[Any]:
         """Take the next samples, or None for those that the resampler holds back."""
-        packets, stream = [], self._stream
+        packets, encoder = [], self._stream.codec_context
         form = samples and (samples.format.name, samples.layout.name, samples.rate)
         if form and form != self._form:  # A broadcast may go from stereo to surround and back.
-            if samples.layout.nb_channels > stream.layout.nb_channels:
+            if samples.layout.nb_channels > encoder.layout.nb_channels:
                 self._warn(
-                    f"Sound in {form[1]} is mixed down to {stream.layout.name}, as it began."
+                    f"Sound in {form[1]} is mixed down to {encoder.layout.name}, as it began."
                 )
             packets, self._form = self._encoded(None), form
-            self._resampler = self._av.AudioResampler(stream.format, stream.layout, stream.rate)
+            self._resampler = self._av.AudioResampler(encoder.format, encoder.layout, encoder.rate)
         for frame in self._resampler.resample(samples) if self._resampler else ():
             first = (
                 (self._next_sample or 0) if frame.pts is None else round(frame.time * frame.rate)
@@ -87,7 +87,7 @@ class _SoundTrack:
             if first + frame.samples > free:  # Overlaps must not add up to a delay.
                 frame.pts, frame.time_base = max(first, free), Fraction(1, frame.rate)
                 self._next_sample = frame.pts + frame.samples
-                packets += stream.encode(frame)
+                packets += self._stream.encode(frame)
         return packets
 
 
@@ -103,7 +103,7 @@ class Sound:
     def add_streams(self, output: Any) -> None:
         self._output = output
         for track in self._input.container.streams.audio:
-            if track.codec_context is None or not track.layout.nb_channels:
+            if track.codec_context is None or not track.codec_context.layout.nb_channels:
                 log.warning("Sound track %d is of an unknown kind, and is left out.", track.index)
                 continue
             encoding = self._choose_encoding(track, output.format.name)
@@ -145,8 +145,8 @@ class Sound:
             log.info("The %s sound of %s is encoded anew, as %s.", name, self._path, encoding.codec)
             return encoding
         raise MattekdError(
-            f"{container} cannot hold the {track.layout.nb_channels} channels of sound in "
-            f"{self._path}. Write a .mov or an .mkv."
+            f"{container} cannot hold the {track.codec_context.layout.nb_channels} channels of "
+            f"sound in {self._path}. Write a .mov or an .mkv."
         )
 
 
@@ -165,16 +165,17 @@ def _container_takes(container: str, track: Any, encoding: _Encoding | None) -> 
 def _add_stream(output: Any, track: Any, encoding: _Encoding | None) -> Any:
     if encoding is None:
         return output.add_stream_from_template(track)
+    source = track.codec_context
     # Encoders know the surround channels as "back", and take no layout that is only a number.
-    layout = track.layout.name.removesuffix("(side)")
+    layout = source.layout.name.removesuffix("(side)")
     if layout.endswith(" channels"):
-        layout = _default_layout(track.layout)
-    rate = track.rate if encoding is _PCM else 48000
-    channels, options = track.layout.nb_channels, dict(encoding.options)
+        layout = _default_layout(source.layout)
+    rate = source.rate if encoding is _PCM else 48000
+    channels, options = source.layout.nb_channels, dict(encoding.options)
     if encoding is _OPUS and channels > 2:
         options["mapping_family"] = "1"  # By default, FFmpeg mixes up the channels of 5.0.
     stream = output.add_stream(encoding.codec, rate, options, layout=layout)
-    stream.bit_rate = (96_000 if channels <= 2 else 64_000) * channels
+    stream.codec_context.bit_rate = (96_000 if channels <= 2 else 64_000) * channels
     return stream
 
 

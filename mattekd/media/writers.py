@@ -113,19 +113,20 @@ class VideoWriter(Writer):
         assert codec is not None
         options = codec.options | ({} if self._mbps else codec.quality)
         self._stream = stream = self._container.add_stream(codec.name, self._source.rate, options)
-        stream.width, stream.height, stream.pix_fmt = width, height, codec.pixels
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = width, height, codec.pixels
         if codec is _H264 and (width % 2 or height % 2):
-            stream.pix_fmt = "yuv444p"  # Halved colour needs even sides.
-        stream.time_base = stream.codec_context.time_base = self._source.time_base
+            encoder.pix_fmt = "yuv444p"  # Halved colour needs even sides.
+        stream.time_base = encoder.time_base = self._source.time_base
         # In short bursts on all cores: one busy core would hold up all the network's threads.
-        stream.thread_type = "SLICE"
+        encoder.thread_type = "SLICE"
         if self._mbps:
-            stream.bit_rate = round(self._mbps * 1e6)
+            encoder.bit_rate = round(self._mbps * 1e6)
         colour = self._colour
         if codec is _PRORES:
             colour = colour._replace(color_range=LIMITED_RANGE)  # It has no full range.
         for tag, value in colour._asdict().items():
-            setattr(stream.codec_context, tag, value)
+            setattr(encoder, tag, value)
         if self._sound is not None:
             self._sound.add_streams(self._container)
 

@@ -114,5 +114,5 @@ def test_a_card_that_computes_wrongly_is_named(simulation, tmp_path):
 
 def test_another_file_is_not_overwritten(tmp_path):
     (notes := tmp_path / "notes.txt").write_text("mine")
-    assert "is not a report" in Ranks(_examine, notes).fail()
+    assert "is not an earlier result" in Ranks(_examine, notes).fail()
     assert notes.read_text() == "mine"

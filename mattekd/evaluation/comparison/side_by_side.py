@@ -37,10 +37,10 @@ class SideBySideVideo:
         self._container = self._av.open(self._file, "w", "mp4")
         options = {"preset": "veryfast", "crf": "23", "bf": "0"}
         self._stream = stream = self._container.add_stream("libx264", 25, options)
-        stream.width, stream.height = _WIDTH, self.rows * self._tile[1]
-        stream.pix_fmt = "yuv420p"
-        stream.time_base = stream.codec_context.time_base = _TICK
-        stream.codec_context.colorspace = _BT709
+        encoder = stream.codec_context
+        encoder.width, encoder.height = _WIDTH, self.rows * self._tile[1]
+        encoder.pix_fmt, encoder.colorspace = "yuv420p", _BT709
+        stream.time_base = encoder.time_base = _TICK
         self._last: Any = None
 
     def add(self, clip: Clip, picture: np.ndarray, mattes: list[np.ndarray]) -> None:
@@ -52,7 +52,7 @@ class SideBySideVideo:
         source = Image.fromarray(picture)
         green = Image.new("RGB", source.size, _GREEN)
         cutouts = (Image.composite(source, green, Image.fromarray(m[..., 0])) for m in mattes)
-        sheet = Image.new("RGB", (self._stream.width, self._stream.height), _DARK)
+        sheet = Image.new("RGB", (_WIDTH, self.rows * self._tile[1]), _DARK)
         for place, panel in enumerate([source, *cutouts]):
             row, column = divmod(place, self.columns)
             tile = ImageOps.pad(panel, self._tile, Image.Resampling.BILINEAR, _DARK)
