@@ -1,120 +1,124 @@
-"""A run's terms, bound to their taps, adapters and passes."""
+"""Layer-wise distillation between any two networks.
 
-import logging
+Forward hooks keep the outputs of some layers, the taps, of a student and of its teacher. Each of
+the student's goes through an adapter, a learned 1×1 convolution, and a term then compares it with
+the teacher's.
+
+taps.py has the hooks, pairs.py chooses the layers, and terms/builtin.py has the terms' formulas.
+"""
+
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mattekd.config.terms import TermSpec
-from mattekd.distill.pairs import Pair, TappedNetwork, find_pairs
-from mattekd.distill.taps import Features
+from mattekd.config.terms import parse_terms
+from mattekd.distill.pairs import Link, find_links
+from mattekd.distill.survey import TappedNetwork, first_parameter
+from mattekd.distill.taps import Features, TapReader
 from mattekd.distill.teachers.failures import without_gradient
-from mattekd.distill.terms import builtin  # noqa: F401  (It registers the terms.)
-from mattekd.distill.terms.base import Term, build_term
-from mattekd.errors import MattekdError, blaming
+from mattekd.errors import MattekdError
 from mattekd.model.blocks.ops import at_least_fp32
-from mattekd.model.parts import Mode, Tappable
-
-log = logging.getLogger(__name__)
-
-
-class PassShape(NamedTuple):
-    """What decides whether a pair takes part in a pass."""
-
-    mode: Mode
-    frames: int
-
-
-class Inherited(NamedTuple):
-    """The teacher whose weights the student was given, and the channels kept of each tap."""
-
-    teacher: str
-    channels: Mapping[str, Tensor]
-
-
-@dataclass(frozen=True, eq=False)
-class Link:
-    """One pair of one term."""
-
-    spec: TermSpec
-    term: Term
-    teacher: str
-    pair: Pair
-    passes: frozenset[str]
-    kept: Tensor | None = None
-    """The teacher's channels that the student's stand for, if it has inherited fewer."""
-
-    @property
-    def name(self) -> str:
-        return f"{self.spec.name}/{self.pair.student}"
-
-    @property
-    def adapter_name(self) -> str:
-        # A module's name has no dots.
-        return f"{self.spec.name}:{self.pair.student}:{self.pair.teacher}".replace(".", "/")
 
 
 class Distiller(nn.Module):
-    """Holds the adapters, and gives each link a loss."""
+    """Gives the loss between a student's layers and a teacher's. Its parameters are the adapters.
+
+        distiller = Distiller(student, teacher, example=x)
+        optimizer = torch.optim.Adam([*student.parameters(), *distiller.parameters()])
+        with distiller.watching():
+            prediction = student(x)
+            with torch.no_grad():
+                teacher(x)
+        (task_loss(prediction) + distiller.loss()).backward()
+
+    Args:
+        student: Any module. Neither it nor the teacher is changed.
+        teacher: Any module, or several by name.
+        terms: As a recipe's `distill_terms`, such as {"l2": {"taps": ["encoder.*"]}}. With none,
+            the convolutions are paired and compared as `standardized`, and the pairs are printed.
+        example: An input of both networks, or a tuple of their arguments. It gives the shapes.
+    """
 
     def __init__(
         self,
-        specs: Sequence[TermSpec],
-        student: Tappable,
-        teachers: Mapping[str, Tappable],
-        passes: Mapping[str, PassShape],
-        inherited: Inherited | None = None,
+        student: nn.Module,
+        teacher: nn.Module | Mapping[str, nn.Module],
+        terms: Mapping[str, Any] | list[Link] | None = None,
+        *,
+        example: Any = None,
     ) -> None:
         super().__init__()
-        self._inherited = inherited
-        self.adapters = nn.ModuleDict()
-        self.links: list[Link] = []
-        ours, theirs = (
-            TappedNetwork(student),
-            {name: TappedNetwork(t) for name, t in teachers.items()},
-        )
-        for spec in specs:
-            teacher = spec.teacher or next(iter(teachers))
-            with blaming(f"Distillation term '{spec.name}': "):
-                links = list(self._link(spec, ours, teacher, theirs[teacher], passes))
-            if not links:
-                log.warning("Distillation term '%s' applies to none of the passes.", spec.name)
-            self.links += links
-        if not self.links:
-            raise MattekdError("No tap of the student pairs with one of a teacher in any pass.")
-
-    def links_in(self, pass_name: str) -> list[Link]:
-        return [link for link in self.links if pass_name in link.passes]
-
-    def adapter(self, link: Link) -> nn.Module:
-        return self.adapters[link.adapter_name]
-
-    def move_channel_lists(self, device: torch.device) -> None:
-        """They are no buffers, so an engine leaves them where they were made."""
+        teachers = teacher if isinstance(teacher, Mapping) else {"teacher": teacher}
+        self.links = _links(terms, student, teachers, example)
+        # Through their readers, so that the networks are no part of this module.
+        self._reader = TapReader(student)
+        self.teacher_readers = {name: TapReader(network) for name, network in teachers.items()}
+        self.adapters = nn.ModuleDict({link.key: link.make_adapter() for link in self.links})
         for link in self.links:
-            if link.kept is not None:
-                link.kept.data = link.kept.to(device)
+            self.register_buffer(link.key, link.kept, persistent=False)
+        like = at_least_fp32(first_parameter(student))
+        self.to(like.device, like.dtype)
+        self.losses: dict[str, Tensor] = {}
+        """Each pair's part in the last `loss`, before any weight."""
+        self._watched = self.links
+        if terms is None:
+            print(self.describe())
+
+    @contextmanager
+    def watching(
+        self, links: list[Link] | None = None, clips: Sequence[int] | None = None
+    ) -> Iterator[None]:
+        """Hook both networks, which are to be called in the block, in any order.
+
+        The trainer gives the `links` of its pass, and the B and T of its `clips`.
+        """
+        self._watched, self.losses = self.links if links is None else links, {}
+        with ExitStack() as hooks:
+            taps = [link.pair.student for link in self._watched]
+            hooks.enter_context(self._reader.reading(taps, clips))
+            for name, reader in self.teacher_readers.items():
+                taps = [link.pair.teacher for link in self._watched if link.teacher == name]
+                hooks.enter_context(reader.reading(taps, clips))
+            yield
+        self._forget_if_done()
+
+    def loss(
+        self, progress: float = 0, *, matte: Tensor | None = None, failed: Tensor | None = None
+    ) -> Tensor:
+        """Return the sum over the terms of weight × the mean loss of the term's pairs.
+
+        Args:
+            progress: How much of the run is over, from 0 to 1, for a term's `schedule`.
+            matte: The true alpha, for a term's `edge_weight`.
+            failed: For each sample, whether to learn nothing from it.
+        """
+        if self._watched and (self._reader.taps or not self.losses):
+            self.losses = self(*self.features(), matte, failed)
+            self._forget_if_done()
+        total = torch.zeros(())
+        for spec in {link.spec.name: link.spec for link in self._watched}.values():
+            own = [self.losses[link.name] for link in self._watched if link.spec is spec]
+            total = total + spec.weight_at(progress) * torch.stack(own).mean()
+        return total
 
     def forward(
         self,
-        pass_name: str,
         student: Features,
         teachers: Mapping[str, Features],
         matte: Tensor | None,
-        failed: Tensor | None = None,
+        failed: Tensor | None,
     ) -> dict[str, Tensor]:
-        """Return the loss of each of a pass's links by name. `matte` gives the edges."""
-        links = self.links_in(pass_name)
-        edged = matte is not None and any(link.spec.edge_weight for link in links)
+        """Return the loss of each pair."""
+        edged = any(link.spec.edge_weight for link in self._watched)
         edges = matte_edges(matte) if edged and matte is not None else None
         losses = {}
-        for link in links:
-            ours, theirs = same_size(*features_of(link, student, teachers))
-            if not isinstance(adapter := self.adapter(link), nn.Identity):
+        for link in self._watched:
+            ours, theirs = self.both_sides(link, student, teachers)
+            if not isinstance(adapter := self.adapters[link.key], nn.Identity):
                 frames = ours.flatten(0, 1).to(next(adapter.parameters(), ours).dtype)
                 ours = adapter(frames).unflatten(0, ours.shape[:2])
             ours = without_gradient(ours, failed)
@@ -126,68 +130,83 @@ class Distiller(nn.Module):
                     losses[link.name] = weighted_mean(link.term.error(*pair), edges, weight)
         return losses
 
-    def describe(self) -> str:
-        lines = [f"{len(self.links)} distillation pairs (student ← teacher):"]
-        for spec in {link.spec.name: link.spec for link in self.links}.values():
-            links = [link for link in self.links if link.spec is spec]
-            lines.append(f"{spec.name}: {spec.kind} × {spec.weight:g}, from {links[0].teacher}")
-            for link in links:
-                adapter = self.adapter(link)
-                note = "" if isinstance(adapter, nn.Identity) else "adapter; "
-                passes = ", ".join(sorted(link.passes))
-                lines.append(f"  {link.pair.student} ← {link.pair.teacher} ({note}{passes})")
+    def features(self) -> tuple[Features, dict[str, Features]]:
+        """Return what the hooks have kept: the student's, and each teacher's."""
+        theirs = {
+            name: {tap: _constant(clips) for tap, clips in reader.features().items()}
+            for name, reader in self.teacher_readers.items()
+        }
+        return self._reader.features(), theirs
+
+    def both_sides(
+        self, link: Link, student: Features, teachers: Mapping[str, Features]
+    ) -> tuple[Tensor, Tensor]:
+        """Return a pair's features on one device and at one size, before the adapter."""
+        ours, theirs = student.get(link.pair.student), teachers[link.teacher].get(link.pair.teacher)
+        if ours is None or theirs is None:
+            raise MattekdError(
+                f"The {'student' if ours is None else 'teacher'}'s side of {link.name} did not "
+                "run. Both networks have to be called inside `with distiller.watching():`."
+            )
+        if ours.shape[:2] != theirs.shape[:2] or ours.shape[1] < link.term.least_frames:
+            raise MattekdError(
+                f"{link.name} needs the same clips on both sides, of {link.term.least_frames} or "
+                f"more frames, and has {tuple(ours.shape)} and {tuple(theirs.shape)}."
+            )
+        theirs = theirs.to(ours.device)
+        if (kept := getattr(self, link.key)) is not None:
+            theirs = theirs.movedim(2, -1).index_select(-1, kept).movedim(-1, 2)
+        return same_size(ours, theirs)
+
+    def keep_hooks(self) -> None:
+        """Leave the hooks on, as a compiled network needs. They still act only when watching."""
+        for link in self.links:
+            self._reader.hook_for_good(link.pair.student)
+            self.teacher_readers[link.teacher].hook_for_good(link.pair.teacher)
+
+    def describe(self, notes: Mapping[Link, str] | None = None) -> str:
+        lines, spec = [f"{len(self.links)} distillation pairs (student ← teacher):"], None
+        for link in self.links:
+            if link.spec is not spec:
+                spec = link.spec
+                lines.append(f"{spec.name}: {spec.kind} × {spec.weight:g}, from {link.teacher}")
+            said = [] if isinstance(self.adapters[link.key], nn.Identity) else ["adapter"]
+            said += [notes[link]] if notes else []
+            note = f" ({'; '.join(said)})" if said else ""
+            lines.append(f"  {link.pair.student} ← {link.pair.teacher}{note}")
         return "\n  ".join(lines)
 
-    def _link(
-        self,
-        spec: TermSpec,
-        student: TappedNetwork,
-        teacher_name: str,
-        teacher: TappedNetwork,
-        passes: Mapping[str, PassShape],
-    ) -> Iterator[Link]:
-        term = build_term(spec)
-        for pair in find_pairs(spec.taps or term.default_taps, student, teacher):
-            ours, theirs = student.taps[pair.student], teacher.taps[pair.teacher]
-            active = [
-                name
-                for name, (mode, frames) in passes.items()
-                if mode in ours.modes and frames >= term.least_frames
-                if spec.passes is None or name in spec.passes
-            ]
-            for name in active:
-                if passes[name].mode not in theirs.modes:
-                    raise MattekdError(
-                        f"the teacher's {pair.teacher} does not run in the {name} pass. "
-                        "Leave that pass out of the term's `passes`."
-                    )
-            if active:
-                kept = None if spec.adapter else self._kept(teacher_name, pair)
-                link = Link(spec, term, teacher_name, pair, frozenset(active), kept)
-                needed = term.compares_channels and not pair.aligned and kept is None
-                wanted = theirs.shape[0] if kept is None else len(kept)
-                self.adapters[link.adapter_name] = term.adapter(
-                    ours.shape[0], wanted, needed if spec.adapter is None else spec.adapter
-                )
-                yield link
-
-    def _kept(self, teacher: str, pair: Pair) -> Tensor | None:
-        inherited = self._inherited
-        if inherited is None or inherited.teacher != teacher or pair.aligned:
-            return None
-        return inherited.channels.get(pair.student) if pair.student == pair.teacher else None
+    def _forget_if_done(self) -> None:
+        if self.losses and not self._reader.taps:
+            for reader in (self._reader, *self.teacher_readers.values()):
+                reader.forget()
 
 
-def features_of(
-    link: Link, student: Features, teachers: Mapping[str, Features]
-) -> tuple[Tensor, Tensor]:
-    ours, theirs = student.get(link.pair.student), teachers[link.teacher].get(link.pair.teacher)
-    if ours is None or theirs is None:
-        side = "student" if ours is None else "teacher"
-        raise MattekdError(f"The {side}'s side of {link.name} did not run.")
-    if link.kept is not None:
-        theirs = theirs.movedim(2, -1).index_select(-1, link.kept).movedim(-1, 2)
-    return ours, theirs
+def _links(
+    terms: Any, student: nn.Module, teachers: Mapping[str, nn.Module], example: Any
+) -> list[Link]:
+    if isinstance(terms, list) and all(isinstance(each, Link) for each in terms):
+        return terms
+    networks = student, *teachers.values()
+    if not (teachers and all(isinstance(each, nn.Module) for each in networks)):
+        raise MattekdError("The student and the teacher must each be an nn.Module.")
+    if student in teachers.values():
+        raise MattekdError("The student is its own teacher. Give the teacher a copy.deepcopy.")
+    if not (terms is None or (terms and isinstance(terms, Mapping))):
+        raise MattekdError(
+            f"terms must be like {{'l2': {{'taps': ['layer1']}}}}, not {terms!r:.80}."
+        )
+    specs = parse_terms(terms or {"standardized": {}})
+    if any(spec.passes for spec in specs):
+        raise MattekdError("A term's `passes` are the trainer's. Leave them out.")
+    ours = TappedNetwork(student, example)
+    theirs = {name: TappedNetwork(network, example) for name, network in teachers.items()}
+    return [link for spec in specs for link in find_links(spec, ours, theirs)]
+
+
+def _constant(clips: Tensor) -> Tensor:
+    """A teacher gets no gradient, however it was run. Autograd refuses inference mode's tensors."""
+    return clips.clone() if clips.is_inference() else clips.detach()
 
 
 def same_size(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
@@ -202,23 +221,11 @@ def same_size(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return first, second
 
 
-def total_loss(links: Sequence[Link], losses: Mapping[str, Tensor], share: float) -> Tensor:
-    """Sum the terms, each the mean over its links times its weight at this share of the run."""
-    by_term: dict[str, list[Link]] = {}
-    for link in links:
-        by_term.setdefault(link.spec.name, []).append(link)
-    means = (
-        own[0].spec.weight_at(share) * torch.stack([losses[link.name] for link in own]).mean()
-        for own in by_term.values()
-    )
-    return torch.stack(list(means)).sum()
-
-
 def matte_edges(matte: Tensor) -> Tensor:
-    """Return, for (B, T, 1, H, W), 1 where alpha is soft or changes, and 0 where it is solid."""
-    frames = matte.flatten(0, 1)
+    """Return (B, T, 1, H, W), with 1 where alpha is soft or changes, and 0 where it is solid."""
+    frames = matte.flatten(0, -4)
     highest, lowest = (sign * F.max_pool2d(sign * frames, 3, 1, 1) for sign in (1, -1))
-    return ((highest > 0.05) & (lowest < 0.95)).to(matte.dtype).view(matte.shape)
+    return ((highest > 0.05) & (lowest < 0.95)).to(matte.dtype).unflatten(0, (len(matte), -1))
 
 
 def weighted_mean(error: Tensor, edges: Tensor, edge_weight: float) -> Tensor:

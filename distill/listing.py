@@ -1,7 +1,7 @@
 """`mattekd taps`: a table of a network's taps."""
 
 from mattekd.distill.pairs import matches
-from mattekd.distill.taps import survey
+from mattekd.distill.survey import TappedNetwork
 from mattekd.distill.teachers.foundation import Foundation, fetch_foundation, is_foundation
 from mattekd.distill.teachers.kinds import TEACHER_KINDS, kind_of_teacher
 from mattekd.errors import MattekdError, suggestion
@@ -16,9 +16,10 @@ def list_taps(source: str, pattern: str, resolution: int) -> str:
         raise MattekdError(f"--resolution must be 16 to 2048, not {resolution}.")
     network = _network(source)
     kinds = {path: type(module).__name__.lstrip("_") for path, module in network.named_modules()}
+    tapped = TappedNetwork(network, size=resolution)
     rows = [
-        (name, kinds.get(name, ""), " × ".join(map(str, tap.shape)))
-        for name, tap in survey(network, resolution).items()
+        (name, kinds.get(name, ""), " × ".join(map(str, tapped.taps[name])))
+        for name in tapped.names
         if matches(name, pattern)
     ]
     if not rows:

@@ -1,45 +1,23 @@
 """Pairing a student's taps with a teacher's."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
-from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from mattekd.distill.taps import Tap, survey
-from mattekd.distill.teachers.opaque import OpaqueTeacher
-from mattekd.errors import MattekdError, suggestion
+from mattekd.config.terms import TermSpec
+from mattekd.distill.survey import TappedNetwork
+from mattekd.distill.taps import OUTPUT
+from mattekd.distill.terms import builtin  # noqa: F401  (It registers the terms.)
+from mattekd.distill.terms.base import Term, build_term
+from mattekd.errors import MattekdError, blaming, listing
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import Tappable
-
-
-class TappedNetwork:
-    """A network with its taps."""
-
-    def __init__(self, network: Tappable) -> None:
-        self.network = network
-
-    @cached_property
-    def taps(self) -> dict[str, Tap]:
-        return survey(self.network)
-
-    def require_features(self, wanted: str) -> None:
-        if isinstance(self.network, OpaqueTeacher):
-            terms = "terms alpha and foreground" if "rgba" in self.taps else "term alpha"
-            raise MattekdError(
-                f"{self.network.name} has no features, and so no '{wanted}'. It gives only labels "
-                f"for --unlabeled, and mattes for the {terms}."
-            )
-
-    def tap(self, name: str, owner: str) -> Tap:
-        if name not in self.taps:
-            self.require_features(name)
-            raise MattekdError(
-                f"the {owner} has no tap '{name}'.{suggestion(name, self.taps)} "
-                "`mattekd taps` lists them."
-            )
-        return self.taps[name]
 
 
 class Pair(NamedTuple):
@@ -47,28 +25,67 @@ class Pair(NamedTuple):
 
     student: str
     teacher: str
+    channels: tuple[int, int]
     aligned: bool
     """Whether channel i can mean the same on both sides, with no adapter."""
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """One pair of one term."""
+
+    spec: TermSpec
+    term: Term
+    teacher: str
+    pair: Pair
+    kept: Tensor | None = None
+    """The teacher's channels that the student's stand for, if it has inherited fewer."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.spec.name}/{self.pair.student}"
+
+    @property
+    def key(self) -> str:
+        """The name of its adapter, in which a module allows no dots."""
+        return f"{self.spec.name}:{self.pair.student}:{self.pair.teacher}".replace(".", "/")
+
+    def make_adapter(self) -> nn.Module:
+        ours, theirs = self.pair.channels
+        needed = self.spec.adapter
+        if needed is None:
+            needed = self.term.compares_channels and not self.pair.aligned and self.kept is None
+        with blaming(f"Distillation term '{self.spec.name}': "):
+            return self.term.adapter(ours, theirs if self.kept is None else len(self.kept), needed)
+
+
+def find_links(
+    spec: TermSpec, student: TappedNetwork, teachers: Mapping[str, TappedNetwork]
+) -> list[Link]:
+    """Return a term's links. One that names no teacher learns from the first."""
+    with blaming(f"Distillation term '{spec.name}': "):
+        name, term = spec.teacher or next(iter(teachers)), build_term(spec)
+        if name not in teachers:
+            raise MattekdError(f"the teachers are {listing(teachers)}, not '{name}'.")
+        pairs = find_pairs(spec.taps or term.default_taps, student, teachers[name])
+    return [Link(spec, term, name, pair) for pair in pairs]
 
 
 def find_pairs(
     entries: Sequence[str | tuple[str, str]], student: TappedNetwork, teacher: TappedNetwork
 ) -> list[Pair]:
     """Resolve a term's `taps`."""
-    twins = _layout(student.network) == _layout(teacher.network)
-    partners: dict[str, str] = {}
+    twins, pairs = _are_twins(student, teacher), dict[str, Pair]()
     for entry in entries:
         for ours, theirs in _resolve(entry, student, teacher, twins):
-            student.tap(ours, "student")
-            teacher.tap(theirs, "teacher")
-            if partners.setdefault(ours, theirs) != theirs:
+            widths = student.channels(ours, "student"), teacher.channels(theirs, "teacher")
+            same_meaning = twins or _is_output(student.network, ours)
+            pair = Pair(
+                ours, theirs, widths, ours == theirs and len({*widths}) == 1 and same_meaning
+            )
+            if pairs.setdefault(ours, pair) != pair:
                 raise MattekdError(f"'{ours}' has two partners. Give each a term of its own.")
-    pairs = []
-    for ours, theirs in partners.items():
-        equally_wide = student.taps[ours].shape[0] == teacher.taps[theirs].shape[0]
-        aligned = ours == theirs and equally_wide and (twins or _is_output(ours))
-        pairs.append(Pair(ours, theirs, aligned))
-    return pairs
+    return list(pairs.values())
 
 
 def matches(tap: str, pattern: str) -> bool:
@@ -84,13 +101,20 @@ def matches(tap: str, pattern: str) -> bool:
     return match(tap.split("."), pattern.split("."))
 
 
-def _layout(network: nn.Module) -> list[str]:
-    """Networks with the same layout differ at most in their widths and their bits."""
-    return [path for path in _convolutions(network) if path.startswith("backbone.")]
+def _are_twins(student: TappedNetwork, teacher: TappedNetwork) -> bool:
+    """Twins have the same convolutions. Those of our own networks may differ in width."""
+    sides = student, teacher
+    if all(isinstance(side.network, MattingNetwork) for side in sides):
+        ours, theirs = ([p for p in _convolutions(s) if p.startswith("backbone.")] for s in sides)
+        return ours == theirs
+    shapes = [{path: side.taps[path] for path in _convolutions(side)} for side in sides]
+    return bool(shapes[0]) and shapes[0] == shapes[1]
 
 
-def _is_output(tap: str) -> bool:
-    return tap in (*MattingNetwork.outputs, "refiner") or tap.startswith("project_")
+def _is_output(network: nn.Module, tap: str) -> bool:
+    if not isinstance(network, MattingNetwork):
+        return tap == OUTPUT
+    return tap in (*network.outputs, "refiner") or tap.startswith("project_")
 
 
 def _resolve(
@@ -100,30 +124,57 @@ def _resolve(
         return [entry]
     if entry == "convolutions":
         teacher.require_features(entry)
-        ours, theirs = student.network, teacher.network
-        if not (isinstance(ours, MattingNetwork) and isinstance(theirs, MattingNetwork)):
-            raise MattekdError("a foundation teacher has no convolutions. Its taps are f1 to f4.")
+        for owner, side in (("student", student), ("teacher", teacher)):
+            if not _convolutions(side):
+                raise MattekdError(
+                    f"the {owner} has no convolutions to pair. Its taps are {listing(side.names)}."
+                )
         if twins:
-            both = student.taps.keys() & teacher.taps.keys()
-            return [(path, path) for path in _convolutions(ours) if path in both]
-        return [pair for pair in _by_role(ours, theirs) if pair[0] in student.taps]
-    found = [tap for tap in student.taps if matches(tap, entry)]
+            return [(path, path) for path in _convolutions(student) if path in teacher.taps]
+        return list(_by_role(student, teacher)) or _by_stage(student, teacher)
+    found = [tap for tap in student.names if matches(tap, entry)]
     # With nothing in common, the name that is returned is then reported as missing.
     common = [tap for tap in found if tap in teacher.taps] or found or [entry]
     return [(tap, tap) for tap in common]
 
 
-def _convolutions(network: nn.Module) -> list[str]:
-    return [path for path, module in network.named_modules() if isinstance(module, nn.Conv2d)]
+def _convolutions(side: TappedNetwork) -> list[str]:
+    """Return those that run."""
+    modules = ((path or OUTPUT, module) for path, module in side.network.named_modules())
+    return [p for p, each in modules if isinstance(each, nn.Conv2d | nn.Conv3d) and p in side.taps]
 
 
-def _by_role(student: MattingNetwork, teacher: MattingNetwork) -> Iterator[tuple[str, str]]:
-    last_convs = student.backbone.last_convs, teacher.backbone.last_convs
+def _by_role(student: TappedNetwork, teacher: TappedNetwork) -> Iterator[tuple[str, str]]:
+    """Our own networks say which of their convolutions do the same job."""
+    first, second = student.network, teacher.network
+    if not (isinstance(first, MattingNetwork) and isinstance(second, MattingNetwork)):
+        return
+    last_convs = first.backbone.last_convs, second.backbone.last_convs
     for ours, theirs in zip(*last_convs, strict=False):
         yield f"backbone.{ours}", f"backbone.{theirs}"
     if not all(last_convs):
         yield from ((feature, feature) for feature in Tappable.aliases)
     paths = _convolutions(student), _convolutions(teacher)
-    for block in student.common_blocks:
+    for block in first.common_blocks:
         inside = ([path for path in side if path.startswith(f"{block}.")] for side in paths)
         yield from zip(*inside, strict=False)  # The fast guided filter has no convolutions.
+
+
+def _by_stage(student: TappedNetwork, teacher: TappedNetwork) -> list[tuple[str, str]]:
+    """Pair the last convolutions of the stages that have maps of one size, in their order."""
+    unit = max(student.taps[path][1] for path in _convolutions(student))
+    (our_sizes, ours), (their_sizes, theirs) = _stages(student, unit), _stages(teacher, unit)
+    blocks = SequenceMatcher(None, our_sizes, their_sizes, autojunk=False).get_matching_blocks()
+    pairs = [(ours[i + n], theirs[j + n]) for i, j, count in blocks for n in range(count)]
+    return pairs or [(ours[-1], theirs[-1])]
+
+
+def _stages(side: TappedNetwork, unit: int) -> tuple[list[int], list[str]]:
+    """Return each stage's height, as the nearest power of 2 times `unit`, and its last layer."""
+    convolutions = set(_convolutions(side))
+    paths = [path for path in side.taps if path in convolutions]
+    # A squeeze-and-excitation's maps of one place are no stage.
+    paths = [path for path in paths if side.taps[path][1:] != (1, 1)] or paths
+    runs = groupby(paths, lambda path: round(math.log2(side.taps[path][1] / unit)))
+    stages = [(size, [*run][-1]) for size, run in runs]
+    return [size for size, _ in stages], [path for _, path in stages]

@@ -1,114 +1,134 @@
-"""Taps: the places in a network whose outputs distillation can read."""
+"""Taps: the places in a network whose outputs distillation can read, and the hooks that do it."""
 
-from collections.abc import Callable, Collection
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from mattekd.model.blocks.ops import join_frames
-from mattekd.model.parts import Call, Mode, Prediction, Tappable
+from mattekd.model.parts import Aliases, Call, Prediction, Tappable
 
 Features = dict[str, Tensor]
-"""Clips (B, T, C, H, W) by tap."""
-Read = Callable[[Tensor, Call, Collection[str]], tuple[Prediction, Features]]
-"""`read_taps` for one network."""
-
-
-class Tap(NamedTuple):
-    shape: torch.Size
-    """(C, H, W) for the surveyed frame."""
-    modes: frozenset[Mode]
-    """The kinds of call in which it is trained."""
-
-
-def _main_output(output: Any) -> Tensor:
-    # A decoder stage returns (features, state), and a backbone a list that ends with the deepest.
-    return output if isinstance(output, Tensor) else output[-1 if isinstance(output, list) else 0]
+"""Clips (B, T, C, H, W) by tap. Pictures are clips of one frame."""
+OUTPUT = "output"
+"""The tap of what a plain module returns."""
 
 
 class TapReader:
-    """Hooks that stay on a network, so that a compiled `read` needs to add none."""
+    """Forward hooks that keep what some of a network's layers give."""
 
-    def __init__(self, network: Tappable, copy: Callable[[Tensor], Tensor] = torch.clone) -> None:
-        self._network, self._copy = network, copy
-        self._hooks: dict[str, RemovableHandle] = {}
-        self._calls: dict[str, list[Tensor]] = {}
+    def __init__(self, network: nn.Module, copy: Callable[[Tensor], Tensor] = torch.clone) -> None:
+        self.network, self._copy = network, copy
+        self.taps: tuple[str, ...] = ()
+        """Those that are being read."""
+        self._aliases: Aliases = network.aliases if isinstance(network, Tappable) else {}
+        if OUTPUT not in dict(network.named_children()):
+            self._aliases = {**self._aliases, OUTPUT: ("", _main_output)}
+        self._channels_first = any(isinstance(each, nn.Conv3d) for each in network.modules())
+        self._lasting: set[str] = set()
+        self._outputs: dict[str, list[Tensor]] = {}
+        self._clips: Sequence[int] | None = None
 
-    def watch(self, taps: Collection[str]) -> None:
-        for tap in taps:
-            if tap not in self._hooks and tap not in self._network.outputs:
-                path, pick = self._network.aliases.get(tap, (tap, _main_output))
-                module = self._network.get_submodule(path)
-                self._hooks[tap] = module.register_forward_hook(partial(self._keep, tap, pick))
+    @contextmanager
+    def reading(self, taps: Collection[str], clips: Sequence[int] | None = None) -> Iterator[None]:
+        """Hook the taps during the block. Calling the network finds `clips`, the B and T."""
+        self.taps, self._clips, self._outputs = tuple(dict.fromkeys(taps)), clips, {}
+        with ExitStack() as hooks:
+            hooks.callback(setattr, self, "taps", ())
+            for tap in self.taps:
+                if tap not in self._lasting:
+                    hooks.enter_context(self._hook(tap))
+            if self.taps and clips is None:
+                begin = self.network.register_forward_pre_hook(self._begin, with_kwargs=True)
+                hooks.enter_context(begin)
+            yield
 
-    def read(self, src: Tensor, call: Call, taps: Collection[str]) -> tuple[Prediction, Features]:
-        """Run the network, and return those of the watched taps that were asked for and fired."""
-        outputs = self._network.outputs
-        self._calls = {tap: [] for tap in taps if tap not in outputs}
-        prediction = self._network.run(src, call)
-        calls, self._calls = self._calls, {}
-        features = {tap: _as_clips(kept, *src.shape[:2]) for tap, kept in calls.items() if kept}
-        for tap in outputs:
-            if tap in taps and (image := _predicted(prediction, tap)) is not None:
-                features[tap] = image
-        return prediction, features
+    def hook_for_good(self, tap: str) -> None:
+        """A compiled network does not see a hook that comes after its first call."""
+        if tap not in self._lasting:
+            self._lasting.add(tap)
+            self._hook(tap)
 
-    def close(self) -> None:
-        while self._hooks:
-            self._hooks.popitem()[1].remove()
+    def features(self) -> Features:
+        """Return the taps that have run, in the order in which they first did."""
+        found = {tap: _as_clips(outputs, self._clips) for tap, outputs in self._outputs.items()}
+        features = {tap: clips for tap, clips in found.items() if clips is not None}
+        self._outputs = {tap: [clips] for tap, clips in features.items()}
+        return features
 
-    def _keep(self, tap: str, pick: Callable[[Any], Tensor], *hooked: Any) -> None:
-        if tap in self._calls:  # A copy, since the next layer may work in place.
-            self._calls[tap].append(self._copy(pick(hooked[-1])))
+    def forget(self) -> None:
+        self._outputs = {}
+
+    def _hook(self, tap: str) -> RemovableHandle:
+        path, pick = self._aliases.get(tap, (tap, _main_output))
+        module = self.network.get_submodule(path)
+        return module.register_forward_hook(partial(self._keep, tap, pick))
+
+    def _begin(self, _network: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        src = _main_output((args, kwargs))
+        self._outputs, self._clips = (
+            {},
+            src.shape[:2] if src is not None and src.ndim == 5 else None,
+        )
+
+    def _keep(self, tap: str, pick: Callable[[Any], Tensor | None], *hooked: Any) -> None:
+        if tap in self.taps and (output := pick(hooked[-1])) is not None:
+            if output.ndim == 5 and self._channels_first:
+                output = output.transpose(1, 2)
+            # A copy, since the next layer may work in place.
+            self._outputs.setdefault(tap, []).append(self._copy(output))
 
 
 def read_taps(
-    network: Tappable,
-    src: Tensor,
-    call: Call,
-    taps: Collection[str],
-    copy: Callable[[Tensor], Tensor] = torch.clone,
+    network: Tappable, src: Tensor, call: Call, taps: Collection[str]
 ) -> tuple[Prediction, Features]:
-    """Run a network, and return those of the taps that fired. No hook outlives the call."""
-    with closing(TapReader(network, copy)) as reader:
-        reader.watch(taps)
-        return reader.read(src, call, taps)
+    """Run a network, and return those of the taps that fired."""
+    reader = TapReader(network)
+    with reader.reading(taps, src.shape[:2]):
+        return network.run(src, call), reader.features()
 
 
-@torch.no_grad()
-def survey(network: Tappable, size: int = 64) -> dict[str, Tap]:
-    """Find a network's taps by running it on one frame, which the refiner then doubles."""
-    names = network.tap_names()
-    training, shapes = network.training, dict[str, torch.Size]()
-    network.eval()
-    for side, call in ((2 * size, Call.matting(0.5)), (size, Call(Mode.SEGMENTATION))):
-        unseen = [name for name in names if name not in shapes]
-        if unseen:
-            frame = torch.zeros(1, 1, 3, side, side)
-            _, features = read_taps(network, frame, call, unseen, _shape_only)
-            shapes |= {tap: clips.shape[2:] for tap, clips in features.items()}
-    network.train(training)
-    return {name: Tap(shapes[name], network.modes_of(name)) for name in names if name in shapes}
+def tap_names(network: nn.Module) -> list[str]:
+    if isinstance(network, Tappable):
+        return network.tap_names()
+    modules = network.named_modules()
+    return [
+        path or OUTPUT for path, each in modules if not isinstance(each, torch.jit.ScriptModule)
+    ]
 
 
-def _shape_only(output: Tensor) -> Tensor:
-    return output.new_zeros(()).expand(output.shape)
+def _main_output(output: Any) -> Tensor | None:
+    """Of a tuple or a dict take the first, as in (features, state). Of a list, the deepest."""
+    if isinstance(output, Tensor):
+        return output if 2 <= output.ndim <= 5 and output.is_floating_point() else None
+    if isinstance(output, Mapping):
+        output = tuple(output.values())
+    if isinstance(output, tuple | list):
+        for each in output[::-1] if isinstance(output, list) else output:
+            if (found := _main_output(each)) is not None:
+                return found
+    return None
 
 
-def _predicted(prediction: Prediction, tap: str) -> Tensor | None:
-    if tap != "rgba":
-        return getattr(prediction, tap)
-    if prediction.fgr is None or prediction.pha is None:
-        return None
-    return torch.cat([prediction.fgr, prediction.pha], dim=2)
-
-
-def _as_clips(outputs: list[Tensor], clips: int, frames: int) -> Tensor:
+def _as_clips(outputs: list[Tensor], shape: Sequence[int] | None) -> Tensor | None:
     """A GRU's layers run once a frame. Any other that runs more than once gives its last output."""
-    if len(outputs[-1]) == clips * frames:
-        return outputs[-1].unflatten(0, (clips, frames))
-    return join_frames(outputs[-frames:]).unflatten(0, (clips, frames))
+    if (last := outputs[-1]).ndim == 5:
+        return last
+    clips, frames = shape or (len(last), 1)
+    if len(last) == clips * frames:
+        return _as_maps(last).unflatten(0, (clips, frames))
+    if len(last) != clips:  # It is no feature, but such a thing as a rounded weight.
+        return None
+    maps = [_as_maps(each) for each in outputs[-frames:]]
+    return join_frames(maps).unflatten(0, (clips, len(maps)))
+
+
+def _as_maps(output: Tensor) -> Tensor:
+    """Vectors (N, C) are maps of one place, and tokens (N, L, C) of L × 1."""
+    if output.ndim == 4:
+        return output
+    return output.reshape(len(output), -1, 1, output.shape[-1]).movedim(-1, 1)

@@ -1,15 +1,42 @@
 """Looking at distillation: how alike a pair's features are, and pictures of both sides."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mattekd.distill.distiller import Distiller
+from mattekd.distill.pairs import Link
+from mattekd.model import Prediction
+
 _PLACES = 2048
 _TILE = 96
 _PICTURED_PAIRS = 16
+
+
+@torch.no_grad()
+def similarities(distiller: Distiller, links: Sequence[Link]) -> dict[str, Tensor]:
+    features = distiller.features()
+    return {link.name: similarity(*distiller.both_sides(link, *features)) for link in links}
+
+
+@torch.no_grad()
+def pictures(
+    distiller: Distiller, links: Sequence[Link], ours: Prediction, theirs: Mapping[str, Prediction]
+) -> dict[str, Tensor]:
+    """Show the student above its teachers: each term's features, and the predictions."""
+    features, by_term = distiller.features(), dict[str, list[tuple[Tensor, Tensor]]]()
+    for link in links:
+        by_term.setdefault(link.spec.name, []).append(distiller.both_sides(link, *features))
+    images = {term: side_by_side(pairs) for term, pairs in by_term.items()}
+    for teacher, other in theirs.items():
+        for image, shown in (("pha", torch.clone), ("seg", torch.sigmoid)):
+            both = [getattr(ours, image), getattr(other, image)]
+            if all(clips is not None for clips in both):
+                images[f"student_above_{teacher}"] = shown(torch.stack(both).flatten(1, 2))
+    return images
 
 
 @torch.no_grad()

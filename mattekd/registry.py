@@ -4,7 +4,7 @@ import ast
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn, TypeVar
@@ -23,15 +23,6 @@ class Registry(dict[str, T]):
     def __init__(self, noun: str) -> None:
         super().__init__()
         self._noun = noun
-
-    def register(self, name: str) -> Callable[[T], T]:
-        """Return a decorator that adds an entry."""
-
-        def add(entry: T) -> T:
-            self[name] = entry
-            return entry
-
-        return add
 
     def __missing__(self, name: str) -> NoReturn:
         raise BadValueError(

@@ -16,7 +16,7 @@ from mattekd.model.blocks.layers import FloatConv2d
 from mattekd.model.blocks.ops import blend, halve, rescale, resize
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.description import Description
-from mattekd.model.parts import PARTS, Aliases, Call, Mode, Prediction, Tappable, part_of
+from mattekd.model.parts import PARTS, PREDICTED, Aliases, Call, Mode, Prediction, Tappable, part_of
 from mattekd.model.transforms.twins import make_twin
 
 _REFINERS = ("deep_guided_filter", "fast_guided_filter")
@@ -55,8 +55,10 @@ class MattingNetwork(Tappable):
     aliases: ClassVar[Aliases] = {
         **Tappable.aliases,
         **{f"r{n}": (f"decoder.decode{n}.gru", _recurrent_half) for n in (1, 2, 3, 4)},
+        **PREDICTED,
     }
     outputs: ClassVar = {"pha": "project_mat", "rgba": "project_mat", "seg": "project_seg"}
+    """The taps that are a prediction, with the module that makes it."""
     # The binary 1x1 branches are left out, since a float network has no partner for them.
     common_blocks = (
         "aspp.aspp1",
@@ -125,10 +127,11 @@ class MattingNetwork(Tappable):
         return [*self.backbone.blocks(), *self.decoder.children(), self.refiner]
 
     def tap_names(self) -> list[str]:
-        return [*super().tap_names(), *(path for path, _ in self.named_modules() if path)]
+        layers = (path for path, _ in self.named_modules() if path not in ("", "prediction"))
+        return [*self.aliases, *layers]
 
     def modes_of(self, tap: str) -> frozenset[Mode]:
-        path = self.aliases[tap][0] if tap in self.aliases else self.outputs.get(tap, tap)
+        path = self.outputs.get(tap) or (self.aliases[tap][0] if tap in self.aliases else tap)
         return PARTS[part_of(path)]
 
     def run(self, src: Tensor, call: Call) -> Prediction:
@@ -180,7 +183,8 @@ class MattingNetwork(Tappable):
             if coarse is not None:
                 small = resize(full, coarse.shape[-2:])
                 images["coarse_fgr"], images["coarse_pha"] = foreground_and_alpha(coarse, small)
-        return Prediction(states, **{k: v.unflatten(0, src.shape[:-3]) for k, v in images.items()})
+        images = {name: image.unflatten(0, src.shape[:-3]) for name, image in images.items()}
+        return self.prediction(Prediction(states, **images))
 
 
 def decode(

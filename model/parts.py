@@ -5,11 +5,12 @@ from enum import Enum
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from mattekd.model.blocks.ops import rescale
 
-Aliases = Mapping[str, tuple[str, Callable[[Any], Tensor]]]
+Aliases = Mapping[str, tuple[str, Callable[[Any], Tensor | None]]]
 
 
 class Mode(Enum):
@@ -36,13 +37,17 @@ class Call(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """All that one call predicts. Images have the input's leading dimensions and dtype."""
+    """All that one call predicts. Images have the input's leading dimensions and dtype.
+
+    Those that the kind of call does not give are None. The caller knows which, and so they are
+    typed `Tensor | Any`, which asks for no check.
+    """
 
     rec: list[Tensor]
     """The last frame's four states, (B, C, h, w) at strides 2, 4, 8 and 16."""
-    fgr: Tensor | None = None
-    pha: Tensor | None = None
-    seg: Tensor | None = None
+    fgr: Tensor | Any = None
+    pha: Tensor | Any = None
+    seg: Tensor | Any = None
     """Logits; a segmentation pass gives these in place of the other images."""
     coarse_fgr: Tensor | None = None
     coarse_pha: Tensor | None = None
@@ -53,16 +58,30 @@ def _nth(number: int, features: list[Tensor]) -> Tensor:
     return features[number - 1]  # A compiler cannot follow `itemgetter`.
 
 
+def _rgba(prediction: Prediction) -> Tensor | None:
+    return None if prediction.pha is None else torch.cat([prediction.fgr, prediction.pha], dim=-3)
+
+
+PREDICTED: Aliases = {
+    "pha": ("prediction", lambda prediction: prediction.pha),
+    "rgba": ("prediction", _rgba),
+    "seg": ("prediction", lambda prediction: prediction.seg),
+}
+
+
 class Tappable(nn.Module):
     """A network that distillation can read. By itself it has a `backbone` and nothing else."""
 
     aliases: ClassVar[Aliases] = {f"f{n}": ("backbone", partial(_nth, n)) for n in (1, 2, 3, 4)}
     """Taps that are a piece of a module's output: its path, and what picks the piece."""
-    outputs: ClassVar[Mapping[str, str]] = {}
-    """Taps that are a prediction, with the module that makes it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.prediction = nn.Identity()
+        """A `Prediction` goes through it, so that a hook can read that as it does any layer."""
 
     def tap_names(self) -> list[str]:
-        return [*self.aliases, *self.outputs]
+        return list(self.aliases)
 
     def modes_of(self, tap: str) -> frozenset[Mode]:
         """Return the kinds of call that give a tap a gradient."""

@@ -1,13 +1,10 @@
 """A teacher: a trained network that never changes."""
 
-from collections.abc import Collection
-from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from mattekd.distill.taps import Features, Read, read_taps
 from mattekd.model.parts import Call, Prediction, Tappable
 
 
@@ -17,14 +14,11 @@ class Teacher(nn.Module):
     def __init__(self, network: Tappable) -> None:
         super().__init__()
         self.network = network.requires_grad_(False)
-        self.read: Read = partial(read_taps, network)
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
     @torch.no_grad()
-    def forward(
-        self, src: Tensor, call: Call, taps: Collection[str]
-    ) -> tuple[Prediction, Features]:
-        return self.read(src, call, taps)
+    def forward(self, src: Tensor, call: Call) -> Prediction:
+        return self.network.run(src, call)

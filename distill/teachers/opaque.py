@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mattekd.errors import MattekdError
-from mattekd.model import MattingNetwork
-from mattekd.model.parts import Aliases, Call, Mode, Prediction, Tappable
+from mattekd.model.parts import PREDICTED, Aliases, Call, Mode, Prediction, Tappable
 
 _OVERSHOOT = 0.5
 """An alpha that is further outside [0, 1] is on another scale."""
@@ -28,8 +27,7 @@ class Mattes(NamedTuple):
 class OpaqueTeacher(Tappable, ABC):
     """Runs as its maker left it: outside DeepSpeed, which would change its precision."""
 
-    aliases: ClassVar[Aliases] = {}
-    outputs: ClassVar = MattingNetwork.outputs
+    aliases: ClassVar[Aliases] = PREDICTED
     advice_on_range: ClassVar[str] = ""
 
     def __init__(self, name: str, device: torch.device) -> None:
@@ -70,7 +68,7 @@ class OpaqueTeacher(Tappable, ABC):
 
         fgr, pha, rec = self._checked(src, call)
         states = [state.to(src.device) for state in rec]
-        return Prediction(states, fitted(src if fgr is None else fgr), fitted(pha))
+        return self.prediction(Prediction(states, fitted(src if fgr is None else fgr), fitted(pha)))
 
     def _checked(self, src: Tensor, call: Call) -> Mattes:
         mattes = self.matte(src.to(self.device, torch.float32), call)

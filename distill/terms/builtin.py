@@ -1,4 +1,8 @@
-"""The terms that recipes can name with no plugin. docs/distillation.md cites their papers."""
+"""The terms that recipes can name with no plugin.
+
+In the formulas, s is the student's tap after its adapter, t is the teacher's, and τ is the
+temperature. Each is averaged over frames and places. A term that names no paper follows none.
+"""
 
 import math
 from dataclasses import dataclass
@@ -35,13 +39,24 @@ class _Softened(Term):
 
 @register_term("l2")
 class L2(Term):
+    """(s − t)².
+
+    Romero et al., "FitNets: Hints for Thin Deep Nets", 2015, arXiv:1412.6550.
+    """
+
     def error(self, student: Tensor, teacher: Tensor) -> Tensor:
         return _squared_error(student, teacher)
 
 
 @register_term("standardized")
 class Standardized(Term):
-    """2 × (1 − correlation): 0 for equal features, and about 2 for unrelated ones."""
+    """(z(s) − z(t))², where z gives each channel of each clip a mean of 0 and a variance of 1.
+
+    That is 2 × (1 − correlation): 0 for equal features, and about 2 for unrelated ones.
+
+    After Cao et al., "PKD: General Distillation Framework for Object Detectors via Pearson
+    Correlation Coefficient", 2022, arXiv:2207.02039.
+    """
 
     def error(self, student: Tensor, teacher: Tensor) -> Tensor:
         return _squared_error(standardise(student), standardise(teacher))
@@ -52,6 +67,8 @@ class Standardized(Term):
 
 @register_term("cosine")
 class Cosine(Term):
+    """1 − s·t / (‖s‖ ‖t‖), with the channels of each place as a vector."""
+
     default_taps = ("f4",)
 
     def error(self, student: Tensor, teacher: Tensor) -> Tensor:
@@ -60,7 +77,10 @@ class Cosine(Term):
 
 @register_term("attention")
 class Attention(Term):
-    """Where the activations are strong, each frame's map scaled to a mean square of 1."""
+    """(a(s) − a(t))², where a is the mean of x² over channels, scaled to a mean square of 1.
+
+    Zagoruyko and Komodakis, "Paying More Attention to Attention", 2017.
+    """
 
     compares_channels = False
 
@@ -75,7 +95,10 @@ class Attention(Term):
 
 @register_term("channel_kl")
 class ChannelKL(_Softened):
-    """Each channel of a frame as a distribution over its places."""
+    """τ² KL(softmax(t / τ) ‖ softmax(s / τ)), with a softmax over the places of each channel.
+
+    Shu et al., "Channel-wise Knowledge Distillation for Dense Prediction", 2021, arXiv:2011.13256.
+    """
 
     temperature: float = 4
 
@@ -86,7 +109,10 @@ class ChannelKL(_Softened):
 
 @register_term("affinity")
 class Affinity(Term):
-    """The cosine between every two places of a frame, pooled to at most `side` × `side`."""
+    """(cos(s[i], s[j]) − cos(t[i], t[j]))² for all places i and j, of at most `side` × `side`.
+
+    Liu et al., "Structured Knowledge Distillation for Semantic Segmentation", 2019.
+    """
 
     default_taps = ("aspp", "decoder.decode[1-4]")
     compares_channels = False
@@ -110,6 +136,8 @@ class Affinity(Term):
 
 @register_term("alpha")
 class Alpha(Term):
+    """|s − t|, of the two alphas."""
+
     default_taps = ("pha",)
 
     def error(self, student: Tensor, teacher: Tensor) -> Tensor:
@@ -118,7 +146,7 @@ class Alpha(Term):
 
 @register_term("foreground")
 class Foreground(Term):
-    """Weighted by the teacher's alpha: where that is 0, its foreground means nothing."""
+    """|s − t| of the foregrounds, times the teacher's alpha: at 0, a foreground means nothing."""
 
     default_taps = ("rgba",)
 
@@ -128,6 +156,11 @@ class Foreground(Term):
 
 @register_term("segmentation")
 class Segmentation(_Softened):
+    """τ² KL(σ(t / τ) ‖ σ(s / τ)), of the logits of being a person.
+
+    Hinton et al., "Distilling the Knowledge in a Neural Network", 2015, arXiv:1503.02531.
+    """
+
     default_taps = ("seg",)
     temperature: float = 2
 
@@ -142,7 +175,7 @@ class Segmentation(_Softened):
 
 @register_term("temporal")
 class Temporal(Term):
-    """The change of standardised features from each frame to the next."""
+    """(Δz(s) − Δz(t))², where Δ is the change from frame to frame, and z as in `standardized`."""
 
     default_taps = ("aspp", "decoder.decode[1-4]")
     least_frames = 2
@@ -153,14 +186,17 @@ class Temporal(Term):
 
 @register_term("state")
 class State(L2):
-    """The recurrent states, which tanh has already put on one scale."""
+    """(s − t)² of the recurrent states, which tanh has already put on one scale."""
 
     default_taps = ("r[1-4]",)
 
 
 @register_term("codebook")
 class Concepts(_Softened):
-    """The student predicts the teacher's soft assignment to the concepts of a codebook."""
+    """KL(softmax(cos(t, c) / τ) ‖ softmax(s)), with a softmax over a codebook's concepts c.
+
+    The adapter gives a logit for each concept. The codebook is CAUSE's (Kim et al., 2023).
+    """
 
     default_taps = ("f4",)
     temperature: float = 0.1

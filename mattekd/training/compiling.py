@@ -1,12 +1,15 @@
-"""--compile: torch's compiler for the student with its terms, and for the teachers."""
+"""--compile: torch's compiler for the student, the terms and the teachers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import ParamSpec, TypeVar
 
 import torch
 
 from mattekd.config.ds_config import EngineConfig
+from mattekd.distill import Distiller
+from mattekd.distill.teachers.opaque import OpaqueTeacher
 from mattekd.errors import MattekdError, first_line
+from mattekd.model.parts import Tappable
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,6 +26,19 @@ def check_can_compile(*configs: EngineConfig) -> None:
             "--compile cannot follow ZeRO 3, which fetches each layer's weights as it runs. "
             "Use a stage from 0 to 2."
         )
+
+
+def compile_networks(
+    student: Tappable, teachers: Mapping[str, Tappable], distiller: Distiller
+) -> None:
+    """Replace the methods of these instances, so that the step calls them as it always does."""
+    distiller.keep_hooks()  # Of all passes at once: a later hook would outdate the graphs.
+    methods = [(student, "run", "the student"), (distiller, "forward", "the terms")]
+    for name, network in teachers.items():
+        if not isinstance(network, OpaqueTeacher):
+            methods.append((network, "run", f"the teacher '{name}'"))
+    for module, method, what in methods:
+        setattr(module, method, compiled(getattr(module, method), what))
 
 
 def compiled(function: Callable[P, R], what: str) -> Callable[P, R]:

@@ -35,7 +35,7 @@ class KeptChannels(nn.Module):
                 self.register_buffer(key.removeprefix(_KEPT), channels.clone())
         if not self.by_tap():
             raise MattekdError(
-                "--inherit is given, but the weights to start from did not inherit a teacher's, "
+                "--inherit is given, but the weights to start from did not inherit this teacher's, "
                 "or the file of their adapters is missing. Leave out --inherit, or start afresh."
             )
 

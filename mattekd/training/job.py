@@ -22,11 +22,12 @@ from mattekd.training.inheriting import check_inheritance, inherited_start
 from mattekd.training.inputs import read_inputs
 from mattekd.training.labelling import Labeller, labelled_sets
 from mattekd.training.learner import Learner
+from mattekd.training.networks import saved_extras
 from mattekd.training.passes import iteration_of
 from mattekd.training.plan import Plan
 from mattekd.training.schedule import Schedule
 from mattekd.training.tasks import task_of
-from mattekd.training.teachers import Teachers, labeller_of
+from mattekd.training.teachers import labeller_of
 
 log = logging.getLogger(__name__)
 
@@ -87,15 +88,15 @@ def build_job(
         if inherits:
             first = passes[0]
             start = inherited_start(settings, teachers, first, sets[first.name])
-        task = task_type(settings, passes, teachers, start)
+        extras = saved_extras(settings, start, state.checksums())
+        task = task_type(settings, passes, teachers, start, extras)
     for module in (task, *teachers.values()):
         # DeepSpeed shares neither buffers nor fp32 values, and the nodes' files may differ.
         # From the CPU, since a GPU's tensor would be unpickled on that GPU by every rank.
         module.load_state_dict(cluster.broadcast(module.cpu().state_dict()))
 
     cluster.watchdog.note("starting DeepSpeed")
-    running = Teachers(teachers, inputs.sources, inputs.teacher_config, settings.compile)
-    learner = Learner(task, running, cluster, config, saved)
+    learner = Learner(task, inputs, cluster, saved)
     cleanup.callback(learner.close)
     workers = min(settings.num_workers, cluster.cores)
     loader = Loader(sets, workers, cluster.on_gpu, settings.max_unreadable_share)

@@ -222,8 +222,6 @@ class _Labelling:
         for first in range(0, len(pictures), step):
             shown = pictures[first : first + step]
             prediction = self._teacher.run(to_floats(shown, self._cluster.device)[None], call)
-            assert prediction.fgr is not None
-            assert prediction.pha is not None
             if not_finite([prediction.fgr, prediction.pha, *prediction.rec]).any():
                 return
             call = call._replace(rec=tuple(prediction.rec))

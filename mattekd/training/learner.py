@@ -3,25 +3,29 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from mattekd.config.ds_config import EngineConfig
 from mattekd.dataset.loader import Batch
 from mattekd.distill.teachers.failures import Failures
-from mattekd.errors import MattekdError
-from mattekd.model import Prediction
+from mattekd.distill.teachers.opaque import OpaqueTeacher
+from mattekd.model import MattingNetwork, Prediction
 from mattekd.model.parts import Call
-from mattekd.model.transforms.batchnorm import BatchNormPolicy, RunningStatistics
+from mattekd.model.transforms.batchnorm import BatchNormPolicy, RunningStatistics, convert_batchnorm
+from mattekd.model.transforms.quantize import simulate_int8
+from mattekd.model.transforms.recompute import recompute_blocks
 from mattekd.storage.checkpoint import Checkpoint
+from mattekd.train_ds import build_engines
+from mattekd.training.compiling import compile_networks
 from mattekd.training.distributed.cluster import Cluster
-from mattekd.training.engine import Engine, ParameterGroup
+from mattekd.training.inputs import Inputs
 from mattekd.training.passes import Pass
 from mattekd.training.streams import CARRIED, CarriedStates, States
 from mattekd.training.tasks.base import StepInfo, Tagged, Task
+from mattekd.training.tasks.matting import MattingTask
 from mattekd.training.teachers import Teachers
-from mattekd.training.transforms import TRANSFORMS
 
 
 @dataclass
@@ -41,24 +45,28 @@ class Learner:
     """The task's engine and the teachers'."""
 
     def __init__(
-        self,
-        task: Task,
-        teachers: Teachers,
-        cluster: Cluster,
-        config: EngineConfig,
-        resumed: Checkpoint | None,
+        self, task: Task, inputs: Inputs, cluster: Cluster, resumed: Checkpoint | None
     ) -> None:
-        self.task, self.teachers, self._accumulation = task, teachers, config.accumulation
-        settings = task.settings
+        settings, teachers, config = task.settings, inputs.teachers, inputs.config
+        self.task, self._accumulation = task, config.accumulation
         frozen = settings.freeze_bn or not task.trains_network
         group = cluster.batchnorm_group(settings.sync_bn)
         policy = BatchNormPolicy(group, frozen, settings.bn_momentum)
-        for transform in TRANSFORMS.values():
-            transform(task, policy)
-        groups = _parameter_groups(task, cluster.world_size)
+        convert_batchnorm(task, policy)
+        if settings.quantize and task.has_network:
+            simulate_int8(task.network)
+        if settings.activation_checkpointing and task.has_network:
+            recompute_blocks(task.network, policy)
+        for network in teachers.values():
+            if not isinstance(network, OpaqueTeacher):
+                convert_batchnorm(network, BatchNormPolicy())
+        if settings.compile and isinstance(task, MattingTask):
+            for tap in task.side_taps:
+                task.side_reader.hook_for_good(tap)
+            compile_networks(task.network, teachers, task.distiller)
         state = _state_that_fits(task, resumed) if resumed else {}
-        self.engine = Engine(task, groups, config, state, settings.ema_decay)
-        task.prepare(teachers, cluster.device)
+        self.engine, engines = build_engines(task, teachers, config, inputs.teacher_config, state)
+        self.teachers = Teachers(engines, inputs.sources, inputs.teacher_config)
         self.statistics = RunningStatistics(task)
         self.carried = CarriedStates(cluster)
 
@@ -103,9 +111,9 @@ class Learner:
 
     @torch.no_grad()
     def predict(self, src: Tensor, call: Call) -> Prediction:
-        """Run the student alone, in eval mode."""
+        """Run the student alone, in eval mode and not compiled."""
         self.task.eval()
-        return self.engine(src, call).prediction
+        return self.engine(partial(MattingNetwork.run, self.task.network, src, call))
 
     def close(self) -> None:
         self.engine.close()
@@ -132,16 +140,3 @@ def _state_that_fits(task: Task, resumed: Checkpoint) -> dict[str, Tensor]:
         for key, value in resumed.optimizer.items()
         if key.partition("/")[2] not in changed and not key.startswith(CARRIED)
     }
-
-
-def _parameter_groups(task: Task, ranks: int) -> list[ParameterGroup]:
-    """Return the groups that have a rate and a use."""
-    names = {parameter: name for name, parameter in task.named_parameters()}
-    groups: dict[str, ParameterGroup] = {}
-    for parameter, name, rate, passes in task.trainables(ranks):
-        if rate > 0 and passes and parameter.requires_grad:
-            group = groups.setdefault(name, ParameterGroup(name, rate, passes, {}))
-            group.parameters[names[parameter]] = parameter
-    if not groups:
-        raise MattekdError("The rate of every part that the passes use is 0.")
-    return list(groups.values())

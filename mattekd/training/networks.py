@@ -17,7 +17,7 @@ from mattekd.model.description import Description, description_of
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
 from mattekd.model.weights import read_network
 from mattekd.storage.checkpoint import Checkpoint
-from mattekd.storage.weights import load_strictly, read_adapters
+from mattekd.storage.weights import TEACHER, load_strictly, read_adapters
 
 log = logging.getLogger(__name__)
 
@@ -96,19 +96,24 @@ def start_network(
     return network
 
 
-def saved_extras(settings: Settings, resumed: Checkpoint | None) -> dict[str, Tensor] | None:
-    """Return what was saved beside the weights that the run starts from, if it starts from any."""
+def saved_extras(
+    settings: Settings, resumed: Checkpoint | None, checksums: Mapping[str, str]
+) -> dict[str, Tensor] | None:
+    """Return what was saved beside the weights that the run starts from, if it starts from any.
+
+    What --checkpoint had fitted to a teacher that is not among the `checksums` is left out.
+    """
     if resumed is not None:
         return resumed.adapters
     if (path := _checkpoint(settings)) is None:
         return None
     with blaming("--checkpoint: "):
-        return read_adapters(path)
+        return read_adapters(path, [v for k, v in checksums.items() if k.startswith(TEACHER)])
 
 
-def load_extras(task: nn.Module, settings: Settings, resumed: Checkpoint | None) -> int:
+def load_extras(task: nn.Module, saved: Mapping[str, Tensor] | None) -> int:
     """Load what was trained beside the network. Return how many tensors were not saved with it."""
-    if (saved := saved_extras(settings, resumed)) is None:
+    if saved is None:
         return 0
     own = split_weights(task.state_dict())[1]
     fitting = {k: v for k, v in saved.items() if k in own and own[k].shape == v.shape}

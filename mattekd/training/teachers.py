@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from mattekd.config.sections import flag
 from mattekd.config.sections.distillation import PICTURE_TEACHER_SETTINGS, DistillationSettings
 from mattekd.config.settings import Settings
 from mattekd.config.terms import TermSpec, parse_terms
-from mattekd.distill.taps import Features, TapReader
+from mattekd.distill.taps import TapReader
 from mattekd.distill.teachers.failures import Failures
 from mattekd.distill.teachers.frozen import Teacher
 from mattekd.distill.teachers.kinds import TEACHER_KINDS, TeacherKind, kind_of_teacher
@@ -24,13 +24,10 @@ from mattekd.distill.teachers.onnx import PictureTeacher
 from mattekd.distill.teachers.opaque import OpaqueTeacher
 from mattekd.distill.teachers.plugged import TEACHERS
 from mattekd.errors import blaming, require
-from mattekd.model.parts import Call, Mode, Tappable
+from mattekd.model.parts import Call, Mode, Prediction, Tappable
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
-from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
 from mattekd.registry import code_of
 from mattekd.storage.digests import digest_of_file, digest_of_text
-from mattekd.training.compiling import compiled
-from mattekd.training.engine import frozen_engine
 from mattekd.training.streams import States, carrying_on, remember
 
 log = logging.getLogger(__name__)
@@ -138,67 +135,31 @@ def terms_of(settings: Settings) -> list[TermSpec]:
 
 
 class Teachers:
-    """Each teacher in a DeepSpeed engine of its own, but for those that are opaque."""
+    """Runs the teachers' engines, with their states carried and their failures noted."""
 
     def __init__(
-        self,
-        networks: Mapping[str, Tappable],
-        sources: Mapping[str, TeacherSource],
-        config: EngineConfig,
-        compiles: bool = False,
+        self, engines: Mapping[str, Any], sources: Mapping[str, TeacherSource], config: EngineConfig
     ) -> None:
-        self.engines: dict[str, Any] = {}
-        self.sources, self.labeller, self._config = sources, labeller_of(sources), config
+        self.engines, self.sources, self._config = engines, sources, config
         self.failures = Failures()
         """Those of the batch at hand. What a teacher gives for such a clip is all zeros."""
-        self._readers: dict[str, TapReader] = {}
-        for name, network in networks.items():
-            if isinstance(network, OpaqueTeacher):
-                self.engines[name] = Teacher(network.to(network.device))
-                continue
-            convert_batchnorm(network, BatchNormPolicy())
-            teacher = Teacher(network)
-            if compiles:
-                reader = self._readers[name] = TapReader(network)
-                teacher.read = compiled(reader.read, f"the teacher '{name}'")
-            self.engines[name] = frozen_engine(teacher, config)
 
-    def watch(self, teacher: str, tap: str) -> None:
-        """A compiled teacher must know each tap before it is first read."""
-        if teacher in self._readers:
-            self._readers[teacher].watch([tap])
-
-    def read(
-        self,
-        src: Tensor,
-        call: Call,
-        taps: Mapping[str, Collection[str]],
-        states: States | None = None,
-    ) -> dict[str, Features]:
-        """Run the teachers that have taps to be read."""
+    def teach(
+        self, readers: Mapping[str, TapReader], src: Tensor, call: Call, states: States | None
+    ) -> dict[str, Prediction]:
+        """Run the teachers whose taps are being read."""
         return {
-            name: self._run(name, src, call, own, states, f"teacher-{name}")
-            for name, own in taps.items()
+            name: self._run(name, src, call, states, f"teacher-{name}", reader)
+            for name, reader in readers.items()
+            if reader.taps
         }
 
     def label(self, src: Tensor, states: States | None = None, role: str = "label") -> Tensor:
         """Return foreground‖alpha."""
-        assert self.labeller is not None
-        return self._run(self.labeller, src, Call(Mode.MATTING), ["rgba"], states, role)["rgba"]
-
-    def _run(
-        self,
-        name: str,
-        src: Tensor,
-        call: Call,
-        taps: Collection[str],
-        states: States | None,
-        role: str,
-    ) -> Features:
-        prediction, features = self.engines[name](src, carrying_on(call, states, role), taps)
-        self.failures.screen(name, [*features.values(), *prediction.rec])
-        remember(prediction, states, role)
-        return features
+        name = labeller_of(self.sources)
+        assert name is not None
+        prediction = self._run(name, src, Call(Mode.MATTING), states, role)
+        return torch.cat([prediction.fgr, prediction.pha], dim=2)
 
     def runs_in_fp16(self, name: str) -> bool:
         return "fp16" in self._config.precision and not isinstance(self.engines[name], Teacher)
@@ -207,3 +168,18 @@ class Teachers:
         for engine in self.engines.values():
             if not isinstance(engine, Teacher):
                 engine.destroy()
+
+    def _run(
+        self,
+        name: str,
+        src: Tensor,
+        call: Call,
+        states: States | None,
+        role: str,
+        reader: TapReader | None = None,
+    ) -> Prediction:
+        rec, *images = prediction = self.engines[name](src, carrying_on(call, states, role))
+        features = reader.features().values() if reader else ()
+        self.failures.screen(name, [*features, *rec, *(x for x in images if x is not None)])
+        remember(prediction, states, role)
+        return prediction

@@ -68,8 +68,6 @@ def _predict(job: Job, current: Pass, src: Tensor) -> Prediction:
     call, fgr, pha = current.call, [], []
     for numbers in torch.arange(longest).clamp(max=length - 1).split(current.frames):
         prediction = job.learner.predict(src[:, numbers], call)
-        assert prediction.fgr is not None
-        assert prediction.pha is not None
         call = call._replace(rec=tuple(prediction.rec))
         fgr.append(prediction.fgr)
         pha.append(prediction.pha)

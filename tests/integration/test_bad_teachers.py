@@ -202,3 +202,15 @@ def test_inference_runs_the_refiner_that_training_ran(
     assert weights.keys() == MattingNetwork(job.settings.model_variant).state_dict().keys()
     expected = load_for_use(tmp_path / "out.pth").run(src, Call.matting(0.5)).pha
     torch.testing.assert_close(job.learner.predict(src, Call.matting(0.5)).pha, expected)
+
+
+def test_another_teachers_adapters_are_not_picked_up(
+    flags, make_job, cluster, distilling, keyer, tmp_path
+):
+    terms = {"distill_terms": "{l2: {taps: [f2], adapter: true}}", "passes": "matting"}
+    given = parse_flags(flags(max_steps=1, **terms, **distilling))
+    weights = run_stages(given, cluster, Stopper(cluster, [], None), lambda *_: None).weights
+    for other in ({}, {"teacher_checkpoint": keyer}):
+        task = make_job(checkpoint=weights, **terms, **distilling | other).learner.task
+        loaded = split_weights(task.state_dict())[1]
+        assert bool(changed(loaded, latest(tmp_path / "run").adapters)) == bool(other)

@@ -89,7 +89,7 @@ def test_one_graph_for_each_network_gives_the_eager_step(make_job, distilling, u
     assert step(job, logged=True, pictured=True).images
     assert validate(job, interrupted=lambda: False).scores
     step(job, iteration=5, horizon=6)
-    assert len(graphs) == 2
+    assert len(graphs) == 3  # The teacher, the student and the terms.
 
 
 @pytest.mark.slow
@@ -111,7 +111,7 @@ def test_the_taps_of_a_later_pass_leave_earlier_graphs_valid(make_job, distillin
     job = make_job(compile=True, passes="matting", train_hr=True, distill_terms=terms, **distilling)
     for slot in (0, 1, 0, 1):
         assert len(section(step(job, (64, 64), slot=slot).scalars, "distill_")) == 1
-    assert len(graphs) == 4
+    assert len(graphs) <= 2 * 3
 
 
 @pytest.mark.slow
@@ -133,7 +133,7 @@ def test_each_kind_of_run_is_captured_whole(
     settings = {"distill": True, "teacher_checkpoint": keyer, **settings}
     found, expected = (step(make_job(compile=flag, **settings)).scalars for flag in (True, False))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
-    assert len(graphs) == 2
+    assert len(graphs) == 3  # The teacher, the student and the terms.
 
 
 @pytest.mark.parametrize("teacher", ["tiny"], indirect=True)

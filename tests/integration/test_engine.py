@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from mattekd import MattekdError
+from mattekd.inference.predictors import load_for_use
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import Mode
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
@@ -145,7 +146,7 @@ def test_a_pass_moves_just_what_it_uses(make_job, distilling, teacher, tmp_path,
     names = {parameter: name for name, parameter in student.named_parameters()}
     places = {names[p]: f"{path}." for path, p in student.network.named_parameters()}
     for link in student.distiller.links:
-        for parameter in student.distiller.adapter(link).parameters():
+        for parameter in student.distiller.adapters[link.key].parameters():
             places[names[parameter]] = f"{link.pair.student}."
     iterate(job, 1)  # Now every group has momentum, which would move it if it were not held.
 
@@ -159,7 +160,8 @@ def test_a_pass_moves_just_what_it_uses(make_job, distilling, teacher, tmp_path,
         assert {key.partition("/")[2] for key in moved if "/network" in key} <= used
 
     frozen = job.learner.teachers.engines["matting"].module.network
-    assert not changed(read_weights(teacher), {k: v.cpu() for k, v in frozen.state_dict().items()})
+    loaded = load_for_use(teacher).state_dict()  # Without its untrained refiner.
+    assert not changed(loaded, {k: v.cpu() for k, v in frozen.state_dict().items()})
     assert not frozen.training
     assert all(p.grad is None and not p.requires_grad for p in frozen.parameters())
 

@@ -83,7 +83,7 @@ def load(teacher, **settings):
 
 
 def labels(network, src, ratio=1):
-    return Teacher(network)(src, Call.matting(ratio), ["rgba"])[1]["rgba"]
+    return torch.cat(Teacher(network)(src, Call.matting(ratio))[1:3], dim=2)
 
 
 def smooth_clips(height, width):

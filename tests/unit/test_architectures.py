@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from mattekd import MattekdError
-from mattekd.distill.pairs import TappedNetwork, find_pairs
+from mattekd.distill.pairs import find_pairs
+from mattekd.distill.survey import TappedNetwork
 from mattekd.model import Backbone, MattingNetwork, load_network, register_architecture
 from mattekd.model.architectures import ARCHITECTURES
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm

@@ -10,21 +10,23 @@ from torch import nn
 
 from mattekd import MattekdError, cli
 from mattekd.config.terms import parse_terms
-from mattekd.distill.distiller import Distiller, PassShape, total_loss
-from mattekd.distill.pairs import TappedNetwork, find_pairs, matches
+from mattekd.distill import Distiller
+from mattekd.distill.pairs import find_pairs, matches
+from mattekd.distill.survey import TappedNetwork
 from mattekd.distill.taps import read_taps
 from mattekd.distill.teachers.foundation import Foundation, fetch_foundation
-from mattekd.distill.teachers.frozen import Teacher
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.blocks.layers import BinaryConv2d
 from mattekd.model.parts import Call, Mode
+from mattekd.training.links import links_with_passes
+from mattekd.training.passes.matting import MattingPass
 from mattekd.training.tasks import StepInfo
 from mattekd.training.validation import validate
 from tests.parity import VARIANTS
 from tests.support.jobs import iterate, steps
 
 CALLS = {"lr": Call.matting(1), "hr": Call.matting(0.5), "seg_image": Call(Mode.SEGMENTATION)}
-PASSES = {name: PassShape(call.mode, 1 if "image" in name else 2) for name, call in CALLS.items()}
+PASSES = [MattingPass(name, 1, 1 if "image" in name else 2, call) for name, call in CALLS.items()]
 LAYERS = {"layers": {"kind": "standardized"}}
 
 
@@ -34,15 +36,17 @@ def networks():
 
 
 def distilled(network, teacher, terms=LAYERS):
-    return network, Distiller(parse_terms(terms), network, {"matting": teacher}, PASSES)
+    passes_of = links_with_passes(parse_terms(terms), network, {"matting": teacher}, PASSES, {})
+    return network, Distiller(network, {"matting": teacher}, list(passes_of)), passes_of
 
 
 def losses(student, teacher, src, name="lr"):
-    network, distiller = student
-    pairs = [link.pair for link in distiller.links_in(name)]
-    _, theirs = Teacher(teacher)(src, CALLS[name], [pair.teacher for pair in pairs])
-    _, ours = read_taps(network, src, CALLS[name], [pair.student for pair in pairs])
-    return distiller(name, ours, {"matting": theirs}, None)
+    network, distiller, passes_of = student
+    with distiller.watching([k for k, names in passes_of.items() if name in names], src.shape[:2]):
+        teacher.eval().run(src, CALLS[name])
+        network.run(src, CALLS[name])
+    distiller.loss()
+    return distiller.losses
 
 
 @pytest.mark.parametrize(("ours", "theirs"), list(itertools.product(VARIANTS, repeat=2)))
@@ -81,9 +85,10 @@ def test_a_teacher_with_the_fast_filter_has_no_refiner_pairs(networks):
 def test_the_distillation_loss_alone_gives_the_student_a_gradient(teacher):
     network, frozen = MattingNetwork("bimobilenet"), load_network(teacher)
     student = distilled(network, frozen)
-    links = student[1].links_in("lr")
-    total_loss(links, losses(student, frozen, torch.rand(1, 2, 3, 64, 64)), 0).backward()
-    for link in links:
+    found = losses(student, frozen, torch.rand(1, 2, 3, 64, 64))
+    student[1].loss().backward()
+    assert len(found) == 18
+    for link in (link for link in student[1].links if link.name in found):
         assert network.get_submodule(link.pair.student).weight.grad.abs().sum() > 0, link.name
     assert all(parameter.grad is None for parameter in frozen.parameters())
 
@@ -102,8 +107,8 @@ def test_the_size_of_the_loss_does_not_depend_on_shape_or_pairs(teacher, variant
     frozen = load_network(teacher)
     student = distilled(MattingNetwork(variant), frozen)
     for shape in [(1, 1, 3, 64, 64), (2, 5, 3, 64, 64), (1, 2, 3, 192, 128)]:
-        loss = total_loss(student[1].links_in("lr"), losses(student, frozen, torch.rand(shape)), 0)
-        assert loss == pytest.approx(2, abs=0.2)
+        losses(student, frozen, torch.rand(shape))
+        assert student[1].loss() == pytest.approx(2, abs=0.2)
 
 
 @torch.no_grad()
@@ -145,7 +150,7 @@ def test_a_pair_takes_part_in_the_passes_that_suit_it(networks):
         "l2": {"taps": ["refiner", {"f1": "f2"}], "passes": ["hr", "segmentation"]},
     }
     student = distilled(networks["bimobilenet"].network, networks["mobilenetv3"].network, terms)
-    assert {link.name: set(link.passes) for link in student[1].links} == {
+    assert {link.name: set(names) for link, names in student[2].items()} == {
         "temporal/aspp": {"lr", "hr"},
         "alpha/pha": {"lr", "hr"},
         "segmentation/seg": {"seg_image"},
@@ -176,9 +181,11 @@ def test_bad_taps(networks, keys, message):
 
 def test_a_pair_that_does_not_fire_is_an_error(networks):
     network = networks["mobilenetv3"].network
-    student = distilled(network, network, {"alpha": None})
+    distiller = distilled(network, networks["bimobilenet"].network, {"alpha": None})[1]
+    with distiller.watching():
+        network(torch.rand(1, 2, 3, 32, 32))
     with pytest.raises(MattekdError, match="teacher's side of alpha/pha did not run"):
-        student[1]("lr", {"pha": torch.rand(1, 2, 1, 32, 32)}, {"matting": {}}, None)
+        distiller.loss()
 
 
 def test_nothing_is_held_between_passes_or_during_validation(make_job, distilling):
@@ -186,7 +193,7 @@ def test_nothing_is_held_between_passes_or_during_validation(make_job, distillin
     made, student = [], job.learner.task
     hook = student.distiller.register_forward_pre_hook(
         lambda _module, inputs: made.extend(
-            weakref.ref(x) for side in (inputs[1], inputs[2]["matting"]) for x in side.values()
+            weakref.ref(x) for side in (inputs[0], inputs[1]["matting"]) for x in side.values()
         )
     )
     iterate(job, 1)
@@ -211,10 +218,12 @@ def test_terms_are_summed_with_their_scheduled_weights(make_job, distilling):
 @torch.no_grad()
 def test_a_foundation_teachers_tokens_lie_on_the_students_grid(dinov2):
     teacher, src = Foundation(dinov2), torch.rand(2, 1, 3, 40, 64)
-    _, read = Teacher(teacher)(src, CALLS["lr"], ["f1", "f4"])
+    _, read = read_taps(teacher, src, CALLS["lr"], ["f1", "f4"])
     assert read["f1"].shape == read["f4"].shape == (2, 1, 32, 3, 4)
     src[..., 30:, :16] = 5  # Its own token changes most.
-    change = (Teacher(teacher)(src, CALLS["lr"], ["f1"])[1]["f1"] - read["f1"]).abs().sum((0, 1, 2))
+    change = (
+        (read_taps(teacher, src, CALLS["lr"], ["f1"])[1]["f1"] - read["f1"]).abs().sum((0, 1, 2))
+    )
     assert divmod(change.argmax().item(), 4) == (2, 0)
 
 
@@ -232,8 +241,8 @@ def test_a_foundation_teacher_is_never_unpickled(dinov2, tmp_path):
 @pytest.mark.slow
 @torch.no_grad()
 def test_dinov2_comes_from_the_hub():
-    teacher = Teacher(Foundation(fetch_foundation("facebook/dinov2-small")))
-    _, read = teacher(torch.rand(1, 1, 3, 64, 96), CALLS["lr"], ["f4"])
+    teacher = Foundation(fetch_foundation("facebook/dinov2-small"))
+    _, read = read_taps(teacher, torch.rand(1, 1, 3, 64, 96), CALLS["lr"], ["f4"])
     assert read["f4"].shape[2:] == (384, 4, 6)
 
 

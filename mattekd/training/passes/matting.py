@@ -48,8 +48,6 @@ class MattingPass(ScoredPass):
     def loss(
         self, prediction: Prediction, batch: Batch, hard_share: float = 1
     ) -> dict[str, Tensor]:
-        assert prediction.fgr is not None
-        assert prediction.pha is not None
         pha = batch["pha"]
         # With no clean foreground both sides are black, and its terms are 0.
         known = "fgr" in batch
@@ -64,15 +62,11 @@ class MattingPass(ScoredPass):
         return terms
 
     def images(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
-        assert prediction.fgr is not None
-        assert prediction.pha is not None
         truth = {f"true_{name}": batch[name] for name in ("fgr", "pha") if name in batch}
         predicted = {"pred_fgr": prediction.fgr, "pred_pha": prediction.pha}
         return {**predicted, **truth, "true_src": self.source(batch)}
 
     def measure(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
-        assert prediction.fgr is not None
-        assert prediction.pha is not None
         mattes = prediction.pha, batch["pha"]
         values = {
             "loss": self.loss(prediction, batch)["total"],

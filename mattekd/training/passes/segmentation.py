@@ -29,11 +29,9 @@ class SegmentationPass(ScoredPass):
     def loss(
         self, prediction: Prediction, batch: Batch, hard_share: float = 1
     ) -> dict[str, Tensor]:
-        assert prediction.seg is not None
         return {"total": segmentation_loss(prediction.seg, batch["seg"], _counted(batch["seg"]))}
 
     def images(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
-        assert prediction.seg is not None
         hit, extra, missed, _ = _outcomes(prediction.seg, batch["seg"])
         tint = torch.cat([extra, hit, missed], dim=2).to(batch["img"].dtype)
         return {
@@ -44,7 +42,6 @@ class SegmentationPass(ScoredPass):
         }
 
     def measure(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
-        assert prediction.seg is not None
         hit, extra, missed, clear = (x.sum() for x in _outcomes(prediction.seg, batch["seg"]))
         loss = self.loss(prediction, batch)["total"]
         return {"loss": loss, "hit": hit, "wrong": extra + missed, "clear": clear}

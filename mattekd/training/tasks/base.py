@@ -5,16 +5,17 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
+from mattekd.errors import MattekdError
+from mattekd.model import MattingNetwork
 from mattekd.model.parts import Tappable
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.runs import RUN_FILE
 from mattekd.training.distributed.cluster import Cluster
-from mattekd.training.engine import Engine
+from mattekd.training.engine import Engine, ParameterGroup
 from mattekd.training.passes import Families, Pass
 from mattekd.training.streams import States
 from mattekd.training.teachers import Teachers
@@ -62,6 +63,7 @@ class Task(nn.Module, ABC):
     families: ClassVar[Families]
     has_network: ClassVar[bool] = True
     """Whether it holds the student, as `network`."""
+    network: MattingNetwork
     trains_network: ClassVar[bool] = False
     """If not, BatchNorm is frozen, and the next stage does not start from this one."""
     output_files: ClassVar[tuple[str, ...]] = ()
@@ -76,8 +78,9 @@ class Task(nn.Module, ABC):
         passes: Sequence[Pass],
         teachers: Mapping[str, Tappable],
         resumed: Checkpoint | None,
+        extras: Mapping[str, Tensor] | None,
     ) -> None:
-        """Build the modules, with the weights that training starts from."""
+        """Build the modules, with the weights that training starts from and the `extras` beside."""
         super().__init__()
         self.settings, self.passes = settings, passes
 
@@ -101,7 +104,7 @@ class Task(nn.Module, ABC):
         """Refuse what cannot work, before anything slow is done."""
 
     @abstractmethod
-    def trainables(self, ranks: int) -> Iterator[Trainable]:
+    def trainables(self) -> Iterator[Trainable]:
         """Yield what may learn. The rest is frozen."""
 
     @abstractmethod
@@ -110,8 +113,17 @@ class Task(nn.Module, ABC):
     ) -> Losses:
         """Score a batch. Calling `engine` runs `forward`, in the run's precision."""
 
-    def prepare(self, teachers: Teachers, device: torch.device) -> None:
-        """Called once the engines have wrapped the modules."""
+    def parameter_groups(self) -> list[ParameterGroup]:
+        """Return the groups that have a rate and a use."""
+        names = {parameter: name for name, parameter in self.named_parameters()}
+        groups: dict[str, ParameterGroup] = {}
+        for parameter, name, rate, passes in self.trainables():
+            if rate > 0 and passes and parameter.requires_grad:
+                group = groups.setdefault(name, ParameterGroup(name, rate, passes, {}))
+                group.parameters[names[parameter]] = parameter
+        if not groups:
+            raise MattekdError("The rate of every part that the passes use is 0.")
+        return list(groups.values())
 
     def describe(self) -> str:
         """Return what the run should print about the task as it starts."""

@@ -5,13 +5,15 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
 from mattekd.distill.codebook import Codebook, colour_concepts, read_codebook, write_codebook
-from mattekd.distill.pairs import TappedNetwork
+from mattekd.distill.survey import TappedNetwork
+from mattekd.distill.taps import TapReader
 from mattekd.errors import MattekdError, blaming
 from mattekd.model.parts import Call, Mode, Tappable
 from mattekd.paths import user_path
@@ -55,13 +57,15 @@ class CodebookTask(Task):
         passes: Sequence[Pass],
         teachers: Mapping[str, Tappable],
         resumed: Checkpoint | None,
+        extras: Mapping[str, Tensor] | None,
     ) -> None:
-        super().__init__(settings, passes, teachers, resumed)
+        super().__init__(settings, passes, teachers, resumed, extras)
         (teacher,) = teachers.values()
+        self._reader = TapReader(teacher)
         with blaming("--codebook-tap: "):
-            channels = TappedNetwork(teacher).tap(settings.codebook_tap, "teacher").shape[0]
+            channels = TappedNetwork(teacher).channels(settings.codebook_tap, "teacher")
         self.codebook = Codebook(settings.codebook_size, channels)
-        load_extras(self, settings, resumed)
+        load_extras(self, extras)
 
     @classmethod
     def is_done(cls, settings: Settings, cluster: Cluster) -> bool:
@@ -98,8 +102,8 @@ class CodebookTask(Task):
         if len(teachers) > 1:
             raise MattekdError(f"A codebook has one teacher, not {' and '.join(teachers)}.")
 
-    def trainables(self, ranks: int) -> Iterator[Trainable]:
-        rate = self.settings.learning_rate_codebook * ranks
+    def trainables(self) -> Iterator[Trainable]:
+        rate = self.settings.learning_rate_codebook * dist.get_world_size()
         yield Trainable(self.codebook.vectors, "codebook", rate, ["codebook"])
 
     def forward(self, maps: Tensor, seed: int) -> tuple[Tensor, Tensor]:
@@ -109,9 +113,9 @@ class CodebookTask(Task):
         self, engine: Engine, teachers: Teachers, current: Pass, batch: Batch, step: StepInfo
     ) -> Losses:
         tap, src = self.settings.codebook_tap, current.source(batch)
-        (name,) = teachers.engines
-        features = teachers.read(src, current.call, {name: [tap]})[name]
-        if tap not in features:
+        with self._reader.reading([tap], src.shape[:2]):
+            teachers.teach(dict.fromkeys(teachers.engines, self._reader), src, current.call, None)
+        if tap not in (features := self._reader.features()):
             raise MattekdError(f"--codebook-tap: {tap} does not run in matting.")
         score, concepts = engine(features[tap][:, 0], step.iteration)
         scalars = {current.tag("total"): -score, current.tag("modularity"): score}

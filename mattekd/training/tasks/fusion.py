@@ -54,11 +54,12 @@ class FusionTask(Task):
         passes: Sequence[Pass],
         teachers: Mapping[str, Tappable],
         resumed: Checkpoint | None,
+        extras: Mapping[str, Tensor] | None,
     ) -> None:
-        super().__init__(settings, passes, teachers, resumed)
+        super().__init__(settings, passes, teachers, resumed, extras)
         self.network = start_network(settings, resumed, frozen=True)
         self.fusion = FusionNetwork()
-        load_extras(self, settings, resumed)
+        load_extras(self, extras)
 
     @classmethod
     def check(cls, settings: Settings, teachers: Collection[str], resuming: bool) -> None:
@@ -68,7 +69,7 @@ class FusionTask(Task):
                 "Give it as --checkpoint."
             )
 
-    def trainables(self, ranks: int) -> Iterator[Trainable]:
+    def trainables(self) -> Iterator[Trainable]:
         for parameter in self.fusion.parameters():
             yield Trainable(parameter, "fusion", self.settings.learning_rate_fusion, ["fusion"])
 
@@ -82,7 +83,6 @@ class FusionTask(Task):
         clips, frames = src.shape[:2]
         with torch.no_grad():
             prediction, features = read_taps(self.network, src, Call(Mode.MATTING), _CUES)
-        assert prediction.pha is not None
         old = torch.maximum(prediction.pha * (1 - lost), kept)
         carried = []
         for clip in range(clips):

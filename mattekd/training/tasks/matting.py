@@ -1,67 +1,43 @@
 """Training the network: from labels, from teachers, or from both."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
-from mattekd.distill.distiller import (
-    Distiller,
-    Inherited,
-    Link,
-    PassShape,
-    features_of,
-    same_size,
-    total_loss,
-)
-from mattekd.distill.taps import Features, Read, TapReader, read_taps
+from mattekd.distill import Distiller
+from mattekd.distill.pairs import Link
+from mattekd.distill.taps import TapReader
 from mattekd.distill.teachers.failures import without_gradient
-from mattekd.distill.views import side_by_side, similarity
+from mattekd.distill.views import pictures, similarities
 from mattekd.errors import MattekdError
 from mattekd.model import Prediction
 from mattekd.model.blocks.ops import resize
-from mattekd.model.parts import PARTS, Call, Mode, Tappable, part_of
+from mattekd.model.parts import PARTS, Mode, Tappable, part_of
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import write_with_adapters
-from mattekd.training.compiling import compiled
+from mattekd.train_ds import training_step
 from mattekd.training.engine import Engine
 from mattekd.training.inheriting import KeptChannels, parent_of
-from mattekd.training.networks import load_extras, refiner_rate, saved_extras, start_network
+from mattekd.training.links import links_with_passes
+from mattekd.training.networks import load_extras, refiner_rate, start_network
 from mattekd.training.passes import NETWORK_FAMILIES, Pass
 from mattekd.training.passes.unlabeled import PseudoLabelPass
 from mattekd.training.schedule import hard_share
-from mattekd.training.streams import carrying_on, remember
+from mattekd.training.streams import States, carrying_on, remember
 from mattekd.training.tasks.base import Losses, StepInfo, Tagged, Task, Trainable
 from mattekd.training.teachers import Teachers, terms_of
 
 log = logging.getLogger(__name__)
 
 
-class TeacherOutputs(NamedTuple):
-    """What the teachers make of one batch of a pass."""
-
-    pass_name: str
-    features: Mapping[str, Features]
-    """By teacher."""
-    matte: Tensor | None
-    failed: Tensor | None
-
-
-class StudentOutputs(NamedTuple):
-    prediction: Prediction
-    features: Features
-    link_losses: dict[str, Tensor]
-    auxiliary: dict[str, Tensor]
-    """Segmentation logits at full size, by the decoder's stage."""
-
-
 class MattingTask(Task):
+    """Its step is in train_ds.py."""
+
     families = NETWORK_FAMILIES
     trains_network = True
 
@@ -71,30 +47,34 @@ class MattingTask(Task):
         passes: Sequence[Pass],
         teachers: Mapping[str, Tappable],
         resumed: Checkpoint | None,
+        extras: Mapping[str, Tensor] | None,
     ) -> None:
-        super().__init__(settings, passes, teachers, resumed)
+        super().__init__(settings, passes, teachers, resumed, extras)
         self.network = start_network(settings, resumed)
         self.auxiliary = nn.ModuleDict()
-        self.distiller: Distiller | None = None
-        inherited = None
+        kept = {}
         if settings.inherit:
-            self.kept = KeptChannels(saved_extras(settings, resumed) or {})
-            inherited = Inherited(parent_of(teachers)[0], self.kept.by_tap())
+            parent_of(teachers)
+            self.kept = KeptChannels(extras or {})
+            kept = self.kept.by_tap()
+        self.passes_of: dict[Link, list[str]] = {}
         if settings.distill:
-            shapes = {each.name: PassShape(each.call.mode, each.frames) for each in passes}
-            self.distiller = Distiller(
-                terms_of(settings), self.network, teachers, shapes, inherited
-            )
-        weights = enumerate(settings.auxiliary_weights or (), start=1)
-        self._auxiliary_weights = {f"decode{n}": weight for n, weight in weights if weight}
-        for stage in self._auxiliary_weights:
-            self.auxiliary[stage] = nn.Conv2d(self.network.widths[stage], 1, 1)
-        self._read: Read = partial(read_taps, self.network)
-        self._learn = self._taught
+            terms = terms_of(settings)
+            self.passes_of = links_with_passes(terms, self.network, teachers, passes, kept)
+        self.distiller = Distiller(self.network, teachers, list(self.passes_of))
+        self.loss_weights = {"total": 1.0}
+        """Of the terms on the labels: their own sum, and that of each auxiliary head."""
+        for number, weight in enumerate(settings.auxiliary_weights or (), start=1):
+            if weight:
+                self.loss_weights[stage := f"decode{number}"] = weight
+                self.auxiliary[stage] = nn.Conv2d(self.network.widths[stage], 1, 1)
+        self.side_reader = TapReader(self.network)
+        self.side_taps = [f"decoder.{stage}" for stage in self.auxiliary]
         just_inherited = resumed is not None and not resumed.state
-        if (fresh := load_extras(self, settings, resumed)) and not just_inherited:
+        if (fresh := load_extras(self, extras)) and not just_inherited:
             log.warning(
-                "%d adapters start afresh: they were not saved with these weights and terms.", fresh
+                "%d adapters start afresh: they are not of these weights, teachers and terms.",
+                fresh,
             )
         if any(each.call.mode is Mode.BACKBONE and not self.links_in(each.name) for each in passes):
             raise MattekdError(
@@ -103,9 +83,9 @@ class MattingTask(Task):
             )
 
     def links_in(self, pass_name: str) -> list[Link]:
-        return [] if self.distiller is None else self.distiller.links_in(pass_name)
+        return [link for link, names in self.passes_of.items() if pass_name in names]
 
-    def trainables(self, ranks: int) -> Iterator[Trainable]:
+    def trainables(self) -> Iterator[Trainable]:
         settings = self.settings
         rates = {
             "backbone": settings.learning_rate_backbone,
@@ -121,91 +101,70 @@ class MattingTask(Task):
         rate = settings.learning_rate_adapters
         for parameter in self.auxiliary.parameters():
             yield Trainable(parameter, "auxiliary", rate, self._passes_in([Mode.SEGMENTATION]))
-        if self.distiller is None:
-            return
-        for link in self.distiller.links:
-            in_all = len(link.passes) == len(self.passes)
-            group = "adapters" if in_all else f"adapters_{'+'.join(sorted(link.passes))}"
-            for parameter in self.distiller.adapter(link).parameters():
-                yield Trainable(parameter, group, rate, link.passes)
+        for link, names in self.passes_of.items():
+            group = "adapters" if len(names) == len(self.passes) else f"adapters_{'+'.join(names)}"
+            for parameter in self.distiller.adapters[link.key].parameters():
+                yield Trainable(parameter, group, rate, names)
 
-    def prepare(self, teachers: Teachers, device: torch.device) -> None:
-        if self.distiller is not None:
-            self.distiller.move_channel_lists(device)
-        if not self.settings.compile:
-            return
-        # All passes' taps at once, since a hook that came later would outdate compiled graphs.
-        reader = TapReader(self.network)
-        reader.watch([f"decoder.{stage}" for stage in self.auxiliary])
-        for link in self.distiller.links if self.distiller else ():
-            reader.watch([link.pair.student])
-            teachers.watch(link.teacher, link.pair.teacher)
-        self._read, self._learn = reader.read, compiled(self._taught, "the student and its terms")
+    def forward(self, function: Callable[[], Any]) -> Any:
+        """An engine runs only `forward`, so this runs whatever uses the task's modules."""
+        return function()
 
-    def forward(
-        self, src: Tensor, call: Call, targets: TeacherOutputs | None = None
-    ) -> StudentOutputs:
-        """Without `targets`, only the network runs."""
-        if targets is None:
-            return StudentOutputs(self.network.run(src, call), {}, {}, {})
-        return self._learn(src, call, targets)
-
-    def _taught(self, src: Tensor, call: Call, targets: TeacherOutputs) -> StudentOutputs:
-        """All of `forward` that may be compiled."""
-        stages = list(self.auxiliary) if call.mode is Mode.SEGMENTATION else []
-        taps = [link.pair.student for link in self.links_in(targets.pass_name)]
-        taps += [f"decoder.{stage}" for stage in stages]
-        prediction, features = self._read(src, call, taps)
-        losses, logits = {}, {}
-        if self.distiller is not None:
-            losses = self.distiller(targets.pass_name, features, *targets[1:])
-        for stage in stages:
-            small = self.auxiliary[stage](features[f"decoder.{stage}"].flatten(0, 1))
-            logits[stage] = resize(small.to(src.dtype), src.shape[-2:]).unflatten(0, src.shape[:2])
-        return StudentOutputs(prediction, features, losses, logits)
+    def run(
+        self, current: Pass, src: Tensor, states: States | None, failed: Tensor | None
+    ) -> tuple[Prediction, dict[str, Prediction]]:
+        """Return the student's prediction, and that of each auxiliary head by its stage."""
+        taps = self.side_taps if current.call.mode is Mode.SEGMENTATION else []
+        with self.side_reader.reading(taps, src.shape[:2]):
+            prediction = self.network.run(src, carrying_on(current.call, states, "student"))
+        remember(prediction, states, "student")
+        if isinstance(current, PseudoLabelPass):  # Where a teacher has failed, there is no label.
+            rec, *images = prediction
+            prediction = Prediction(rec, *(without_gradient(x, failed) for x in images))
+        sides = {}
+        for tap, clips in self.side_reader.features().items():
+            small = self.auxiliary[stage := tap.removeprefix("decoder.")](clips.flatten(0, 1))
+            logits = resize(small.to(src.dtype), src.shape[-2:]).unflatten(0, src.shape[:2])
+            sides[stage] = Prediction([], seg=logits)
+        self.side_reader.forget()
+        return prediction, sides
 
     def losses(
         self, engine: Engine, teachers: Teachers, current: Pass, batch: Batch, step: StepInfo
     ) -> Losses:
-        src, links = current.source(batch), self.links_in(current.name)
-        taps: dict[str, list[str]] = {}
-        for link in links:
-            taps.setdefault(link.teacher, []).append(link.pair.teacher)
-        if teachers.labeller in taps:  # For pictures, but in every step, which keeps one graph.
-            taps[teachers.labeller] += ["pha", "seg"]
-        features = teachers.read(src, current.call, taps, step.states)
-        failed = teachers.failures.of_any_teacher()
-        targets = TeacherOutputs(current.name, features, current.matte(batch), failed)
-        call = carrying_on(current.call, step.states, "student")
-        outputs: StudentOutputs = engine(src, call, targets)
-        remember(outputs.prediction, step.states, "student")
+        return training_step(engine, teachers, current, batch, step)
 
-        scored = outputs.prediction
-        if isinstance(current, PseudoLabelPass):
-            rec, *mattes = scored
-            scored = Prediction(rec, *(without_gradient(x, failed) for x in mattes))
-        terms = current.loss(scored, batch, hard_share(self.settings, step.share))
-        parts = [terms["total"]] if terms else []
-        for stage, logits in outputs.auxiliary.items():
-            terms[stage] = current.loss(Prediction([], seg=logits), batch)["total"]
-            parts.append(self._auxiliary_weights[stage] * terms[stage])
-        if links:
-            terms["distill"] = total_loss(links, outputs.link_losses, step.share)
-            parts.append(self.settings.distill_weight * terms["distill"])
-        loss = sum(parts[1:], parts[0])
+    def hard_share(self, info: StepInfo) -> float:
+        return hard_share(self.settings, info.share)
 
-        scalars = {current.tag(name): value for name, value in ({"total": loss} | terms).items()}
-        scalars |= {f"distill_{current.name}/{name}": v for name, v in outputs.link_losses.items()}
+    def report(
+        self,
+        current: Pass,
+        batch: Batch,
+        info: StepInfo,
+        predictions: tuple[Prediction, Mapping[str, Prediction]],
+        terms: Tagged,
+        loss: Tensor,
+    ) -> Losses:
+        """Add what is logged to the loss. `predictions` are the student's and the teachers'."""
+        distiller, name, links = self.distiller, current.name, self.links_in(current.name)
+        logged = {k: v for k, v in ({"total": loss} | terms).items() if links or k != "distill"}
+        scalars = {current.tag(term): value for term, value in logged.items()}
+        scalars |= {f"distill_{name}/{pair}": value for pair, value in distiller.losses.items()}
+        if info.logged or info.pictured:
+            alike = similarities(distiller, links)
+            scalars |= {f"similarity_{name}/{pair}": value for pair, value in alike.items()}
         images = {}
-        if step.pictured:
-            shown = current.images(outputs.prediction, batch)
-            images = {current.tag(name): clips.detach() for name, clips in shown.items()}
-        if links and (step.logged or step.pictured):
-            _inspect(links, outputs, targets, scalars, images if step.pictured else None)
+        if info.pictured:
+            shown = current.images(predictions[0], batch)
+            images = {current.tag(key): clips.detach() for key, clips in shown.items()}
+            shown = pictures(distiller, links, *predictions)
+            images |= {f"distill_{name}/{key}": clips for key, clips in shown.items()}
         return Losses(loss, scalars, images)
 
     def describe(self) -> str:
-        return "" if self.distiller is None else self.distiller.describe()
+        notes = {link: ", ".join(names) for link, names in self.passes_of.items()}
+        return self.distiller.describe(notes) if notes else ""
 
     @classmethod
     def write(cls, folder: Path, stem: str, checkpoint: Checkpoint) -> None:
@@ -213,27 +172,3 @@ class MattingTask(Task):
 
     def _passes_in(self, modes: Collection[Mode]) -> list[str]:
         return [each.name for each in self.passes if each.call.mode in modes]
-
-
-@torch.no_grad()
-def _inspect(
-    links: Sequence[Link],
-    outputs: StudentOutputs,
-    targets: TeacherOutputs,
-    scalars: Tagged,
-    images: Tagged | None,
-) -> None:
-    """Add each pair's similarity to the scalars, and both sides of it to the images."""
-    name, by_term = targets.pass_name, dict[str, list[tuple[Tensor, Tensor]]]()
-    for link in links:
-        pair = same_size(*features_of(link, outputs.features, targets.features))
-        scalars[f"similarity_{name}/{link.name}"] = similarity(*pair)
-        by_term.setdefault(link.spec.name, []).append(pair)
-    if images is None:
-        return
-    images |= {f"distill_{name}/{term}": side_by_side(pairs) for term, pairs in by_term.items()}
-    for teacher, features in targets.features.items():
-        for tap, shown in (("pha", torch.clone), ("seg", torch.sigmoid)):
-            if tap in features and (ours := getattr(outputs.prediction, tap)) is not None:
-                both = torch.stack([ours.flatten(0, 1), features[tap].flatten(0, 1)])
-                images[f"distill_{name}/student_above_{teacher}"] = shown(both)
