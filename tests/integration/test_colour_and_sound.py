@@ -42,7 +42,7 @@ def sound_in(path):
         ("a.mkv", "pcm_s16le", "quad", 48000, "mp4", "aac"),
         ("a.mkv", "pcm_s16le", "4.0", 48000, "webm", "opus"),
         ("a.mkv", "pcm_s16le", "7.1", 48000, "webm", "opus"),
-        ("a.mkv", "pcm_s16le", "cube", 48000, "mp4", "opus"),
+        ("a.mkv", "pcm_s16le", "FL+FR+FC+LFE+BL+BR+BC+SL+SR", 48000, "mp4", "opus"),
         ("a.mkv", "flac", "3.0", 48000, "mov", "pcm_s24le"),
         ("a.mkv", "ac3", "5.0(side)", 48000, "webm", "opus"),
         ("a.mov", "pcm_s16le", "6.1", 48000, "webm", "opus"),
