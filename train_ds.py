@@ -19,8 +19,8 @@ if TYPE_CHECKING:  # Nothing here may load torch, so that --help answers at once
 
     from mattekd.config.ds_config import EngineConfig
     from mattekd.dataset.loader import Batch
+    from mattekd.engine import Engine
     from mattekd.model.parts import Tappable
-    from mattekd.training.engine import Engine
     from mattekd.training.passes import Pass
     from mattekd.training.tasks.base import Losses, StepInfo, Task
     from mattekd.training.teachers import Teachers
@@ -40,7 +40,7 @@ def build_engines(
     """
     from mattekd.distill.teachers.frozen import Teacher
     from mattekd.distill.teachers.opaque import OpaqueTeacher
-    from mattekd.training.engine import Engine, frozen_engine
+    from mattekd.engine import Engine, frozen_engine
 
     frozen = {}
     for name, network in teachers.items():

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from mattekd.export.onnx import serialize_onnx
 from mattekd.inference import export_onnx
-from mattekd.inference.export.onnx import serialize_onnx
 from mattekd.inference.onnx_session import STATES, OnnxSession
 from mattekd.inference.predictors import load_for_use
 from mattekd.inference.sources import open_source

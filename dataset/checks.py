@@ -65,7 +65,7 @@ def origins_of(samples: SampleSet) -> Iterator[Origin]:
             yield origin(source.images, StillSegmentationSet([(source, used)], samples.size), used)
 
 
-def glance(sets: Mapping[str, SampleSet], most_unreadable: float) -> None:
+def spot_check(sets: Mapping[str, SampleSet], most_unreadable: float) -> None:
     """Refuse a set of which a few frames show that it would stop or spoil training."""
     seen = set()
     for name, samples in sets.items():

@@ -12,12 +12,12 @@ from mattekd.errors import BadValueError, suggestion
 from mattekd.model import description
 from mattekd.model.architectures import DEFAULT_VARIANT, architecture_of
 from mattekd.model.architectures.base import LEAN_SUFFIX
+from mattekd.model.architectures.twins import make_twin
 from mattekd.model.blocks.layers import FloatConv2d
 from mattekd.model.blocks.ops import blend, halve, rescale, resize
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.description import Description
 from mattekd.model.parts import PARTS, PREDICTED, Aliases, Call, Mode, Prediction, Tappable, part_of
-from mattekd.model.transforms.twins import make_twin
 
 _REFINERS = ("deep_guided_filter", "fast_guided_filter")
 _NO_STATE = (None, None, None, None)

@@ -10,10 +10,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import mattekd
-from mattekd.autodistill.clock import train_in_time
-from mattekd.autodistill.order import Order, Workspace
-from mattekd.autodistill.recipe import as_written, write_recipe
 from mattekd.config.recipes import shipped
+from mattekd.workflows.footage.clock import train_in_time
+from mattekd.workflows.footage.order import Order, Workspace
+from mattekd.workflows.footage.recipe import as_written, write_recipe
 
 SETUPS = as_written(Path(__file__).with_name("setups.yaml"))
 COLUMNS = ("valid_clips_pha_mad", "valid_stills_pha_mad", "valid_clips_pha_dtssd")

@@ -30,7 +30,7 @@ def add_command(add: AddCommand) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     from mattekd.config.flags import parse_flags
-    from mattekd.training.check_data import check_data
+    from mattekd.training.checks.data import check_data
 
     if arguments.sample is not None and arguments.sample < 1:
         raise MattekdError("--sample must be at least 1.")

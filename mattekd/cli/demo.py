@@ -23,6 +23,6 @@ def add_command(add: AddCommand) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from mattekd.demo import run_demo
+    from mattekd.workflows.demo import run_demo
 
     run_demo(arguments.output, arguments.steps)

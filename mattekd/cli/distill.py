@@ -76,11 +76,11 @@ def add_command(add: AddCommand) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     started = time.time()
-    from mattekd.autodistill.order import Order
+    from mattekd.workflows.footage.order import Order
 
     order = Order(**{name: value for name, value in vars(arguments).items() if name != "run"})
-    from mattekd.autodistill.run import distill
     from mattekd.evaluation.comparison import summary
+    from mattekd.workflows.footage.run import distill
 
     if (report := distill(order, started)) is None:
         log.info("Run the same command again to carry on.")

@@ -33,6 +33,6 @@ def add_command(add: AddCommand) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     if not 0 < arguments.distributed_timeout <= 86400:
         raise MattekdError("--distributed-timeout must be above 0, and at most 86400.")
-    from mattekd.doctor.run import examine
+    from mattekd.workflows.doctor.run import examine
 
     examine(arguments.output, arguments.distributed_timeout, arguments.compile)

@@ -67,7 +67,7 @@ def _run(arguments: argparse.Namespace) -> None:
     output = arguments.output
     if output.suffix.lower() not in (".onnx", ".bits"):
         raise MattekdError(f"--output: {output} must end in .onnx or .bits.")
-    from mattekd.evaluation.exports import describe_export
+    from mattekd.export.summary import describe_export
     from mattekd.inference import export_bits, export_onnx
 
     if output.suffix.lower() == ".onnx":

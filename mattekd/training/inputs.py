@@ -7,20 +7,20 @@ from typing import Literal
 
 from mattekd.config.ds_config import EngineConfig
 from mattekd.config.settings import Settings
-from mattekd.dataset.checks import glance
+from mattekd.dataset.checks import spot_check
 from mattekd.dataset.sources.split import Split
+from mattekd.engine.ds_config import student_config, teacher_config
 from mattekd.errors import MattekdError
 from mattekd.model.parts import Tappable
 from mattekd.training.checkpoints.record import DATA, made_from
 from mattekd.training.checkpoints.resume import Resumed
 from mattekd.training.checkpoints.state import RUN_ID, RunState
 from mattekd.training.compiling import check_can_compile
-from mattekd.training.data import Sets, split_behind, split_of
 from mattekd.training.distributed.cluster import Cluster
-from mattekd.training.ds_config import student_config, teacher_config
-from mattekd.training.networks import download_start, refiner_rate, resolve_network
 from mattekd.training.passes import open_sets
+from mattekd.training.passes.sets import Sets, split_behind, split_of
 from mattekd.training.plan import Progress
+from mattekd.training.setup.networks import download_start, refiner_rate, resolve_network
 from mattekd.training.tasks import task_of
 from mattekd.training.teachers import TeacherSource, labeller_of, load_teachers, teacher_sources
 
@@ -108,7 +108,7 @@ def _list_data(settings: Settings, cluster: Cluster, has_labeller: bool, split: 
     with cluster.together("listing the data"):
         sets = open_sets(settings, has_labeller, task_of(settings).families, split)
         if cluster.leads_node:
-            glance(sets, settings.max_unreadable_share)
+            spot_check(sets, settings.max_unreadable_share)
     # Ranks that disagree about the passes, or an epoch's length, would wait for each other.
     sizes = cluster.gather({name: len(samples) for name, samples in sets.items()})
     for rank, own in enumerate(sizes):

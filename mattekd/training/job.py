@@ -16,16 +16,16 @@ from mattekd.memory import keep_compiled_kernels, reuse_freed_memory
 from mattekd.training.checkpoints.record import carried_on
 from mattekd.training.checkpoints.resume import Resumed
 from mattekd.training.checkpoints.state import RunState
-from mattekd.training.data import Sets
 from mattekd.training.distributed.cluster import Cluster
-from mattekd.training.inheriting import check_inheritance, inherited_start
 from mattekd.training.inputs import read_inputs
-from mattekd.training.labelling import Labeller, labelled_sets
 from mattekd.training.learner import Learner
-from mattekd.training.networks import saved_extras
 from mattekd.training.passes import iteration_of
+from mattekd.training.passes.sets import Sets
 from mattekd.training.plan import Plan
 from mattekd.training.schedule import Schedule
+from mattekd.training.setup.inheriting import check_inheritance, inherited_start
+from mattekd.training.setup.labelling import Labeller, labelled_sets
+from mattekd.training.setup.networks import saved_extras
 from mattekd.training.tasks import task_of
 from mattekd.training.teachers import labeller_of
 

@@ -17,13 +17,12 @@ from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.failures import explain
 from mattekd.training.distributed.launch import Launch
 from mattekd.training.distributed.stopping import ORPHANED, Stopper
-from mattekd.training.process_state import borrowed_process
 from mattekd.training.result import Callback, TrainingResult
 from mattekd.training.stages import run_stages
 
 
 class Session:
-    """A command owns its process, and ends it on a failure. A `guest` raises MattekdError."""
+    """A command owns its process, and ends it on a failure. `in_process`, it raises instead."""
 
     def __init__(
         self,
@@ -31,19 +30,19 @@ class Session:
         launch: Launch,
         launchers: list[psutil.Process],
         started: float,
-        guest: bool = False,
+        in_process: bool = False,
     ) -> None:
-        self._stages, self._guest = stages, guest
+        self._stages, self._guest = stages, in_process
         self._rank = launch.rank if launch.world_size > 1 else None
         first = next(iter(stages.values()))
         timeout = first.distributed_timeout
         if any(each.compile for each in stages.values()):
             timeout += SECONDS_TO_COMPILE
         try:
-            with nullcontext() if guest else ending_at_once():
-                self._cluster = Cluster(launch, timeout, guest)
+            with nullcontext() if in_process else ending_at_once():
+                self._cluster = Cluster(launch, timeout, in_process)
         except MattekdError as error:
-            if guest:
+            if in_process:
                 raise
             abort(str(error), self._rank)
         deadline = None if first.max_minutes is None else started + 60 * first.max_minutes
@@ -101,16 +100,3 @@ class Session:
             raise MattekdError(f"The callback on rank 0 raised {callback_failure}")
         if self._stopper.reason == ORPHANED:
             raise MattekdError(f"The run was saved and stopped, since {ORPHANED}.")
-
-
-def run_as_guest(
-    stages: Mapping[str | None, Settings],
-    plugins: Sequence[str],
-    launch: Launch,
-    launchers: list[psutil.Process],
-    started: float,
-    callback: Callback | None,
-) -> TrainingResult:
-    """Run in a process that goes on afterwards."""
-    with borrowed_process(launch.rank):
-        return Session(stages, launch, launchers, started, guest=True).run(plugins, callback)

@@ -21,17 +21,17 @@ from mattekd.training.checkpoints.resume import (
     name_run,
 )
 from mattekd.training.checkpoints.run_folder import STOP_FILE, RunFolder, check_folders
+from mattekd.training.checks.dry_run import dry_run
+from mattekd.training.checks.later_stages import check_later_stages, try_stages
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.stopping import Stopper
-from mattekd.training.dry_run import dry_run
 from mattekd.training.inputs import read_inputs
 from mattekd.training.job import Job, build_job
-from mattekd.training.labelling import LabellingStoppedError
-from mattekd.training.networks import split_weights
-from mattekd.training.rehearsal import check_later_stages, rehearse
 from mattekd.training.reporting.announcement import announce
 from mattekd.training.reporting.summary import summarise, untrained
 from mattekd.training.result import Callback, TrainingResult
+from mattekd.training.setup.labelling import LabellingStoppedError
+from mattekd.training.setup.networks import split_weights
 from mattekd.training.tasks import task_of
 from mattekd.training.trainer import Trainer
 
@@ -48,7 +48,7 @@ def run_stages(
         for settings in stages.values() if cluster.leads_node else ():
             check_folders(settings, writes_logs=cluster.rank == 0)
     if all(settings.dry_run for settings in stages.values()):
-        rehearse(stages, cluster, partial(_dry_run_stage, cluster, stopper))
+        try_stages(stages, cluster, partial(_dry_run_stage, cluster, stopper))
         return untrained(list(stages.values())[-1])
     check_later_stages(stages, cluster)
     handed_on, earlier = None, dict[str, Path]()

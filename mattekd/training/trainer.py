@@ -21,11 +21,11 @@ from mattekd.training.checkpoints.state import WATCHED_SCORES
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.job import Job
 from mattekd.training.learner import StepResult
-from mattekd.training.networks import split_weights
 from mattekd.training.passes import Pass, validation_pass
 from mattekd.training.reporting.logs import Logs
 from mattekd.training.reporting.monitor import Monitor
 from mattekd.training.result import Callback
+from mattekd.training.setup.networks import split_weights
 from mattekd.training.tasks import StepInfo
 from mattekd.training.validation import ValidationResult, improvements, validate
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from mattekd import MattekdError, cli
 from mattekd.distill.teachers.frozen import Teacher
-from mattekd.doctor import trials
+from mattekd.workflows.doctor import trials
 from tests.support.processes import PATIENCE, Ranks, free_port, launch
 
 

@@ -16,7 +16,7 @@ from mattekd.training.checkpoints.resume import find_resumed
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.launch import read_launch
 from mattekd.training.job import build_job
-from mattekd.training.networks import split_weights
+from mattekd.training.setup.networks import split_weights
 from tests.support.jobs import assert_same_training, changed, latest, relative_error, section
 from tests.support.processes import Ranks, metrics, running, train, wait_until, zero
 

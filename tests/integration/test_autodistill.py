@@ -10,11 +10,11 @@ import yaml
 from PIL import Image
 
 from mattekd import cli
-from mattekd.autodistill.order import Order
-from mattekd.autodistill.recipe import plan
 from mattekd.dataset.sources.labels import Labelled
 from mattekd.model import load_network
 from mattekd.storage.weights import read_weights
+from mattekd.workflows.footage.order import Order
+from mattekd.workflows.footage.recipe import plan
 from tests.support.jobs import changed
 from tests.support.keyer import write_footage
 from tests.support.processes import train

@@ -19,7 +19,7 @@ from mattekd.storage.weights import read_weights, write_weights
 from mattekd.training.bad_teachers import BadTeachers
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.job import build_job
-from mattekd.training.networks import split_weights
+from mattekd.training.setup.networks import split_weights
 from mattekd.training.stages import run_stages
 from tests.support import tiny  # noqa: F401  (Ranks register the architecture by it.)
 from tests.support.jobs import changed, iterate, latest, relative_error, section, steps

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from mattekd.dataset.sources.synthetic import example_clip
+from mattekd.export.agreement import check_agreement
 from mattekd.inference import export_bits
 from mattekd.inference.bits.building import FLAGS, SOURCES
 from mattekd.inference.bits.format import encode, fold
 from mattekd.inference.bits.native import BitsModel
-from mattekd.inference.export.agreement import check_agreement
 from mattekd.inference.predictors import Predictor, to_bytes
 from mattekd.model import load_network
 from tests.integration.test_export import calibrated

@@ -9,8 +9,8 @@ from mattekd import MattekdError, cli
 from mattekd.config.flags import parse_flags
 from mattekd.config.recipes import shipped
 from mattekd.console import show_messages
-from mattekd.dataset.checks import glance
-from mattekd.training.check_data import sets_of
+from mattekd.dataset.checks import spot_check
+from mattekd.training.checks.data import sets_of
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.stages import run_stages
 
@@ -102,15 +102,15 @@ def test_an_unreadable_folder_is_refused_at_the_start(own_data, spoilt, name):
         path.write_text("damaged")
     sets = sets_of(parse_flags([*TINY, f"--prefix={own_data}"])[None])
     with pytest.raises(MattekdError, match=rf"In the {name} set: .* beside 0 good samples"):
-        glance(sets, 0.01)
+        spot_check(sets, 0.01)
 
 
 def test_one_unreadable_file_is_refused_only_if_none_is_allowed(own_data):
     (own_data / "Backgrounds/train/0001.jpg").write_text("damaged")
     sets = sets_of(parse_flags([*TINY, f"--prefix={own_data}"])[None])
-    glance(sets, 0.01)
+    spot_check(sets, 0.01)
     with pytest.raises(MattekdError, match=r"0001\.jpg.* 1 unreadable file\(s\) beside 3"):
-        glance(sets, 0)
+        spot_check(sets, 0)
 
 
 def test_a_pass_that_cannot_run_gets_a_notice(footage, tmp_path, capsys):

@@ -8,13 +8,13 @@ import torch
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from mattekd import MattekdError
+from mattekd.engine import trainable
 from mattekd.inference.predictors import load_for_use
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import Mode
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
 from mattekd.storage.weights import read_weights, write_weights
-from mattekd.training.engine import trainable
-from mattekd.training.networks import split_weights
+from mattekd.training.setup.networks import split_weights
 from tests.support.jobs import changed, iterate, relative_error, section, steps
 from tests.support.processes import zero
 

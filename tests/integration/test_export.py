@@ -10,8 +10,8 @@ from PIL import Image
 
 from mattekd import MattekdError, cli
 from mattekd.dataset.sources.synthetic import example_clip
+from mattekd.export import onnx as export
 from mattekd.inference import MattingStream, export_onnx, matte_video
-from mattekd.inference.export import onnx as export
 from mattekd.inference.loading import load_predictor
 from mattekd.inference.predictors import to_floats
 from mattekd.model import MattingNetwork, load_network

@@ -9,7 +9,6 @@ from PIL import Image
 
 import mattekd
 from mattekd import cli
-from mattekd.autodistill.held_out import hold_out
 from mattekd.config.settings import Settings
 from mattekd.dataset.sampling import seeded
 from mattekd.dataset.sources import pieces, split
@@ -19,7 +18,8 @@ from mattekd.dataset.sources.split import Split
 from mattekd.errors import MattekdError
 from mattekd.media.footage import Footage, Piece
 from mattekd.storage.digests import digest_of_text
-from mattekd.training.data import SetFinder, split_behind
+from mattekd.training.passes.sets import SetFinder, split_behind
+from mattekd.workflows.footage.held_out import hold_out
 from tests.support.keyer import write_footage
 from tests.support.pictures import ALPHA, COLOUR, save
 from tests.support.videos import write_video

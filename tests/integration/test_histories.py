@@ -26,8 +26,8 @@ from mattekd.storage.digests import digest_of_weights
 from mattekd.storage.runs import newest_weights, read_record
 from mattekd.storage.weights import read_weights, write_weights
 from mattekd.training import command, inputs
-from mattekd.training.data import split_behind
 from mattekd.training.job import build_job
+from mattekd.training.passes.sets import split_behind
 from mattekd.training.validation import validate
 from tests.support import tiny
 from tests.support.processes import Ranks, tiny_flags

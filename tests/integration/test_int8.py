@@ -11,10 +11,10 @@ from PIL import Image
 
 from mattekd import MattekdError, cli
 from mattekd.dataset.sources.synthetic import example_clip
+from mattekd.export.int8 import export
+from mattekd.export.int8.footage import read_footage
+from mattekd.export.int8.rounding import round_rows
 from mattekd.inference import MattingStream, export_onnx
-from mattekd.inference.export.int8 import export
-from mattekd.inference.export.int8.footage import read_footage
-from mattekd.inference.export.int8.rounding import round_rows
 from mattekd.inference.predictors import to_floats
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.transforms.quantize import simulate_int8

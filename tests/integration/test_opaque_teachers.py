@@ -16,7 +16,7 @@ from mattekd.dataset.sources.synthetic import example_clip
 from mattekd.distill.listing import list_taps
 from mattekd.distill.teachers.frozen import Teacher
 from mattekd.distill.teachers.plugged import TEACHERS
-from mattekd.inference.export.onnx import serialize_onnx
+from mattekd.export.onnx import serialize_onnx
 from mattekd.inference.predictors import to_floats
 from mattekd.model import load_network
 from mattekd.model.parts import Call

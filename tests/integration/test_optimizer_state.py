@@ -5,9 +5,9 @@ import torch
 
 from mattekd import MattekdError
 from mattekd.config.settings import Settings
+from mattekd.engine import Engine, ParameterGroup
+from mattekd.engine.ds_config import student_config
 from mattekd.storage.checkpoint import Checkpoint
-from mattekd.training.ds_config import student_config
-from mattekd.training.engine import Engine, ParameterGroup
 from mattekd.training.learner import _state_that_fits
 
 SAVED = {

@@ -11,16 +11,16 @@ from safetensors.torch import load, save
 from torch import nn
 
 from mattekd import MattekdError
-from mattekd.autodistill.recipe import as_written
 from mattekd.config.recipes import shipped
 from mattekd.config.settings import Settings
+from mattekd.engine import Engine, ParameterGroup
+from mattekd.engine.ds_config import student_config
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
 from mattekd.optimizers import OPTIMIZERS, OptimizerSpec, register_optimizer
 from mattekd.optimizers.muon import Muon, orthogonalize
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.launch import read_launch
-from mattekd.training.ds_config import student_config
-from mattekd.training.engine import Engine, ParameterGroup
+from mattekd.workflows.footage.recipe import as_written
 from tests.support.jobs import changed, relative_error
 from tests.support.processes import PATIENCE, Ranks, zero
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from mattekd.config.flags import settings_from
-from mattekd.training.ds_config import student_config
-from mattekd.training.schedule import schedule_of
+from mattekd.engine.ds_config import student_config
+from mattekd.engine.schedulers import schedule_of
 from tests.support.jobs import assert_same_training
 from tests.support.processes import metrics, train
 

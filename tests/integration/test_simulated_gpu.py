@@ -15,10 +15,10 @@ from PIL import Image
 from torch.nn.modules._functions import SyncBatchNorm
 
 from mattekd import cli
+from mattekd.engine.runtime import DEEPSPEED_VERSION, TESTED_RELEASES
 from mattekd.model.transforms import shared_norm
+from mattekd.training.checks.dry_run import dry_run
 from mattekd.training.distributed.cluster import _groups
-from mattekd.training.dry_run import dry_run
-from mattekd.training.engine.runtime import DEEPSPEED_VERSION, TESTED_RELEASES
 from mattekd.training.passes.matting import MattingPass
 from mattekd.training.reporting.monitor import Monitor
 from tests.integration.test_footage_recipe import LAYERS, LONG_FIRST, settings  # noqa: F401

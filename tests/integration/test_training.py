@@ -21,7 +21,7 @@ from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.launch import read_launch
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.job import build_job
-from mattekd.training.networks import split_weights
+from mattekd.training.setup.networks import split_weights
 from mattekd.training.trainer import Trainer
 from mattekd.training.validation import validate
 from tests.parity import published_shapes

@@ -33,7 +33,7 @@ def remove(root, *names):
 
 @pytest.fixture
 def notices(caplog):
-    logger = logging.getLogger("mattekd.training.data")
+    logger = logging.getLogger("mattekd.training.passes.sets")
     logger.addHandler(caplog.handler)
     yield lambda: list(dict.fromkeys(caplog.messages))
     logger.removeHandler(caplog.handler)

@@ -11,11 +11,11 @@ import torch
 from mattekd import MattekdError
 from mattekd.config.flags import settings_from
 from mattekd.config.settings import Settings
+from mattekd.engine.ds_config import student_config, teacher_config
+from mattekd.engine.ds_config.keys import KEYS
+from mattekd.engine.schedulers import SCHEDULERS
 from mattekd.optimizers import OPTIMIZERS
 from mattekd.optimizers.muon import orthogonalize
-from mattekd.training.ds_config import student_config, teacher_config
-from mattekd.training.ds_config.keys import KEYS
-from mattekd.training.engine.schedulers import SCHEDULERS
 from tests.support.processes import ROOT
 
 

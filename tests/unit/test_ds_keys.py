@@ -13,8 +13,8 @@ from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
 from deepspeed.runtime.zero import config as zero
 from deepspeed.utils.config import DeepSpeedThroughputTimerConfig
 
-from mattekd.training.ds_config.findings import Findings
-from mattekd.training.ds_config.keys import KEYS, sift
+from mattekd.engine.ds_config.findings import Findings
+from mattekd.engine.ds_config.keys import KEYS, sift
 
 TOP = KEYS["used"] + KEYS["unused"]
 A_BATCH = {"train_micro_batch_size_per_gpu": 1}

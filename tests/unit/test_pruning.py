@@ -9,8 +9,9 @@ from mattekd.errors import MattekdError
 from mattekd.inference import export_onnx
 from mattekd.inference.loading import load_predictor
 from mattekd.inference.predictors import to_floats
-from mattekd.model import MattingNetwork, load_network, pruning
-from mattekd.model.least_squares import factorise
+from mattekd.model import MattingNetwork, load_network
+from mattekd.model.transforms import pruning
+from mattekd.model.transforms.least_squares import factorise
 from mattekd.storage.weights import write_weights
 
 CPU = torch.device("cpu")

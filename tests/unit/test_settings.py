@@ -13,9 +13,9 @@ from mattekd import MattekdError
 from mattekd.config.flags import parse_flags
 from mattekd.config.recipes import as_recipe
 from mattekd.config.settings import SECTIONS, Settings, as_stored_today
+from mattekd.engine.schedulers import rate_factor
 from mattekd.training.distributed.launch import read_launch
-from mattekd.training.networks import refiner_rate
-from mattekd.training.schedule import rate_factor
+from mattekd.training.setup.networks import refiner_rate
 from tests.support.processes import ROOT
 
 ALIASES = "[&d [&c [&b [" + "x," * 99 + "]" + ",*b" * 99 + "]" + ",*c" * 99 + "]" + ",*d" * 99 + "]"

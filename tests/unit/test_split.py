@@ -17,8 +17,8 @@ from mattekd.dataset.sources.identity import clip_id, file_id
 from mattekd.dataset.sources.split import Split
 from mattekd.media.index import Clips
 from mattekd.storage.checkpoint import Checkpoint, write_checkpoint
-from mattekd.training.data import paths_of, split_behind, split_of
 from mattekd.training.passes import open_sets
+from mattekd.training.passes.sets import paths_of, split_behind, split_of
 
 
 def person(path, number, side=8):

@@ -25,7 +25,7 @@ from mattekd.storage.weights import (
     write_weights,
     write_with_adapters,
 )
-from mattekd.training.networks import split_weights
+from mattekd.training.setup.networks import split_weights
 from tests.support.jobs import changed
 from tests.support.processes import Ranks
 

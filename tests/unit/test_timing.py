@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from mattekd.evaluation import timing
+from mattekd.export import timing
 from mattekd.inference.predictors import Predictor, TorchPredictor, load_for_use
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from mattekd.errors import blaming
 from mattekd.evaluation.comparison.models import Model
 from mattekd.evaluation.comparison.report import Role
-from mattekd.evaluation.timing import Case, frame_times
+from mattekd.export.timing import Case, frame_times
 from mattekd.media.images import Size
 from mattekd.ratios import SMALLEST_SIDE, require_enough_pixels
 

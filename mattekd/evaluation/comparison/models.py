@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mattekd.errors import MattekdError
-from mattekd.evaluation.timing import one_thread, onnx_predictor
+from mattekd.export.timing import one_thread, onnx_predictor
 from mattekd.inference.loading import load_predictor
 from mattekd.inference.predictors import Predictor, TorchPredictor
 from mattekd.media.images import Size

@@ -19,7 +19,7 @@ from mattekd.evaluation.comparison.selection import Limits, Selection, open_foot
 from mattekd.evaluation.comparison.side_by_side import SideBySideVideo
 from mattekd.evaluation.comparison.verdicts import infer_command, judge
 from mattekd.evaluation.scoring import means_by_frame
-from mattekd.evaluation.timing import one_thread
+from mattekd.export.timing import one_thread
 from mattekd.media.footage import Footage, Piece
 from mattekd.storage import atomic
 from mattekd.storage.outputs import check_ours, check_outputs

@@ -19,7 +19,7 @@ from mattekd.registry import PLUGINS, code_of
 from mattekd.storage.digests import digest_of_file, digest_of_text, digest_of_weights
 from mattekd.storage.weights import TEACHER, read_weights
 from mattekd.training.checkpoints.state import START, Input, RunState
-from mattekd.training.networks import backbone_start
+from mattekd.training.setup.networks import backbone_start
 from mattekd.training.tasks import task_of
 from mattekd.training.teachers import TeacherSource, terms_of
 

@@ -25,7 +25,7 @@ T = TypeVar("T")
 class Cluster:
     """Joins the job. Methods that talk to other ranks must be called by all of them."""
 
-    def __init__(self, launch: Launch, timeout: float, guest: bool = False) -> None:
+    def __init__(self, launch: Launch, timeout: float, in_process: bool = False) -> None:
         """A process group that the calling program has made is used, and left as it is."""
         self.rank, self.world_size = launch.rank, launch.world_size
         self.leads_node = launch.local_rank == 0
@@ -38,7 +38,7 @@ class Cluster:
             os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
         if not self._earlier_groups:
             dist.init_process_group(backend, None, limit, self.world_size, self.rank, store)
-        self.watchdog = Watchdog(store, self.rank, self.world_size, timeout, guest)
+        self.watchdog = Watchdog(store, self.rank, self.world_size, timeout, in_process)
         if self.on_gpu:
             self.watchdog.look_after_peers()
         # On the CPU, so that a message never waits for the GPU's queue.

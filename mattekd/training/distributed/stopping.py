@@ -28,11 +28,15 @@ class Stopper:
         """Set once the ranks have agreed to stop."""
 
     @contextmanager
-    def catching_signals(self, guest: bool = False) -> Iterator[None]:
-        """A `guest` gives the handlers back, and on one rank obeys a second Ctrl-C at once."""
+    def catching_signals(self, in_process: bool = False) -> Iterator[None]:
+        """`in_process`, give the handlers back, and on one rank obey a second Ctrl-C at once."""
 
         def remember(number: int, _frame: object) -> None:
-            if guest and self._cluster.world_size == 1 and number == self.received == signal.SIGINT:
+            if (
+                in_process
+                and self._cluster.world_size == 1
+                and number == self.received == signal.SIGINT
+            ):
                 raise KeyboardInterrupt
             self.received = signal.Signals(number)
 
@@ -45,7 +49,9 @@ class Stopper:
         finally:
             for number, handler in before.items():
                 # Launchers repeat their signal, which must not spoil an exit that is under way.
-                signal.signal(number, signal.SIG_IGN if self.received and not guest else handler)
+                signal.signal(
+                    number, signal.SIG_IGN if self.received and not in_process else handler
+                )
 
     def request(self, reason: str) -> None:
         """Have the ranks stop when they next agree."""

@@ -24,10 +24,15 @@ class Watchdog:
     """Tells the other ranks what this one is doing, and ends it if that stops changing."""
 
     def __init__(
-        self, store: dist.Store, rank: int, world_size: int, timeout: float, guest: bool = False
+        self,
+        store: dist.Store,
+        rank: int,
+        world_size: int,
+        timeout: float,
+        in_process: bool = False,
     ) -> None:
-        """A `guest` with no other rank to wait for only warns: the process is the caller's."""
-        self._only_warns = guest and world_size == 1
+        """`in_process`, with no other rank to wait for, it only warns: the process is not ours."""
+        self._only_warns = in_process and world_size == 1
         self._store, self._rank, self._world_size, self._timeout = store, rank, world_size, timeout
         self._tick = min(timeout / 40, 0.5)
         self._notes, self.activity = 0, "starting"

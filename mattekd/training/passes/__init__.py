@@ -10,10 +10,10 @@ from mattekd.dataset.sets.matting import MattingSet
 from mattekd.dataset.sources.split import Split
 from mattekd.errors import MattekdError
 from mattekd.model.parts import Call, Mode
-from mattekd.training.data import SetFinder, Sets
 from mattekd.training.passes.base import Pass, ScoredPass, Slots
 from mattekd.training.passes.matting import MattingPass
 from mattekd.training.passes.segmentation import SegmentationPass
+from mattekd.training.passes.sets import SetFinder, Sets
 from mattekd.training.passes.unlabeled import FootagePass, StoredLabelPass
 
 log = logging.getLogger(__name__)

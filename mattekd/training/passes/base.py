@@ -12,7 +12,7 @@ from mattekd.dataset.loader import Batch
 from mattekd.dataset.sampling import Crop, Rng
 from mattekd.model import Prediction
 from mattekd.model.parts import Call
-from mattekd.training.data import SetFinder, Sets
+from mattekd.training.passes.sets import SetFinder, Sets
 
 Slots = list[list["Pass"]]
 """An iteration runs one pass of each slot. The passes of a slot take turns."""

@@ -11,8 +11,8 @@ from mattekd.dataset.loader import Batch
 from mattekd.model import Prediction
 from mattekd.model.parts import Call
 from mattekd.train_loss import coarse_matting_loss, matting_loss
-from mattekd.training.data import SetFinder, Sets
 from mattekd.training.passes.base import ScoredPass, Slots
+from mattekd.training.passes.sets import SetFinder, Sets
 
 log = logging.getLogger(__name__)
 

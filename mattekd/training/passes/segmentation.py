@@ -8,8 +8,8 @@ from mattekd.dataset.loader import Batch
 from mattekd.model import Prediction
 from mattekd.model.parts import Call, Mode
 from mattekd.train_loss import segmentation_loss
-from mattekd.training.data import SetFinder, Sets
 from mattekd.training.passes.base import ScoredPass, Slots
+from mattekd.training.passes.sets import SetFinder, Sets
 
 
 class SegmentationPass(ScoredPass):

@@ -14,9 +14,9 @@ from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.errors import MattekdError
 from mattekd.model import Prediction
 from mattekd.model.parts import Call, Mode
-from mattekd.training.data import SetFinder, Sets
 from mattekd.training.passes.base import Pass, Slots
 from mattekd.training.passes.matting import MattingPass
+from mattekd.training.passes.sets import SetFinder, Sets
 
 
 class FootagePass(Pass):

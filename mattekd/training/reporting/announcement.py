@@ -9,7 +9,7 @@ import torchvision
 
 import mattekd
 from mattekd.config.settings import Settings, flag
-from mattekd.training.engine import DEEPSPEED_VERSION
+from mattekd.engine import DEEPSPEED_VERSION
 from mattekd.training.job import Job
 
 log = logging.getLogger(__name__)

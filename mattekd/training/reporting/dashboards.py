@@ -36,7 +36,7 @@ def open_dashboards(job: Job, cleanup: ExitStack) -> list[Dashboard]:
         if name == "tensorboard" and _folder(options).resolve() == job.settings.log_dir.resolve():
             continue  # The run's own events are there already.
         try:
-            boards.append(_Forgiven(name, _OPENERS[name](options, job, cleanup)))
+            boards.append(_FailSafe(name, _OPENERS[name](options, job, cleanup)))
         except Exception as error:  # The libraries have many of their own.
             raise MattekdError(
                 f'{job.settings.deepspeed_config}: "{name}" cannot start: {first_line(error)}'
@@ -44,22 +44,22 @@ def open_dashboards(job: Job, cleanup: ExitStack) -> list[Dashboard]:
     return boards
 
 
-class _Forgiven:
+class _FailSafe:
     """A dashboard whose failure does not end the training."""
 
     def __init__(self, name: str, board: Dashboard) -> None:
         self._name, self._board, self._has_warned = name, board, False
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        with self._forgiving():
+        with self._warning_on_failure():
             self._board.scalars(step, values)
 
     def image(self, step: int, tag: str, picture: Tensor) -> None:
-        with self._forgiving():
+        with self._warning_on_failure():
             self._board.image(step, tag, picture)
 
     @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _warning_on_failure(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

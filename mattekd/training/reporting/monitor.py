@@ -8,13 +8,13 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from mattekd.engine.transfers import copies_on_cpu
 from mattekd.memory import peak_memory
 from mattekd.model.blocks.binary import centre
 from mattekd.model.blocks.layers import BinaryConv2d
 from mattekd.training.job import Job
 from mattekd.training.learner import StepResult
 from mattekd.training.passes import Pass
-from mattekd.training.transfers import copies_on_cpu
 
 
 class Monitor:

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
+from mattekd.engine import Engine, ParameterGroup
 from mattekd.errors import MattekdError
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import Tappable
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.runs import RUN_FILE
 from mattekd.training.distributed.cluster import Cluster
-from mattekd.training.engine import Engine, ParameterGroup
 from mattekd.training.passes import Families, Pass
 from mattekd.training.streams import States
 from mattekd.training.teachers import Teachers
@@ -37,6 +37,11 @@ class StepInfo(NamedTuple):
     @property
     def share(self) -> float:
         return self.iteration / self.horizon
+
+
+def hard_share(settings: Settings, done: float) -> float:
+    """Return the share of pixels that count: all until a fifth is done, and fewest from half."""
+    return 1 + (settings.hard_pixel_share - 1) * min(max((done - 0.2) / 0.3, 0), 1)
 
 
 class Losses(NamedTuple):

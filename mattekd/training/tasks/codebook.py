@@ -14,16 +14,16 @@ from mattekd.dataset.loader import Batch
 from mattekd.distill.codebook import Codebook, colour_concepts, read_codebook, write_codebook
 from mattekd.distill.survey import TappedNetwork
 from mattekd.distill.taps import TapReader
+from mattekd.engine import Engine
 from mattekd.errors import MattekdError, blaming
 from mattekd.model.parts import Call, Mode, Tappable
 from mattekd.paths import user_path
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.runs import RUN_FILE
-from mattekd.training.data import SetFinder, Sets
 from mattekd.training.distributed.cluster import Cluster
-from mattekd.training.engine import Engine
-from mattekd.training.networks import load_extras
 from mattekd.training.passes import Pass, Slots
+from mattekd.training.passes.sets import SetFinder, Sets
+from mattekd.training.setup.networks import load_extras
 from mattekd.training.tasks.base import Losses, StepInfo, Task, Trainable
 from mattekd.training.teachers import Teachers
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
 from mattekd.distill.taps import read_taps
+from mattekd.engine import Engine
 from mattekd.errors import MattekdError
 from mattekd.model.keyframes.carrying import Appearance, carry
 from mattekd.model.keyframes.fusion import FusionNetwork
@@ -17,12 +18,10 @@ from mattekd.model.parts import Call, Mode, Tappable
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import write_beside
 from mattekd.train_loss import hardest_mean
-from mattekd.training.data import SetFinder, Sets
-from mattekd.training.engine import Engine
-from mattekd.training.networks import load_extras, start_network
 from mattekd.training.passes import Pass, Slots
-from mattekd.training.schedule import hard_share
-from mattekd.training.tasks.base import Losses, StepInfo, Task, Trainable
+from mattekd.training.passes.sets import SetFinder, Sets
+from mattekd.training.setup.networks import load_extras, start_network
+from mattekd.training.tasks.base import Losses, StepInfo, Task, Trainable, hard_share
 from mattekd.training.teachers import Teachers
 
 _CUES = ("f2", "f3", "aspp")

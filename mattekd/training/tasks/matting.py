@@ -14,6 +14,7 @@ from mattekd.distill.pairs import Link
 from mattekd.distill.taps import TapReader
 from mattekd.distill.teachers.failures import without_gradient
 from mattekd.distill.views import pictures, similarities
+from mattekd.engine import Engine
 from mattekd.errors import MattekdError
 from mattekd.model import Prediction
 from mattekd.model.blocks.ops import resize
@@ -21,15 +22,13 @@ from mattekd.model.parts import PARTS, Mode, Tappable, part_of
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import write_with_adapters
 from mattekd.train_ds import training_step
-from mattekd.training.engine import Engine
-from mattekd.training.inheriting import KeptChannels, parent_of
 from mattekd.training.links import links_with_passes
-from mattekd.training.networks import load_extras, refiner_rate, start_network
 from mattekd.training.passes import NETWORK_FAMILIES, Pass
 from mattekd.training.passes.unlabeled import PseudoLabelPass
-from mattekd.training.schedule import hard_share
+from mattekd.training.setup.inheriting import KeptChannels, parent_of
+from mattekd.training.setup.networks import load_extras, refiner_rate, start_network
 from mattekd.training.streams import States, carrying_on, remember
-from mattekd.training.tasks.base import Losses, StepInfo, Tagged, Task, Trainable
+from mattekd.training.tasks.base import Losses, StepInfo, Tagged, Task, Trainable, hard_share
 from mattekd.training.teachers import Teachers, terms_of
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,75 @@
+"""Calibrating, writing and checking an 8-bit ONNX file."""
+
+import logging
+import statistics
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from mattekd.errors import MattekdError
+from mattekd.export.int8.footage import Clip, read_footage
+from mattekd.export.int8.graph import quantize
+from mattekd.export.int8.rounding import round_weights
+from mattekd.inference.onnx_session import OnnxSession
+from mattekd.inference.predictors import ExportPredictor, Predictor, TorchPredictor, to_floats
+from mattekd.inference.runners import OnnxModel
+from mattekd.media.images import Size
+from mattekd.model import MattingNetwork
+from mattekd.storage import atomic
+
+log = logging.getLogger(__name__)
+
+_ALLOWED = 0.05
+_CPU = torch.device("cpu")
+
+
+def export_int8(
+    network: MattingNetwork,
+    serialize: Callable[[MattingNetwork], bytes],
+    footage: Path,
+    target: Path,
+    size: Size | None,
+    ratio: float | None,
+) -> float:
+    """Return the mean difference of the alpha, on clips that the calibration did not see."""
+    calibrating, checking = read_footage(footage, size)
+    log.info("Calibrating on %d frames of %s.", sum(map(len, calibrating)), footage)
+    rounded, observed = round_weights(network, calibrating, ratio)
+    content = serialize(rounded)
+    session = OnnxSession(target, threads=1, content=content)
+    first = session.first_states()
+    feeds = (
+        # A clip's first states are zeros of any shape, and a fixed size needs the declared one.
+        session.feed(
+            to_floats([frame], _CPU).numpy(),
+            [state + zeros for state, zeros in zip(states, first, strict=True)],
+            None,
+        )
+        for frame, states in observed
+    )
+    content = quantize(content, feeds)
+
+    ours = ExportPredictor(OnnxModel(target, threads=torch.get_num_threads(), content=content))
+    theirs = TorchPredictor(network, _CPU)
+    error = statistics.fmean(
+        statistics.fmean(_differences(ours, theirs, clip, ratio)) for clip in checking
+    )
+    if not error <= _ALLOWED:
+        raise MattekdError(
+            f"In 8 bits the alpha differs from PyTorch's by {1000 * error:.0f} MAD on the footage, "
+            f"where {1000 * _ALLOWED:.0f} is allowed, so it was not written. Try fp16."
+        )
+    with atomic.staged(target) as partial:
+        partial.write_bytes(content)
+    return error
+
+
+def _differences(
+    ours: Predictor, theirs: Predictor, clip: Clip, ratio: float | None
+) -> Iterator[float]:
+    ours.reset()
+    theirs.reset()
+    for frame in clip:
+        src = to_floats([frame], _CPU)
+        yield (ours(src, None)[1] - theirs(src, ratio)[1]).abs().mean().item()

@@ -1,0 +1,213 @@
+"""Export to ONNX, with the inputs and outputs of RobustVideoMatting's own files."""
+
+import copy
+import io
+import logging
+import warnings
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mattekd import __version__
+from mattekd.errors import MattekdError, require
+from mattekd.export.agreement import check_agreement
+from mattekd.inference.onnx_session import STATES
+from mattekd.inference.predictors import ExportPredictor, load_for_use
+from mattekd.inference.runners import OnnxModel
+from mattekd.media.images import Size
+from mattekd.model import MattingNetwork
+from mattekd.model.architectures import PACKED_VARIANTS
+from mattekd.model.blocks.layers import BinaryConv2d, bake_binary_weights
+from mattekd.model.blocks.ops import halve, rescale, resize
+from mattekd.model.blocks.refiners import lift_alpha
+from mattekd.model.network import decode, matte
+from mattekd.paths import user_path
+from mattekd.ratios import RATIO_NUDGE, default_ratio
+from mattekd.storage import atomic
+from mattekd.storage.outputs import check_outputs
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_OPSET = 17
+_LONGEST_SIDE = 8192
+_USE_BITS = "An --output that ends in .bits packs a binary network into real bits."
+
+
+class _Rescale(torch.autograd.Function):
+    """A resize whose factor stays an input of the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ratio: Tensor) -> Tensor:
+        return rescale(x, ratio.item())
+
+    @staticmethod
+    def symbolic(graph: Any, x: Any, ratio: Any) -> Any:
+        # As in `safe_ratio`, for players that pass the ratio as it comes.
+        def constant(value: Tensor) -> Any:
+            return graph.op("Constant", value_t=value)
+
+        shape = graph.op("Gather", graph.op("Shape", x), constant(torch.tensor([2, 3])))
+        sides = graph.op("Cast", shape, to_i=torch.onnx.TensorProtoDataType.FLOAT)
+        raised = graph.op("Mul", ratio, constant(torch.tensor([RATIO_NUDGE])))
+        sizes = (graph.op("Floor", graph.op("Mul", sides, each)) for each in (ratio, raised))
+        ratios = graph.op("Where", graph.op("Less", *sizes), raised, ratio)
+        scales = graph.op("Concat", constant(torch.ones(2)), ratios, axis_i=0)
+        no_region = constant(torch.empty(0))
+        mode = {"mode_s": "linear", "coordinate_transformation_mode_s": "half_pixel"}
+        return graph.op("Resize", x, no_region, scales, **mode).setType(
+            x.type().with_sizes([None, 3, None, None])
+        )
+
+
+class _OneFrame(nn.Module):
+    def __init__(self, network: MattingNetwork, fixed_ratio: float | None) -> None:
+        super().__init__()
+        self.network, self._fixed_ratio = network, fixed_ratio
+
+    def forward(self, src: Tensor, *more: Tensor) -> list[Tensor]:
+        network, states = self.network, more[:4]
+        if self._fixed_ratio is not None:
+            return network(src, *states, self._fixed_ratio)
+        base = _Rescale.apply(src, more[4])
+        hidden, _, new_states = decode(network, base, states, 1)
+        if network.decoder.lean:
+            return [*matte(network, src, base, hidden), *new_states]
+        # At a ratio of 1 the network does not use its refiner, and the graph has to hold both ways.
+        plain, refined = matte(network, base, base, hidden), matte(network, src, base, hidden)
+        images = (
+            torch.where(more[4] == 1, resize(small, src.shape[-2:]), large)
+            for small, large in zip(plain, refined, strict=True)
+        )
+        return [*images, *new_states]
+
+
+class _OneAlpha(_OneFrame):
+    """Lifts one channel to full size, where the whole network lifts four."""
+
+    def forward(self, src: Tensor, *more: Tensor) -> list[Tensor]:
+        network, ratio = self.network, self._fixed_ratio
+        if ratio is None:
+            base = _Rescale.apply(src, more[4])
+        else:
+            base = src if ratio == 1 else rescale(src, ratio)
+        hidden, _, states = decode(network, base, more[:4], 1)
+        output = network.project_mat(hidden)
+        alpha, lean = output[:, 3:], network.decoder.lean
+        if ratio != 1 or lean:
+            guide = halve(base) if lean else base
+            slope, offset = (x[:, 3:] for x in network.refiner.coefficients(guide, output, hidden))
+            if ratio is None and not lean:
+                slope, offset = slope * (more[4] != 1), torch.where(more[4] == 1, alpha, offset)
+            alpha = lift_alpha(src, slope, offset)
+        return [alpha.to(src.dtype).clamp(0, 1), *states]
+
+
+def export_onnx(
+    checkpoint: str | PathLike[str],
+    output: str | PathLike[str],
+    *,
+    size: tuple[int, int] | None = None,
+    downsample_ratio: float | None = None,
+    precision: str = "fp32",
+    outputs: str = "all",
+    footage: str | PathLike[str] | None = None,
+) -> float:
+    """Write an ONNX file, once it has matched PyTorch. Return the error that was found.
+
+    With `size`, a width and a height, all shapes and the ratio are fixed, as TensorRT needs.
+    A `precision` of "int8" is calibrated and checked on `footage`, a video or a folder.
+    """
+    require("onnx", "onnx")
+    require("onnxruntime", "onnx")
+    if precision not in ("fp32", "fp16", "int8"):
+        raise MattekdError(f"--precision is fp32, fp16 or int8, not {precision}.")
+    if precision == "int8" and footage is None:
+        raise MattekdError("--precision int8 needs --footage: videos of people to calibrate on.")
+    if precision != "int8" and footage is not None:
+        raise MattekdError("--footage is for --precision int8 only.")
+    if outputs not in ("all", "alpha"):
+        raise MattekdError(f"--outputs is all or alpha, not {outputs}.")
+    if size is not None and not all(0 < side <= _LONGEST_SIDE for side in size):
+        raise MattekdError(f"--size takes sides of 1 to {_LONGEST_SIDE} pixels.")
+    if size is None and downsample_ratio is not None:
+        raise MattekdError("A fixed --downsample-ratio needs --size. Without both, it is an input.")
+    source, target = user_path(checkpoint), user_path(output)
+    is_export = target.suffix.lower() == ".onnx"
+    check_outputs({"--output": target}, {"--checkpoint": source}, writes_weights=is_export)
+    network, ratio = load_for_use(source), downsample_ratio
+    if size is not None and ratio is None:
+        ratio = default_ratio(size, network.frame_size)
+    if size is not None and ratio is not None and not (0 < ratio <= 1 and min(size) * ratio >= 16):
+        raise MattekdError("--size times a --downsample-ratio of at most 1 must be at least 16.")
+
+    def serialize(network: MattingNetwork) -> bytes:
+        return serialize_onnx(network, size, ratio, precision == "fp16", outputs == "alpha")
+
+    if footage is not None:
+        if any(isinstance(each, BinaryConv2d) for each in network.modules()):
+            raise MattekdError(f"--precision int8 is for float networks only. {_USE_BITS}")
+        from mattekd.export.int8.export import export_int8  # It imports onnx.
+
+        return export_int8(network, serialize, user_path(footage), target, size, ratio)
+    if network.variant in PACKED_VARIANTS:
+        log.warning("In ONNX, 1-bit weights are floats: large and slow. %s", _USE_BITS)
+    with atomic.staged(target) as partial:
+        partial.write_bytes(serialize(network))
+        fixed = (size, ratio) if size and ratio else None
+        exported = ExportPredictor(OnnxModel(partial, threads=torch.get_num_threads()))
+        return check_agreement(network, exported, fixed, precision == "fp16")
+
+
+def serialize_onnx(
+    network: MattingNetwork,
+    size: Size | None = None,
+    ratio: float | None = None,
+    half: bool = False,
+    alpha_only: bool = False,
+) -> bytes:
+    """Return the content of an ONNX file, unchecked."""
+    onnx = require("onnx", "onnx")
+    model = onnx.load_from_string(_trace(network, size, ratio, half, alpha_only))
+    if size is not None:
+        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    about = {"mattekd_format": FORMAT_VERSION, "mattekd": __version__, "variant": network.variant}
+    if network.frame_size:
+        about["frame_size"] = network.frame_size
+    onnx.helper.set_model_props(model, {key: str(value) for key, value in about.items()})
+    return model.SerializeToString()
+
+
+@torch.no_grad()
+def _trace(
+    network: MattingNetwork, size: Size | None, ratio: float | None, half: bool, alpha_only: bool
+) -> bytes:
+    width, height = size or (134, 70)
+    src = torch.rand(1, 3, height, width)
+    states = network(src, downsample_ratio=ratio or 0.5)[2:]
+    baked = bake_binary_weights(copy.deepcopy(network)).to(torch.half if half else torch.float)
+    inputs = [x.half() if half else x for x in (src, *states)]
+    wrapper, images = (_OneAlpha, ["pha"]) if alpha_only else (_OneFrame, ["fgr", "pha"])
+    names = ["src", *(f"{state}i" for state in STATES)], [*images, *(f"{s}o" for s in STATES)]
+    axes = None
+    if size is None:
+        axes = {
+            name: {n: f"{name}_{'nchw'[n]}" for n in range(4)} for side in names for name in side
+        }
+        axes |= {name: {0: "batch", 2: "height", 3: "width"} for name in ("src", *images)}
+        inputs.append(torch.tensor([0.5]))
+        names[0].append("downsample_ratio")
+    file = io.BytesIO()
+    # The tracing exporter: the newer one cannot keep a resize's factor as an input.
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            *(wrapper(baked, ratio).eval(), tuple(inputs), file),  # type: ignore[arg-type]
+            input_names=names[0],
+            output_names=names[1],
+            dynamic_axes=axes,
+            opset_version=_OPSET,
+            dynamo=False,
+        )
+    return file.getvalue()

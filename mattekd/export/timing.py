@@ -1,0 +1,76 @@
+"""The time that networks take for a frame, on one thread, measured so that they compare."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from mattekd.console import silenced
+from mattekd.dataset.sources import synthetic
+from mattekd.export.onnx import serialize_onnx
+from mattekd.inference.bits.format import encode, fold
+from mattekd.inference.bits.native import BitsModel
+from mattekd.inference.pipeline import sharing_threads
+from mattekd.inference.predictors import ExportPredictor, Predictor, to_floats
+from mattekd.inference.runners import OnnxModel
+from mattekd.media.images import Size
+from mattekd.model import MattingNetwork
+
+ROUNDS = 9
+_CPU = torch.device("cpu")
+
+Case = tuple[Predictor, float | None]
+"""A predictor and its ratio. None is the predictor's default."""
+
+
+def one_thread() -> AbstractContextManager[None]:
+    """Hold torch to one thread, and any export that is opened meanwhile."""
+    return sharing_threads(torch.get_num_threads())
+
+
+def onnx_predictor(network: MattingNetwork) -> Predictor:
+    """Return a network in eval mode as ONNX Runtime runs its export, on one thread."""
+    content = serialize_onnx(network)
+    return ExportPredictor(OnnxModel(Path(network.variant), threads=1, content=content))
+
+
+def bits_predictor(network: MattingNetwork) -> Predictor:
+    """Return a binary network as the 1-bit kernels run it. It need not have been trained.
+
+    Its file is gone once it is open, so the predictor cannot be copied.
+    """
+    with TemporaryDirectory(prefix="mattekd-") as folder, silenced():
+        (file := Path(folder, "network.bits")).write_bytes(
+            encode(fold(network), None, network.variant)
+        )
+        return ExportPredictor(BitsModel(file))
+
+
+def frame_times(cases: Sequence[Case], size: Size, rounds: int = ROUNDS) -> list[float]:
+    """Return each case's milliseconds a frame. Only the times of one call compare.
+
+    A machine's speed can double within seconds, so every round runs every case, and a case's
+    time is its median share of a round, times the median round. Exports must have been opened
+    in `one_thread`, since only this thread's time counts. Cases may share a predictor.
+    """
+    src = to_floats(synthetic.example_clip(size, 1), _CPU)
+    with one_thread():
+        table = [[_time(case, src) for case in cases] for _ in range(rounds)]
+    typical = statistics.median(map(sum, table))
+    shares = ([each / sum(row) for each in row] for row in table)
+    return [typical * statistics.median(column) for column in zip(*shares, strict=True)]
+
+
+def _time(case: Case, src: torch.Tensor) -> float:
+    predictor, ratio = case
+    predictor.reset()
+    predictor(src, ratio)  # The first frame has no states, and meets cold caches.
+    start = time.thread_time()
+    predictor(src, ratio)
+    elapsed = time.thread_time() - start
+    predictor.reset()
+    return 1000 * elapsed

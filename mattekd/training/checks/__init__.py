@@ -1,0 +1,1 @@
+"""Trying a run's data and stages without training."""

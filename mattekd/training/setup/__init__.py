@@ -1,0 +1,1 @@
+"""What a run makes before its first step: its network's first weights, and its labels."""

@@ -1,0 +1,1 @@
+"""Commands that drive the trainer: `distill`, `doctor` and `demo`."""

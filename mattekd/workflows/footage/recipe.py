@@ -1,0 +1,134 @@
+"""Writing the trainer's recipe for an order."""
+
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from pydantic_core import to_jsonable_python
+
+from mattekd.config.recipes import read_text, shipped
+from mattekd.media.images import Size
+from mattekd.model import MattingNetwork
+from mattekd.model.architectures import architecture_of
+from mattekd.storage import atomic
+from mattekd.training.distributed.cluster import visible_gpus
+from mattekd.workflows.footage.order import Order
+from mattekd.workflows.footage.shape import Shape, choose_binary_shape, choose_shape
+
+log = logging.getLogger(__name__)
+
+_LABELLING_SHARE = 0.2
+"""Of --minutes."""
+_FEWEST_LABELS, _VALIDATIONS, _MORE = 64, 16, 1.5
+_BINARY_STEPS, _SMALLEST_BINARY_SIDE = 8000, 160
+"""A 1-bit student gets larger frames than these only if there is time for so many steps."""
+_COST_OF_BINARY_TRAINING = 3.2
+"""For a pixel, as a multiple of what the teacher takes to matte one."""
+
+
+def training_device() -> torch.device:
+    return torch.device("cuda" if visible_gpus() else "cpu")
+
+
+def plan(
+    order: Order,
+    teacher: MattingNetwork,
+    size: Size,
+    host_seconds: float = 0,
+    earlier: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Return the recipe: the shipped one, and what depends on the order and on this machine.
+
+    `host_seconds` are what labelling a frame takes beside the teacher's own time. Of an `earlier`
+    recipe the student stays, while its places and its labels follow the order.
+    """
+    seconds = seconds_a_frame(teacher, size, training_device())
+    frames, labelled = (60 * order.minutes / each for each in (seconds, seconds + host_seconds))
+    if (student := earlier) is None:
+        log.info("Timing students at %d×%d.", *size)
+        choose = _binary_student if order.is_binary else _float_student
+        student = choose(order, teacher, size, frames)
+    # Training on a frame takes about as long as labelling one.
+    steps = frames / _frames_a_step(student)
+    if order.is_binary:
+        steps *= (max(size) / student["frame_size"]) ** 2 / _COST_OF_BINARY_TRAINING
+    budget = {
+        "max_labelled_frames": max(round(_LABELLING_SHARE * labelled), _FEWEST_LABELS),
+        "validation_interval": max(round(steps / _VALIDATIONS), 100),
+    }
+    chosen = {
+        "teacher_checkpoint": order.teacher.resolve(),
+        "unlabeled": order.footage.resolve(),
+        "background_images_dir": order.backgrounds and order.backgrounds.resolve(),
+        "labels": (order.labels or order.output / "labels").resolve(),
+        "seed": order.seed,
+        # Timing is noisy, so only clearly more time changes these.
+        **{name: new for name, new in budget.items() if new > _MORE * student.get(name, 0)},
+    }
+    return {name: value for name, value in (student | chosen).items() if value is not None}
+
+
+def _float_student(
+    order: Order, teacher: MattingNetwork, size: Size, frames: float
+) -> dict[str, Any]:
+    """`frames` is how many the teacher could matte in --minutes."""
+    shape = choose_shape(teacher, size, order.speedup)
+    _announce(shape)
+    defaults = architecture_of(shape.variant).all_widths({})
+    widths = {layer: width for layer, width in shape.widths.items() if width != defaults[layer]}
+    return {
+        "model_variant": shape.variant,
+        "widths": widths or None,
+        "frame_size": shape.frame_size,
+        "quantize": "int8" if order.precision == "int8" else None,
+        "resolution_lr": max(*size, 64),
+    } | as_written(shipped("recipes/footage.yaml"))
+
+
+def _binary_student(
+    order: Order, teacher: MattingNetwork, size: Size, frames: float
+) -> dict[str, Any]:
+    """It learns from nothing, so its frames are kept small enough to leave time for many steps."""
+    recipe = as_written(shipped("recipes/footage-1bit.yaml"))
+    steps_at_full_size = frames / (_COST_OF_BINARY_TRAINING * _frames_a_step(recipe))
+    affordable = max(size) * (steps_at_full_size / _BINARY_STEPS) ** 0.5
+    longest = max(round(affordable / 32) * 32, _SMALLEST_BINARY_SIDE)
+    shape = choose_binary_shape(teacher, recipe["model_variant"], size, order.speedup, longest)
+    _announce(shape)
+    del recipe["max_steps"]  # The clock decides.
+    return recipe | {"frame_size": shape.frame_size, "resolution_lr": max(shape.frame_size, 64)}
+
+
+def _announce(shape: Shape) -> None:
+    log.info(
+        "The student is a %s that sees a long side of %d pixels. It is %.1f times as fast.",
+        *(shape.variant, shape.frame_size, shape.speedup),
+    )
+
+
+def _frames_a_step(recipe: dict[str, Any]) -> int:
+    return recipe["batch_size_per_gpu"] * recipe["seq_length_lr"]
+
+
+@torch.inference_mode()
+def seconds_a_frame(teacher: MattingNetwork, size: Size, device: torch.device) -> float:
+    frame, times = torch.rand(1, 3, size[1], size[0], device=device), []
+    teacher.to(device)
+    for _ in range(4):
+        start = time.perf_counter()
+        teacher.predict(frame).rec[0].cpu()
+        times.append(time.perf_counter() - start)
+    teacher.cpu()
+    return min(times)
+
+
+def as_written(recipe: Path) -> dict[str, Any]:
+    return yaml.safe_load(read_text(recipe))
+
+
+def write_recipe(path: Path, settings: dict[str, Any]) -> None:
+    text = yaml.safe_dump({"version": 1, **to_jsonable_python(settings)}, sort_keys=False)
+    atomic.write_file(path, f"# For: deepspeed train_ds.py --config recipe.yaml\n{text}".encode())

@@ -1,0 +1,107 @@
+"""The steps of `mattekd distill`: plan, train, export, compare."""
+
+import hashlib
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from mattekd.dataset.sources.pieces import frames_in
+from mattekd.dataset.sources.split import Split
+from mattekd.errors import MattekdError, blaming
+from mattekd.evaluation.comparison import Limits, Report, compare
+from mattekd.inference import export_bits, export_onnx
+from mattekd.model import MattingNetwork, load_network
+from mattekd.model.transforms.pruning import check_can_inherit
+from mattekd.ratios import default_ratio
+from mattekd.storage import atomic
+from mattekd.training.passes.sets import split_behind
+from mattekd.training.setup.labelling import seconds_beside_teacher
+from mattekd.workflows.footage.clock import train_in_time
+from mattekd.workflows.footage.held_out import COST_OF_REPORTING, HeldOutFiles, hold_out
+from mattekd.workflows.footage.order import Order, Workspace
+from mattekd.workflows.footage.recipe import as_written, plan, seconds_a_frame, write_recipe
+
+log = logging.getLogger(__name__)
+
+_COST_OF_VALIDATING, _COST_OF_TIMING = 0.4, 150
+"""In frames of the teacher's own time: for a frame, and for the exports and their timing."""
+_SECONDS_TO_SET_UP = 20
+
+
+def distill(order: Order, started: float) -> Report | None:
+    """Return the report, or None if the run was stopped. `started` is when the command was."""
+    teacher = _load_teacher(order.teacher, inherits=not order.is_binary)
+    digest = hashlib.sha256(safetensors.torch.save(_contiguous(teacher))).hexdigest()
+    workspace = Workspace(order, digest, started)
+    kept = workspace.record.held_out if workspace.is_finished else None
+    split = Split(kept) if kept else split_behind(workspace.checkpoints)
+    held_out = hold_out(order.footage, split)
+    frame_seconds = seconds_a_frame(teacher, held_out.size, torch.device("cpu"))
+    pieces = held_out.report_pieces(60 * order.minutes / frame_seconds)
+    recipe = None
+    if not workspace.is_finished:
+        earlier = as_written(workspace.recipe) if workspace.carries_on else None
+        recipe = plan(
+            order, teacher, held_out.size, seconds_beside_teacher(held_out.footage), earlier
+        )
+    with ExitStack() as cleanup:
+        workspace.open(cleanup)
+        if recipe is not None:
+            write_recipe(workspace.recipe, recipe)
+            validated = min(recipe["max_labelled_frames"] / 8, held_out.frames_to_validate)
+            cost = COST_OF_REPORTING * frames_in(pieces) + _COST_OF_VALIDATING * validated
+            reserve = (cost + _COST_OF_TIMING) * frame_seconds + _SECONDS_TO_SET_UP
+            if (best := _train(workspace, reserve)) is None:
+                return None
+            workspace.keep_student(best, split.record)
+        _export(order, workspace)
+        models = [str(order.teacher), _as_compared(workspace, held_out)]
+        return compare(
+            models, held_out.footage, order.output, limits=Limits(0, 0, 0), pieces=pieces
+        )
+
+
+def _train(workspace: Workspace, reserve: float) -> Path | None:
+    """Return the best weights, or None if the run was stopped."""
+    best = workspace.checkpoints / "best-mad.pth"
+    if workspace.weights.exists() and not best.exists():  # Only better weights may replace them.
+        atomic.write_file(best, workspace.weights.read_bytes())
+    result = train_in_time(workspace, reserve)
+    return result.best_weights.get("valid_pha_mad", result.weights) if result.finished else None
+
+
+def _export(order: Order, workspace: Workspace) -> None:
+    log.info("Exporting the student.")
+    if order.precision == "1bit":
+        export_bits(workspace.weights, workspace.export)
+    else:
+        footage = order.footage if order.precision == "int8" else None
+        export_onnx(workspace.weights, workspace.export, precision=order.precision, footage=footage)
+
+
+def _as_compared(workspace: Workspace, held_out: HeldOutFiles) -> str:
+    """At its default ratio, the student would not reach the speed-up on smaller pictures."""
+    if not held_out.has_smaller:
+        return str(workspace.export)
+    ratio = default_ratio(held_out.size, load_network(workspace.weights).frame_size)
+    return f"{workspace.export}@{ratio:.8g}"
+
+
+def _load_teacher(path: Path, inherits: bool) -> MattingNetwork:
+    if path.suffix.lower() in (".onnx", ".bits"):
+        raise MattekdError(
+            f"--teacher: the student needs the teacher's weights, so give those, not {path}. "
+            "The trainer can also learn from an export: see docs/distillation.md."
+        )
+    with blaming("--teacher: "):
+        teacher = load_network(path)
+        if inherits:
+            check_can_inherit(teacher, teacher)
+    return teacher
+
+
+def _contiguous(network: MattingNetwork) -> dict[str, torch.Tensor]:
+    return {key: value.contiguous() for key, value in network.state_dict().items()}
