@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from mattekd import __version__
-from mattekd.errors import MattekdError, require
+from mattekd.errors import MattekdError, blaming, require
 from mattekd.export.agreement import check_agreement
 from mattekd.inference.onnx_session import STATES
 from mattekd.inference.predictors import ExportPredictor, load_for_use
 from mattekd.inference.runners import OnnxModel
+from mattekd.media.footage import Excerpt, Footage
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 from mattekd.model.architectures import PACKED_VARIANTS
@@ -113,7 +114,7 @@ def export_onnx(
     downsample_ratio: float | None = None,
     precision: str = "fp32",
     outputs: str = "all",
-    footage: str | PathLike[str] | None = None,
+    footage: str | PathLike[str] | Excerpt | None = None,
 ) -> float:
     """Write an ONNX file, once it has matched PyTorch. Return the error that was found.
 
@@ -151,7 +152,10 @@ def export_onnx(
             raise MattekdError(f"--precision int8 is for float networks only. {_USE_BITS}")
         from mattekd.export.int8.export import export_int8  # It imports onnx.
 
-        return export_int8(network, serialize, user_path(footage), target, size, ratio)
+        if not isinstance(footage, Excerpt):
+            with blaming("--footage: "):
+                footage = Footage(user_path(footage)).whole()
+        return export_int8(network, serialize, footage, target, size, ratio)
     if network.variant in PACKED_VARIANTS:
         log.warning("In ONNX, 1-bit weights are floats: large and slow. %s", _USE_BITS)
     with atomic.staged(target) as partial:

@@ -72,18 +72,8 @@ class Footage(Clips):
             frames[self.size(clip)] += length
         return frames.most_common(1)[0][0]
 
-    def sample(self, clips: Sequence[int], count: int, frames: int) -> list[Piece]:
-        """Return at most `count` runs of `frames` frames, from all over these clips' lengths.
-
-        No clip gives a second run before every one has given a first.
-        """
-        lengths = {clip: int(self.lengths[clip]) for clip in spread(clips, count)}
-        pieces = list[Piece]()
-        # The shortest first, so that the longer ones make up for what they lack.
-        for done, clip in enumerate(sorted(lengths, key=lengths.__getitem__)):
-            share = (count - len(pieces)) // (len(lengths) - done)
-            pieces += [Piece(clip, run) for run in spread_runs(lengths[clip], share, frames)]
-        return sorted(pieces, key=lambda piece: piece.clip)
+    def whole(self) -> "Excerpt":
+        return Excerpt(self, [Piece(clip, range(n)) for clip, n in enumerate(self.lengths)])
 
     def read(self, piece: Piece, size: Size | None = None) -> Iterator[np.ndarray]:
         """Yield a piece's frames as RGB, stretched to `size`."""
@@ -91,6 +81,13 @@ class Footage(Clips):
         source = open_frames(self.frames(*piece), "RGB", own)
         scale = min(max(size[0] / own[0], size[1] / own[1]), 1) if size else 1
         return (resized(source.decode(frame, scale), size) for frame in source.frames)
+
+
+class Excerpt(NamedTuple):
+    """Some of the footage, such as what was trained on, or what was held out."""
+
+    footage: Footage
+    pieces: Sequence[Piece]
 
 
 def find_clips(path: Path, kind: str = "auto") -> Listing:
@@ -143,6 +140,20 @@ def spread_runs(length: int, count: int, frames: int) -> list[range]:
     frames = min(frames, length)
     middles = spread(range(length), min(count, length // frames))
     return [range(middle - frames // 2, middle - frames // 2 + frames) for middle in middles]
+
+
+def sample(pieces: Sequence[Piece], count: int, frames: int) -> list[Piece]:
+    """Return at most `count` runs of `frames` frames, from all over the pieces.
+
+    No piece gives a second run before every one has given a first.
+    """
+    chosen, runs = spread(pieces, count), list[Piece]()
+    # The shortest first, so that the longer ones make up for what they lack.
+    for done, (clip, numbers) in enumerate(sorted(chosen, key=lambda piece: len(piece.numbers))):
+        share = (count - len(runs)) // (len(chosen) - done)
+        own = spread_runs(len(numbers), share, frames)
+        runs += [Piece(clip, numbers[run.start : run.stop]) for run in own]
+    return sorted(runs, key=lambda run: run.clip)
 
 
 def _sequences(root: Path, pictures: list[str], kind: str) -> Iterator[list[str]]:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -10,16 +11,21 @@ import torch
 from PIL import Image
 
 from mattekd import MattekdError, cli
+from mattekd.dataset.sources.split import Split
 from mattekd.dataset.sources.synthetic import example_clip
 from mattekd.export.int8 import export
 from mattekd.export.int8.footage import read_footage
 from mattekd.export.int8.rounding import round_rows
 from mattekd.inference import MattingStream, export_onnx
 from mattekd.inference.predictors import to_floats
+from mattekd.media.footage import Footage
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.transforms.quantize import simulate_int8
+from mattekd.workflows.footage import run
+from mattekd.workflows.footage.held_out import hold_out
 from tests.integration.test_export import CPU, calibrated, in_pytorch
 from tests.support.jobs import changed
+from tests.support.keyer import write_footage
 from tests.support.videos import number_shown, numbered_frames, write_video
 
 SIZE = 64, 48
@@ -123,7 +129,8 @@ def test_footage_may_mix_videos_frames_photographs_and_damaged_files(tmp_path):
         Image.fromarray(frame).save(tmp_path / f"frames/{number}.png")
     for name, size in (("one", (40, 50)), ("speck", (8, 8)), ("two", (50, 40))):
         Image.new("RGB", size).save(tmp_path / f"{name}.png")
-    calibrating, checking = ([np.shape(c) for c in part] for part in read_footage(tmp_path, None))
+    parts = read_footage(Footage(tmp_path).whole(), None)
+    calibrating, checking = ([np.shape(clip) for clip in part] for part in parts)
     assert calibrating == [(16, 48, 512, 3), (5, 48, 64, 3), (2, 50, 40, 3), (2, 40, 50, 3)]
     assert checking == [(16, 48, 512, 3)]
 
@@ -133,11 +140,31 @@ def test_calibration_and_its_check_take_other_frames_from_all_over_a_video(tmp_p
         video = write_video(tmp_path / f"{length}.mp4", numbered_frames(length))
         calibrating, checking = (
             {number_shown(frame) for clip in part for frame in clip}
-            for part in read_footage(video, None)
+            for part in read_footage(Footage(video).whole(), None)
         )
         assert checking
         assert calibrating.isdisjoint(checking)
         assert {4 * number // length for number in calibrating | checking} == {0, 1, 2, 3}
+
+
+@on_tiny_networks
+@pytest.mark.parametrize(("videos", "photographs", "length"), [(1, 0, 200), (6, 6, 8)])
+def test_distill_calibrates_on_nothing_that_it_holds_out(
+    weights, tmp_path, monkeypatch, videos, photographs, length
+):
+    folder = write_footage(tmp_path / "footage", videos, photographs, SIZE, length)
+    held_out, read, seen = hold_out(folder, Split()), Footage.read, set()
+
+    def watched(footage, piece, size):
+        seen.update((piece.clip, number) for number in piece.numbers)
+        return read(footage, piece, size)
+
+    monkeypatch.setattr(Footage, "read", watched)
+    workspace = SimpleNamespace(weights=weights, export=tmp_path / "student.onnx")
+    run._export(SimpleNamespace(precision="int8"), workspace, held_out)
+    assert "report" in {each.role for each in held_out.held}
+    assert len(seen) >= 32
+    assert seen.isdisjoint((each.clip, n) for each in held_out.held for n in each.numbers)
 
 
 @on_tiny_networks

@@ -17,7 +17,7 @@ from mattekd.evaluation.comparison.models import Model
 from mattekd.evaluation.comparison.selection import Selection, open_footage
 from mattekd.evaluation.comparison.verdicts import infer_command, judge
 from mattekd.inference.predictors import Predictor
-from mattekd.media.footage import Footage, Piece
+from mattekd.media.footage import Excerpt, Footage, Piece
 from tests.support import videos
 
 
@@ -95,7 +95,7 @@ def test_the_frames_scored_come_from_all_over_a_long_clip_or_from_the_given_piec
     shown = list(map(videos.number_shown, frames(found, found.clips[0])))
     assert shown == [*range(48, 73), *range(168, 193)]
     pieces = [Piece(0, range(10, 20)), Piece(0, range(200, 204))]
-    (clip,) = Selection(Footage(tmp_path), None, Limits(frames=6), pieces).clips
+    (clip,) = Selection(Excerpt(Footage(tmp_path), pieces), None, Limits(frames=6)).clips
     assert clip.runs == [range(12, 18), range(200, 204)]
 
 

@@ -8,7 +8,7 @@ import pytest
 from mattekd import MattekdError
 from mattekd.dataset.sources.identity import frames_id
 from mattekd.dataset.unreadable import require_readable
-from mattekd.media.footage import Footage, Piece, spread_runs
+from mattekd.media.footage import Footage, Piece, sample, spread_runs
 from tests.support.pictures import pan, photographs, save, scene
 from tests.support.videos import number_shown, numbered_frames, write_video
 
@@ -92,7 +92,7 @@ def test_a_sample_comes_from_every_clip_and_from_all_over_a_long_one(tmp_path):
     write_video(tmp_path / "long.mp4", numbered_frames(200))
     write_video(tmp_path / "short.mp4", numbered_frames(3))
     footage = Footage(tmp_path)
-    pieces = footage.sample(range(2), 5, 10)
+    pieces = sample(footage.whole().pieces, 5, 10)
     assert pieces == [*(Piece(0, range(n, n + 10)) for n in (20, 70, 120, 170)), Piece(1, range(3))]
     assert [number_shown(frame) for frame in footage.read(pieces[2])] == list(range(120, 130))
 

@@ -20,7 +20,7 @@ from mattekd.evaluation.comparison.side_by_side import SideBySideVideo
 from mattekd.evaluation.comparison.verdicts import infer_command, judge
 from mattekd.evaluation.scoring import means_by_frame
 from mattekd.export.timing import one_thread
-from mattekd.media.footage import Footage, Piece
+from mattekd.media.footage import Excerpt
 from mattekd.storage import atomic
 from mattekd.storage.outputs import check_ours, check_outputs
 
@@ -32,33 +32,31 @@ _NEARLY_CONSTANT = 5
 
 def compare(
     models: Sequence[str | Path],
-    footage: Path | Sequence[Path] | Footage,
+    footage: Path | Sequence[Path] | Excerpt,
     output: Path,
     *,
     true_dir: Path | None = None,
     limits: Limits | None = None,
     input_type: str = "auto",
-    pieces: Sequence[Piece] = (),
 ) -> Report:
     """Write report.html and report.json into `output`, and leave its other files alone.
 
     A model's path may end in @ and a ratio. `footage` is videos, pictures and folders of either.
-    It may be empty if `true_dir` holds pictures too. Of a `Footage`, `pieces` may name what is
-    scored. With one further model, a scored frame costs about three times the first model's time,
-    and the timing about as much as 30 frames.
+    It may be empty if `true_dir` holds pictures too. With one further model, a scored frame costs
+    about three times the first model's time, and the timing about as much as 30 frames.
     """
     limits, truth = limits or Limits(), None
     html_file, json_file = output / "report.html", output / "report.json"
     check_outputs({"--output": [html_file, json_file]}, {})
     check_ours("--output", [html_file, json_file])
-    if not isinstance(footage, Footage):
+    if not isinstance(footage, Excerpt):
         paths = [footage] if isinstance(footage, Path) else footage
         footage, truth = open_footage(paths, true_dir, input_type)
-    chosen = Selection(footage, truth, limits, pieces)  # Its faults show before any tracing.
+    chosen = Selection(footage, truth, limits)  # Its faults show before any tracing.
     log.info("Opening %s.", counted(len(models), "model"))
     opened = open_models(models)
     if (size := required_size(opened, limits.size)) != limits.size:
-        chosen = Selection(footage, truth, replace(limits, size=size), pieces)
+        chosen = Selection(footage, truth, replace(limits, size=size))
         chosen.notes.append("All was scaled and cropped to the size that an export has built in.")
     log.info("Timing them at %d×%d.", *chosen.commonest_size)
     timed = time_entries(opened, chosen.commonest_size)

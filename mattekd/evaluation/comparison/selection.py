@@ -15,7 +15,15 @@ from mattekd.evaluation.comparison.report import counted
 from mattekd.evaluation.folders import Layers, ScoredFolder, find_truth, with_pictures
 from mattekd.evaluation.testset import LONGEST_SIDE
 from mattekd.inference.sources import open_source
-from mattekd.media.footage import Footage, Piece, find_clips, group_clips, spread, spread_runs
+from mattekd.media.footage import (
+    Excerpt,
+    Footage,
+    Piece,
+    find_clips,
+    group_clips,
+    spread,
+    spread_runs,
+)
 from mattekd.media.images import Size
 from mattekd.media.index import Listing, list_clips, list_files
 from mattekd.media.readers import resized
@@ -73,19 +81,13 @@ class Clip:
 class Selection:
     """The clips and photographs within the limits, and notes on the rest."""
 
-    def __init__(
-        self,
-        footage: Footage,
-        truth: ScoredFolder | None,
-        limits: Limits,
-        pieces: Sequence[Piece] = (),
-    ) -> None:
-        """With `pieces`, choose among those alone."""
+    def __init__(self, excerpt: Excerpt, truth: ScoredFolder | None, limits: Limits) -> None:
+        footage, pieces = excerpt
         self._footage, self.truth = footage, truth
         self.notes = [f"{name} is left out. {why}" for name, why in footage.left_out.items()]
         self.clips: list[Clip] = []
         offered: dict[int, list[Piece]] = {}
-        for piece in pieces or map(Piece, range(len(footage)), map(range, footage.lengths)):
+        for piece in pieces:
             offered.setdefault(piece.clip, []).append(piece)
         for noun, flag, limit, is_still in (
             ("clip", "--max-clips", limits.clips, False),
@@ -143,7 +145,7 @@ class Selection:
 
 def open_footage(
     paths: Sequence[Path], true_dir: Path | None, input_type: str
-) -> tuple[Footage, ScoredFolder | None]:
+) -> tuple[Excerpt, ScoredFolder | None]:
     """Open files and folders, with their true mattes. With no paths, those have the pictures."""
     if not paths and true_dir is None:
         raise MattekdError("Give --footage, or a --true-dir that holds pictures too.")
@@ -153,12 +155,12 @@ def open_footage(
         if true_dir is None:
             root = Path(os.path.commonpath([p if p.is_dir() else p.parent for p in paths]))
             names = dict.fromkeys(str(file.relative_to(root)) for file in files)
-            return Footage(root, found=group_clips(root, names, input_type)), None
+            return Footage(root, found=group_clips(root, names, input_type)).whole(), None
     truth = find_truth(true_dir, ["img", "fgr"], input_type)
     if not (found := _own_pictures(truth, paths)):
         truth = _paired(truth, paths, files, input_type)
         found = _own_pictures(truth, [])
-    return Footage(truth.root, found=found), truth
+    return Footage(truth.root, found=found).whole(), truth
 
 
 def _inputs(path: Path) -> list[Path]:

@@ -14,6 +14,7 @@ from mattekd.export.int8.rounding import round_weights
 from mattekd.inference.onnx_session import OnnxSession
 from mattekd.inference.predictors import ExportPredictor, Predictor, TorchPredictor, to_floats
 from mattekd.inference.runners import OnnxModel
+from mattekd.media.footage import Excerpt
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 from mattekd.storage import atomic
@@ -27,14 +28,14 @@ _CPU = torch.device("cpu")
 def export_int8(
     network: MattingNetwork,
     serialize: Callable[[MattingNetwork], bytes],
-    footage: Path,
+    footage: Excerpt,
     target: Path,
     size: Size | None,
     ratio: float | None,
 ) -> float:
     """Return the mean difference of the alpha, on clips that the calibration did not see."""
     calibrating, checking = read_footage(footage, size)
-    log.info("Calibrating on %d frames of %s.", sum(map(len, calibrating)), footage)
+    log.info("Calibrating on %d frames.", sum(map(len, calibrating)))
     rounded, observed = round_weights(network, calibrating, ratio)
     content = serialize(rounded)
     session = OnnxSession(target, threads=1, content=content)

@@ -1,13 +1,13 @@
 """The clips that an 8-bit export is calibrated on, and those that it is checked on."""
 
 import logging
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from mattekd.errors import MattekdError, blaming
-from mattekd.media.footage import Footage, Piece
+from mattekd.dataset.sources.pieces import frames_in
+from mattekd.errors import MattekdError
+from mattekd.media.footage import Excerpt, Footage, Piece, sample
 from mattekd.media.images import Size
 from mattekd.ratios import default_ratio, require_enough_pixels
 
@@ -20,21 +20,22 @@ _FRAMES = 16
 _SHOWINGS = 2  # Of a photograph, so that the states are not zero.
 
 
-def read_footage(path: Path, size: Size | None) -> tuple[list[Clip], list[Clip]]:
-    """Read runs from all over the footage, and set every fourth aside for the check."""
-    with blaming("--footage: "):
-        footage = Footage(path)
-    moving, still = (np.flatnonzero(each) for each in (footage.lengths > 1, footage.lengths == 1))
-    frames = min(int(footage.lengths[moving].sum()) // 2, _FRAMES)  # One short clip gives two.
-    pieces = footage.sample(moving.tolist(), _RUNS, frames)
+def read_footage(excerpt: Excerpt, size: Size | None) -> tuple[list[Clip], list[Clip]]:
+    """Read runs from all over the excerpt, and set every fourth aside for the check."""
+    footage, pieces = excerpt
+    moving = [piece for piece in pieces if len(piece.numbers) > 1]
+    still = [piece for piece in pieces if len(piece.numbers) == 1]
+    frames = min(frames_in(moving) // 2, _FRAMES)  # One short clip gives two runs.
     clips = []
-    for piece in pieces + footage.sample(still.tolist(), _PHOTOGRAPHS, 1):
+    for piece in sample(moving, _RUNS, frames) + sample(still, _PHOTOGRAPHS, 1):
         try:
             clips.append(_read(footage, piece, size))
         except MattekdError as error:
             log.warning("Leaving out %s. %s", footage.names[piece.clip], error)
     if not clips:
-        raise MattekdError(f"--footage: {path} holds no pictures or videos that can be used.")
+        raise MattekdError(
+            "--footage holds no pictures or videos that can be used."
+        )
     return [clip for number, clip in enumerate(clips) if number % 4 != 1], clips[1::4] or clips
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from mattekd.dataset.sources.pieces import frames_in
+from mattekd.dataset.sources.pieces import frames_in, trained_on
 from mattekd.dataset.sources.split import Split
 from mattekd.errors import MattekdError, blaming
 from mattekd.evaluation.comparison import Limits, Report, compare
 from mattekd.inference import export_bits, export_onnx
+from mattekd.media.footage import Excerpt
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.transforms.pruning import check_can_inherit
 from mattekd.ratios import default_ratio
@@ -57,11 +58,10 @@ def distill(order: Order, started: float) -> Report | None:
             if (best := _train(workspace, reserve)) is None:
                 return None
             workspace.keep_student(best, split.record)
-        _export(order, workspace)
+        _export(order, workspace, held_out)
         models = [str(order.teacher), _as_compared(workspace, held_out)]
-        return compare(
-            models, held_out.footage, order.output, limits=Limits(0, 0, 0), pieces=pieces
-        )
+        reported = Excerpt(held_out.footage, pieces)
+        return compare(models, reported, order.output, limits=Limits(0, 0, 0))
 
 
 def _train(workspace: Workspace, reserve: float) -> Path | None:
@@ -73,12 +73,14 @@ def _train(workspace: Workspace, reserve: float) -> Path | None:
     return result.best_weights.get("valid_pha_mad", result.weights) if result.finished else None
 
 
-def _export(order: Order, workspace: Workspace) -> None:
+def _export(order: Order, workspace: Workspace, held_out: HeldOutFiles) -> None:
     log.info("Exporting the student.")
     if order.precision == "1bit":
         export_bits(workspace.weights, workspace.export)
     else:
-        footage = order.footage if order.precision == "int8" else None
+        # Calibrating on what is held out would flatter the report.
+        seen = Excerpt(held_out.footage, trained_on(held_out.footage, held_out.held))
+        footage = seen if order.precision == "int8" else None
         export_onnx(workspace.weights, workspace.export, precision=order.precision, footage=footage)
 
 
