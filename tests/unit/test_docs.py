@@ -45,3 +45,8 @@ def test_every_page_that_the_code_names_exists():
     search = ["git", "grep", "-ohE", _PAGE, "--", ":!tests/release"]  # Those read old manuals.
     named = set(subprocess.check_output(search, cwd=ROOT, text=True).split())
     assert [target for target in named if not exists(target, PAGES[0])] == []
+
+
+def test_the_manual_shows_the_example_that_is_tested():
+    example = (ROOT / "examples/distill_any_network.py").read_text()
+    assert example in (ROOT / "docs/distillation.md").read_text()
