@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from mattekd.config.flags import as_typed
+from mattekd.config.arguments import as_typed
 from mattekd.config.sections import flag
 from mattekd.config.settings import SECTIONS
 

@@ -12,8 +12,9 @@ from pathlib import Path
 import mattekd
 from mattekd.config.recipes import shipped
 from mattekd.workflows.footage.clock import train_in_time
-from mattekd.workflows.footage.order import Order, Workspace
+from mattekd.workflows.footage.options import DistillOptions
 from mattekd.workflows.footage.recipe import as_written, write_recipe
+from mattekd.workflows.footage.workspace import Workspace
 
 SETUPS = as_written(Path(__file__).with_name("setups.yaml"))
 COLUMNS = ("valid_clips_pha_mad", "valid_stills_pha_mad", "valid_clips_pha_dtssd")
@@ -46,7 +47,7 @@ def train(arguments: argparse.Namespace, name: str, seed: int) -> dict:
     """Return the run's last row of scores."""
     folder = arguments.output / f"{name}-{seed}"
     given = {key: getattr(arguments, key) for key in ("teacher", "footage", "minutes")}
-    workspace = Workspace(Order(**given, speedup=2, output=folder), "", time.time())
+    workspace = Workspace(DistillOptions(**given, speedup=2, output=folder), "", time.time())
     with ExitStack() as cleanup:
         workspace.open(cleanup)
         if not workspace.carries_on:

@@ -1,41 +1,33 @@
 """`mattekd convert`."""
 
-import argparse
 import logging
+from typing import Annotated
 
-from mattekd.cli.command import AddCommand
+from mattekd.config.sections import Section
+from mattekd.config.values import UserPath, argument
 from mattekd.errors import MattekdError
-from mattekd.paths import user_path
 
 log = logging.getLogger(__name__)
 
 
-def add_command(add: AddCommand) -> None:
-    flag = add(
-        "convert", "Write the network of a training checkpoint as plain fp32 weights.", _run
-    ).add_argument
-    flag(
-        "checkpoint",
-        type=user_path,
-        help="Give a run's --checkpoint-dir, or one step-N folder inside it. Of a run "
-        "with --stages, the stage that was trained last is taken. For a checkpoint of "
-        "DeepSpeed's own, give its folder, a tag's folder or a *_model_states.pt.",
-    )
-    flag(
-        "output", type=user_path, help="The weights are written to this .pth or .safetensors file."
-    )
-    flag(
-        "--key-prefix",
-        metavar="NAME",
-        help="If several networks were saved in one module, take the one whose keys begin with "
-        "this name, such as student.",
-    )
+class Options(Section):
+    """Write the network of a training checkpoint as plain fp32 weights."""
+
+    checkpoint: Annotated[UserPath, argument("checkpoint", metavar="CHECKPOINT")]
+    """Give a run's --checkpoint-dir, or one step-N folder inside it. Of a run with --stages, the
+    stage that was trained last is taken. For a checkpoint of DeepSpeed's own, give its folder, a
+    tag's folder or a *_model_states.pt."""
+    output: Annotated[UserPath, argument("output", metavar="OUTPUT")]
+    """The weights are written to this .pth or .safetensors file."""
+    key_prefix: str | None = None
+    """If several networks were saved in one module, take the one whose keys begin with this name,
+    such as student."""
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def run(options: Options) -> None:
     from mattekd.storage.outputs import check_outputs
 
-    source, output = arguments.checkpoint, arguments.output
+    source, output = options.checkpoint, options.output
     if output.suffix.lower() not in (".pth", ".pt", ".safetensors"):
         raise MattekdError(f"{output} must end in .pth or .safetensors.")
     from mattekd.model import load_network
@@ -51,6 +43,6 @@ def _run(arguments: argparse.Namespace) -> None:
             f"{adapters} does not say which weights it belongs to, so --checkpoint would load it "
             "with the new ones. Move it away, or choose another name."
         )
-    network = load_network(source, key_prefix=arguments.key_prefix)
+    network = load_network(source, key_prefix=options.key_prefix)
     write_weights(output, network.state_dict())
     log.info("Wrote %s: %s in fp32.", output, network.variant)

@@ -1,28 +1,24 @@
 """`mattekd demo`."""
 
-import argparse
 from pathlib import Path
 
-from mattekd.cli.command import AddCommand
+from mattekd.config.sections import Section
+from mattekd.config.values import Count, Folder
 
 
-def add_command(add: AddCommand) -> None:
-    demo = add("demo", "Generate data, train a teacher, distil it, and write a report.", _run)
-    demo.add_argument(
-        "--output",
-        type=Path,
-        default=Path("demo"),
-        help="Everything is written to this folder. The default is demo.",
-    )
-    demo.add_argument(
-        "--steps",
-        type=int,
-        default=200,
-        help="Each of the two networks trains for this many iterations. The default is 200.",
-    )
+class Options(Section):
+    """Generate data, train a teacher, distil it under DeepSpeed's launcher, and draw the result."""
+
+    output: Folder = Path("demo")
+    """Everything is written to this folder."""
+    steps: Count = 200
+    """Each network trains for this many iterations."""
+    with_footage: bool = False
+    """Then matte a clip, and run `mattekd distill` on generated footage, which ends in a report.
+    This takes several minutes more."""
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def run(options: Options) -> None:
     from mattekd.workflows.demo import run_demo
 
-    run_demo(arguments.output, arguments.steps)
+    run_demo(options.output, options.steps, options.with_footage)

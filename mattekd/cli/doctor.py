@@ -1,38 +1,26 @@
 """`mattekd doctor`."""
 
-import argparse
 from pathlib import Path
+from typing import Annotated
 
-from mattekd.cli.command import AddCommand
-from mattekd.errors import MattekdError
+from pydantic import Field
 
-
-def add_command(add: AddCommand) -> None:
-    about = "Check that this machine, or all that a launcher starts it on, can train."
-    flag = add("doctor", about, _run).add_argument
-    flag(
-        "--output",
-        type=Path,
-        default=Path("doctor.txt"),
-        help="Write the report to this file. The default is doctor.txt.",
-    )
-    flag(
-        "--compile",
-        action="store_true",
-        help="Also time the training with --compile. Compiling takes several minutes.",
-    )
-    flag(
-        "--distributed-timeout",
-        type=float,
-        default=120,
-        metavar="SECONDS",
-        help="Fail when a rank has made no progress for this long. The default is 120.",
-    )
+from mattekd.config.sections import Section
+from mattekd.config.values import File
 
 
-def _run(arguments: argparse.Namespace) -> None:
-    if not 0 < arguments.distributed_timeout <= 86400:
-        raise MattekdError("--distributed-timeout must be above 0, and at most 86400.")
+class Options(Section):
+    """Check that this machine, or all that a launcher starts it on, can train."""
+
+    output: File = Path("doctor.txt")
+    """Write the report to this file."""
+    compile: bool = False
+    """Also time the training with --compile. Compiling takes several minutes."""
+    distributed_timeout: Annotated[float, Field(gt=0, le=86400)] = 120
+    """Fail when a rank has made no progress for this many seconds."""
+
+
+def run(options: Options) -> None:
     from mattekd.workflows.doctor.run import examine
 
-    examine(arguments.output, arguments.distributed_timeout, arguments.compile)
+    examine(options.output, options.distributed_timeout, options.compile)

@@ -2,19 +2,18 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
+from mattekd.config.arguments import add_flags, add_plugin_flag
 from mattekd.config.ds_config import settings_in
-from mattekd.config.recipes import locate, read_mapping, read_recipe
+from mattekd.config.recipes import locate, read_recipe
 from mattekd.config.sections import flag
 from mattekd.config.settings import SECTIONS, TYPES, Settings, spread_lr
 from mattekd.config.values import convert
 from mattekd.errors import MattekdError, suggestion
 from mattekd.paths import natural_order
-
-_METAVARS = {"integer": "N", "number": "X", "path": "PATH", "array": "LIST", "object": "YAML"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -57,11 +56,6 @@ def _over_json(values: dict[str, Any]) -> Settings:
     return Settings(**(settings_in(path) if path else {}) | values | {name: path})
 
 
-def as_typed(value: Any) -> str:
-    """Return a stored setting's value as it is typed after its flag."""
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
-
-
 def _stage_files(paths: Sequence[str]) -> list[Path]:
     files: list[Path] = []
     for path in map(locate, paths):
@@ -91,13 +85,7 @@ def _parser() -> argparse.ArgumentParser:
         help="Read settings from this YAML file. If several are given, a later one wins. "
         "Flags win over all of them.",
     )
-    parser.add_argument(
-        "--plugin",
-        action="append",
-        metavar="FILE.py",
-        help="Run this Python file first, so that what it registers can be named in the settings. "
-        "The flag may be repeated.",
-    )
+    add_plugin_flag(parser)
     parser.add_argument(
         "--stages",
         nargs="+",
@@ -109,20 +97,5 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     parser.add_argument("--deepspeed", action="store_true", help=argparse.SUPPRESS)
     for section in SECTIONS:
-        group = parser.add_argument_group(section.__doc__)
-        for name, schema in section.describe().items():
-            about, dashed = schema["description"].replace("%", "%%"), name.replace("_", "-")
-            kind, default = schema.get("format", schema.get("type", "")), schema.get("default")
-            if kind == "boolean":
-                group.add_argument(flag(name), action="store_true", help=about)
-                group.add_argument(
-                    f"--no-{dashed}", dest=name, action="store_false", help=argparse.SUPPRESS
-                )
-                continue
-            group.add_argument(
-                *dict.fromkeys([flag(name), f"--{dashed}"]),
-                type=partial(read_mapping, where=flag(name)) if kind == "object" else str,
-                metavar="|".join(schema.get("enum", ())) or _METAVARS.get(kind, "TEXT"),
-                help=about if default is None else f"{about} The default is {as_typed(default)}.",
-            )
+        add_flags(parser.add_argument_group(section.__doc__), section)
     return parser

@@ -1,5 +1,6 @@
 """The types of settings, and reading what a flag or a recipe gives as one of them."""
 
+import os
 import re
 from collections.abc import Mapping
 from functools import cache
@@ -28,6 +29,15 @@ def split_list(value: Any, separator: str = r"[,\s]") -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def argument(*names: str, **options: Any) -> Any:
+    """Annotate a field with what `add_argument` needs beyond its type, such as another name."""
+    return Field(json_schema_extra={"argparse": {"names": [*names], **options}})
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 class JsonPath(PosixPath):
     """A path that keeps what was read from it, so that a run sees one version of the file."""
 
@@ -49,7 +59,11 @@ Amount = Annotated[float, Field(ge=0, le=10**9)]
 Positive = Annotated[float, Field(gt=0, le=10**9)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
-UserPath = Annotated[Path, AfterValidator(user_path)]
+Text = Annotated[str, BeforeValidator(str)]
+Size = Annotated[tuple[Count, Count], argument(nargs=2)]
+UserPath = Annotated[Path, BeforeValidator(_as_text), AfterValidator(user_path)]
+File = Annotated[UserPath, argument(metavar="FILE")]
+Folder = Annotated[UserPath, argument(metavar="FOLDER")]
 Several = Annotated[tuple[_T, ...], Field(min_length=1), BeforeValidator(split_list)]
 
 # By the start of pydantic's name for the error.

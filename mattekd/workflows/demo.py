@@ -41,7 +41,7 @@ _STEPS_TO_TEACH = 100
 """With fewer, the teacher finds nobody in the footage."""
 
 
-def run_demo(output: Path, steps: int) -> None:
+def run_demo(output: Path, steps: int, with_footage: bool) -> None:
     """Train a teacher, distil it in both ways, and show the results. It can be resumed."""
     _claim(output)
     data = output / "data"
@@ -62,6 +62,8 @@ def run_demo(output: Path, steps: int) -> None:
         )
         _mattekd("convert", "--", str(run / "checkpoint"), str(weights))
     _draw(data, {"teacher": teacher, "student": student}, output / "result.png")
+    if not with_footage:
+        return
     _matte_a_clip(student, output)
     if steps >= _STEPS_TO_TEACH and all(map(find_spec, ("av", "onnx", "onnxruntime"))):
         _distil_from_footage(teacher, output)

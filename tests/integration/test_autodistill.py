@@ -13,7 +13,7 @@ from mattekd import cli
 from mattekd.dataset.sources.labels import Labelled
 from mattekd.model import load_network
 from mattekd.storage.weights import read_weights
-from mattekd.workflows.footage.order import Order
+from mattekd.workflows.footage.options import DistillOptions
 from mattekd.workflows.footage.recipe import plan
 from tests.support.jobs import changed
 from tests.support.keyer import write_footage
@@ -66,8 +66,8 @@ def test_int8_trains_with_roundings_and_reports_on_the_8_bit_file(distill, tmp_p
 @pytest.mark.parametrize(("minutes", "side"), [(1, 160), (40000, 256)])
 def test_a_binary_students_frames_grow_with_the_time(teacher, tmp_path, minutes, side):
     places = {"teacher": teacher, "footage": tmp_path, "output": tmp_path}
-    order = Order(**places, speedup=1.01, minutes=minutes, precision="1bit")
-    recipe = plan(order, load_network(teacher), (256, 144))
+    options = DistillOptions(**places, speedup=1.01, minutes=minutes, precision="1bit")
+    recipe = plan(options, load_network(teacher), (256, 144))
     assert (recipe["model_variant"], recipe["frame_size"]) == ("bimobilenet_small", side)
     assert recipe["resolution_lr"] == side
 
@@ -101,12 +101,13 @@ def test_more_minutes_carry_the_training_on(distill, tmp_path):
     [
         ({"speedup": 1000}, "--speedup 1000 is out of reach"),
         ({"speedup": 0.5}, "--speedup must be above 1"),
-        ({"minutes": "nan"}, "--minutes must be above 0"),
+        ({"minutes": 0}, "--minutes must be above 0"),
+        ({"minutes": "nan"}, "--minutes must be .*, not 'nan'"),
         ({"teacher": "missing.pth"}, "missing.pth does not exist"),
         ({"backgrounds": "missing"}, "missing is not a folder"),
     ],
 )
-def test_a_bad_order_is_refused_and_leaves_nothing(distill, tmp_path, given, cause):
+def test_bad_options_are_refused_and_leave_nothing(distill, tmp_path, given, cause):
     with pytest.raises(SystemExit, match=cause):
         distill(**given)
     assert not (tmp_path / "out").exists()

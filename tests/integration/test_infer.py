@@ -159,7 +159,7 @@ def test_a_cut_off_video_is_named_and_leaves_a_good_file_alone(constant, tmp_pat
         ({"input_source": "~nobody-here/a.mp4"}, "a.mp4 does not exist"),
         ({"input_resize": (30000, 30000)}, "at most 120 million pixels"),
         ({"input_resize": (16400, 600)}, "that format ends at 16384"),
-        ({"seq_chunk": 10**9}, "--seq-chunk must be from 1"),
+        ({"seq_chunk": 10**9}, "--seq-chunk must be at most 1024"),
         ({"input_source": ".", "output_alpha": "out.mp4"}, "must be a folder too"),
         ({"input_source": ".", "output_alpha": "."}, "would be overwritten"),
         ({"frame_rate": "fast"}, "--frame-rate must be"),

@@ -33,9 +33,7 @@ def read_footage(excerpt: Excerpt, size: Size | None) -> tuple[list[Clip], list[
         except MattekdError as error:
             log.warning("Leaving out %s. %s", footage.names[piece.clip], error)
     if not clips:
-        raise MattekdError(
-            "--footage holds no pictures or videos that can be used."
-        )
+        raise MattekdError("--footage holds no pictures or videos that can be used.")
     return [clip for number, clip in enumerate(clips) if number % 4 != 1], clips[1::4] or clips
 
 

@@ -11,8 +11,8 @@ from mattekd.console import ProgressBar
 from mattekd.errors import MattekdError
 from mattekd.storage.runs import newest_weights
 from mattekd.training.result import TrainingResult
-from mattekd.workflows.footage.order import Workspace
 from mattekd.workflows.footage.recipe import as_written, training_device, write_recipe
+from mattekd.workflows.footage.workspace import Workspace
 
 _KEPT_EPOCHS = 2
 

@@ -1,4 +1,4 @@
-"""Writing the trainer's recipe for an order."""
+"""Writing the trainer's recipe for the options."""
 
 import logging
 import time
@@ -15,7 +15,7 @@ from mattekd.model import MattingNetwork
 from mattekd.model.architectures import architecture_of
 from mattekd.storage import atomic
 from mattekd.training.distributed.cluster import visible_gpus
-from mattekd.workflows.footage.order import Order
+from mattekd.workflows.footage.options import DistillOptions
 from mattekd.workflows.footage.shape import Shape, choose_binary_shape, choose_shape
 
 log = logging.getLogger(__name__)
@@ -34,37 +34,37 @@ def training_device() -> torch.device:
 
 
 def plan(
-    order: Order,
+    options: DistillOptions,
     teacher: MattingNetwork,
     size: Size,
     host_seconds: float = 0,
     earlier: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Return the recipe: the shipped one, and what depends on the order and on this machine.
+    """Return the recipe: the shipped one, and what depends on the options and on this machine.
 
     `host_seconds` are what labelling a frame takes beside the teacher's own time. Of an `earlier`
-    recipe the student stays, while its places and its labels follow the order.
+    recipe the student stays, while its places and its labels follow the options.
     """
     seconds = seconds_a_frame(teacher, size, training_device())
-    frames, labelled = (60 * order.minutes / each for each in (seconds, seconds + host_seconds))
+    frames, labelled = (60 * options.minutes / each for each in (seconds, seconds + host_seconds))
     if (student := earlier) is None:
         log.info("Timing students at %d×%d.", *size)
-        choose = _binary_student if order.is_binary else _float_student
-        student = choose(order, teacher, size, frames)
+        choose = _binary_student if options.is_binary else _float_student
+        student = choose(options, teacher, size, frames)
     # Training on a frame takes about as long as labelling one.
     steps = frames / _frames_a_step(student)
-    if order.is_binary:
+    if options.is_binary:
         steps *= (max(size) / student["frame_size"]) ** 2 / _COST_OF_BINARY_TRAINING
     budget = {
         "max_labelled_frames": max(round(_LABELLING_SHARE * labelled), _FEWEST_LABELS),
         "validation_interval": max(round(steps / _VALIDATIONS), 100),
     }
     chosen = {
-        "teacher_checkpoint": order.teacher.resolve(),
-        "unlabeled": order.footage.resolve(),
-        "background_images_dir": order.backgrounds and order.backgrounds.resolve(),
-        "labels": (order.labels or order.output / "labels").resolve(),
-        "seed": order.seed,
+        "teacher_checkpoint": options.teacher.resolve(),
+        "unlabeled": options.footage.resolve(),
+        "background_images_dir": options.backgrounds and options.backgrounds.resolve(),
+        "labels": (options.labels or options.output / "labels").resolve(),
+        "seed": options.seed,
         # Timing is noisy, so only clearly more time changes these.
         **{name: new for name, new in budget.items() if new > _MORE * student.get(name, 0)},
     }
@@ -72,10 +72,10 @@ def plan(
 
 
 def _float_student(
-    order: Order, teacher: MattingNetwork, size: Size, frames: float
+    options: DistillOptions, teacher: MattingNetwork, size: Size, frames: float
 ) -> dict[str, Any]:
     """`frames` is how many the teacher could matte in --minutes."""
-    shape = choose_shape(teacher, size, order.speedup)
+    shape = choose_shape(teacher, size, options.speedup)
     _announce(shape)
     defaults = architecture_of(shape.variant).all_widths({})
     widths = {layer: width for layer, width in shape.widths.items() if width != defaults[layer]}
@@ -83,20 +83,20 @@ def _float_student(
         "model_variant": shape.variant,
         "widths": widths or None,
         "frame_size": shape.frame_size,
-        "quantize": "int8" if order.precision == "int8" else None,
+        "quantize": "int8" if options.precision == "int8" else None,
         "resolution_lr": max(*size, 64),
     } | as_written(shipped("recipes/footage.yaml"))
 
 
 def _binary_student(
-    order: Order, teacher: MattingNetwork, size: Size, frames: float
+    options: DistillOptions, teacher: MattingNetwork, size: Size, frames: float
 ) -> dict[str, Any]:
     """It learns from nothing, so its frames are kept small enough to leave time for many steps."""
     recipe = as_written(shipped("recipes/footage-1bit.yaml"))
     steps_at_full_size = frames / (_COST_OF_BINARY_TRAINING * _frames_a_step(recipe))
     affordable = max(size) * (steps_at_full_size / _BINARY_STEPS) ** 0.5
     longest = max(round(affordable / 32) * 32, _SMALLEST_BINARY_SIDE)
-    shape = choose_binary_shape(teacher, recipe["model_variant"], size, order.speedup, longest)
+    shape = choose_binary_shape(teacher, recipe["model_variant"], size, options.speedup, longest)
     _announce(shape)
     del recipe["max_steps"]  # The clock decides.
     return recipe | {"frame_size": shape.frame_size, "resolution_lr": max(shape.frame_size, 64)}

@@ -22,8 +22,9 @@ from mattekd.training.passes.sets import split_behind
 from mattekd.training.setup.labelling import seconds_beside_teacher
 from mattekd.workflows.footage.clock import train_in_time
 from mattekd.workflows.footage.held_out import COST_OF_REPORTING, HeldOutFiles, hold_out
-from mattekd.workflows.footage.order import Order, Workspace
+from mattekd.workflows.footage.options import DistillOptions
 from mattekd.workflows.footage.recipe import as_written, plan, seconds_a_frame, write_recipe
+from mattekd.workflows.footage.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -32,21 +33,21 @@ _COST_OF_VALIDATING, _COST_OF_TIMING = 0.4, 150
 _SECONDS_TO_SET_UP = 20
 
 
-def distill(order: Order, started: float) -> Report | None:
+def distill(options: DistillOptions, started: float) -> Report | None:
     """Return the report, or None if the run was stopped. `started` is when the command was."""
-    teacher = _load_teacher(order.teacher, inherits=not order.is_binary)
+    teacher = _load_teacher(options.teacher, inherits=not options.is_binary)
     digest = hashlib.sha256(safetensors.torch.save(_contiguous(teacher))).hexdigest()
-    workspace = Workspace(order, digest, started)
+    workspace = Workspace(options, digest, started)
     kept = workspace.record.held_out if workspace.is_finished else None
     split = Split(kept) if kept else split_behind(workspace.checkpoints)
-    held_out = hold_out(order.footage, split)
+    held_out = hold_out(options.footage, split)
     frame_seconds = seconds_a_frame(teacher, held_out.size, torch.device("cpu"))
-    pieces = held_out.report_pieces(60 * order.minutes / frame_seconds)
+    pieces = held_out.report_pieces(60 * options.minutes / frame_seconds)
     recipe = None
     if not workspace.is_finished:
         earlier = as_written(workspace.recipe) if workspace.carries_on else None
         recipe = plan(
-            order, teacher, held_out.size, seconds_beside_teacher(held_out.footage), earlier
+            options, teacher, held_out.size, seconds_beside_teacher(held_out.footage), earlier
         )
     with ExitStack() as cleanup:
         workspace.open(cleanup)
@@ -58,10 +59,10 @@ def distill(order: Order, started: float) -> Report | None:
             if (best := _train(workspace, reserve)) is None:
                 return None
             workspace.keep_student(best, split.record)
-        _export(order, workspace, held_out)
-        models = [str(order.teacher), _as_compared(workspace, held_out)]
+        _export(options, workspace, held_out)
+        models = [str(options.teacher), _as_compared(workspace, held_out)]
         reported = Excerpt(held_out.footage, pieces)
-        return compare(models, reported, order.output, limits=Limits(0, 0, 0))
+        return compare(models, reported, options.output, limits=Limits(0, 0, 0))
 
 
 def _train(workspace: Workspace, reserve: float) -> Path | None:
@@ -73,15 +74,17 @@ def _train(workspace: Workspace, reserve: float) -> Path | None:
     return result.best_weights.get("valid_pha_mad", result.weights) if result.finished else None
 
 
-def _export(order: Order, workspace: Workspace, held_out: HeldOutFiles) -> None:
+def _export(options: DistillOptions, workspace: Workspace, held_out: HeldOutFiles) -> None:
     log.info("Exporting the student.")
-    if order.precision == "1bit":
+    if options.precision == "1bit":
         export_bits(workspace.weights, workspace.export)
     else:
         # Calibrating on what is held out would flatter the report.
         seen = Excerpt(held_out.footage, trained_on(held_out.footage, held_out.held))
-        footage = seen if order.precision == "int8" else None
-        export_onnx(workspace.weights, workspace.export, precision=order.precision, footage=footage)
+        footage = seen if options.precision == "int8" else None
+        export_onnx(
+            workspace.weights, workspace.export, precision=options.precision, footage=footage
+        )
 
 
 def _as_compared(workspace: Workspace, held_out: HeldOutFiles) -> str:

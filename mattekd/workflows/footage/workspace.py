@@ -1,11 +1,10 @@
-"""What the user asks for, and the folder in which it is carried out."""
+"""The output folder of `mattekd distill`."""
 
 import json
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -18,56 +17,9 @@ from mattekd.storage.checkpoint import checkpoints_in
 from mattekd.storage.digests import digest_of_text
 from mattekd.storage.outputs import check_outputs
 from mattekd.training.checkpoints.run_folder import lock_folder
+from mattekd.workflows.footage.options import DistillOptions
 
 FORMAT_VERSION = 2
-_MOST_MINUTES = 60 * 24 * 30
-
-
-@dataclass(frozen=True, kw_only=True)
-class Order:
-    teacher: Path
-    footage: Path
-    backgrounds: Path | None = None
-    speedup: float
-    minutes: float
-    output: Path
-    labels: Path | None = None
-    seed: int = 0
-    precision: Literal["fp32", "int8", "1bit"] = "fp32"
-
-    def __post_init__(self) -> None:
-        if not 1 < self.speedup < float("inf"):
-            raise MattekdError(f"--speedup must be above 1, not {self.speedup:g}.")
-        if not 0 < self.minutes <= _MOST_MINUTES:
-            raise MattekdError(
-                f"--minutes must be above 0 and at most {_MOST_MINUTES}, not {self.minutes:g}."
-            )
-        if self.seed < 0:
-            raise MattekdError(f"--seed must be at least 0, not {self.seed}.")
-        if not self.teacher.exists():
-            raise MattekdError(f"--teacher: {self.teacher} does not exist.")
-        for flag, folder in (("--footage", self.footage), ("--backgrounds", self.backgrounds)):
-            if folder is not None and not folder.is_dir():
-                raise MattekdError(f"{flag}: {folder} is not a folder.")
-
-    @property
-    def is_binary(self) -> bool:
-        return self.precision == "1bit"
-
-    def contents(self) -> dict[str, str]:
-        """Return a checksum of each folder's files, which is the same after a move."""
-        folders = {"footage": self.footage, "backgrounds": self.backgrounds}
-        return {
-            name: digest_of_text(*sorted(map(file_id, map(path.joinpath, list_files(path)))))
-            if path
-            else ""
-            for name, path in folders.items()
-        }
-
-    def identity(self) -> dict[str, Any]:
-        paths = {"teacher": self.teacher, "footage": self.footage, "backgrounds": self.backgrounds}
-        places = {name: path and str(path.resolve()) for name, path in paths.items()}
-        return places | {"speedup": self.speedup, "seed": self.seed, "precision": self.precision}
 
 
 class Record(BaseModel):
@@ -75,6 +27,7 @@ class Record(BaseModel):
 
     version: int = FORMAT_VERSION
     order: dict[str, Any]
+    """The options that a run must keep."""
     teacher_sha256: str
     seconds: float = 0
     """The time that has counted against --minutes."""
@@ -88,23 +41,23 @@ class Record(BaseModel):
 class Workspace:
     """The output folder, and the time that all runs in it have used."""
 
-    def __init__(self, order: Order, teacher_sha256: str, started: float) -> None:
-        self.folder, self._started, self._total = order.output, started, 60 * order.minutes
+    def __init__(self, options: DistillOptions, teacher_sha256: str, started: float) -> None:
+        self.folder, self._started, self._total = options.output, started, 60 * options.minutes
         self.weights, self.recipe = self.folder / "student.pth", self.folder / "recipe.yaml"
-        self.export = self.weights.with_suffix(".bits" if order.is_binary else ".onnx")
+        self.export = self.weights.with_suffix(".bits" if options.is_binary else ".onnx")
         self.checkpoints = self.folder / "checkpoint"
         self._file = self.folder / "distill.json"
         self.record = Record(
-            order=order.identity(), teacher_sha256=teacher_sha256, contents=order.contents()
+            order=_identity(options), teacher_sha256=teacher_sha256, contents=_contents(options)
         )
         reports = self.folder / "report.html", self.folder / "report.json"
         results = [self.weights, self.export, *reports, self.recipe]
         written = {"--output": [*results, self._file]}
-        check_outputs(written, {"--teacher": order.teacher}, writes_weights=True)
+        check_outputs(written, {"--teacher": options.teacher}, writes_weights=True)
         self.carries_on = False
-        """Whether the folder has the recipe of an earlier run of this order."""
+        """Whether the folder has the recipe of an earlier run with these options."""
         self.is_finished = False
-        """Whether it has the student that this order asks for."""
+        """Whether it has the student that the options ask for."""
         if self._file.exists():
             self._take_up(self._read_record())
         elif taken := [each for each in (*results, self.checkpoints) if each.exists()]:
@@ -190,3 +143,20 @@ class Workspace:
             self.recipe.exists(),
         )
         now.finished_minutes = finished if self.is_finished else None
+
+
+def _identity(options: DistillOptions) -> dict[str, Any]:
+    paths = {name: getattr(options, name) for name in ("teacher", "footage", "backgrounds")}
+    places = {name: path and str(path.resolve()) for name, path in paths.items()}
+    return places | {name: getattr(options, name) for name in ("speedup", "seed", "precision")}
+
+
+def _contents(options: DistillOptions) -> dict[str, str]:
+    """Return a checksum of each folder's files, which is the same after a move."""
+    folders = {"footage": options.footage, "backgrounds": options.backgrounds}
+    return {
+        name: digest_of_text(*sorted(map(file_id, map(path.joinpath, list_files(path)))))
+        if path
+        else ""
+        for name, path in folders.items()
+    }
