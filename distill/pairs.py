@@ -3,9 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
-from itertools import groupby
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -161,20 +159,19 @@ def _by_role(student: TappedNetwork, teacher: TappedNetwork) -> Iterator[tuple[s
 
 
 def _by_stage(student: TappedNetwork, teacher: TappedNetwork) -> list[tuple[str, str]]:
-    """Pair the last convolutions of the stages that have maps of one size, in their order."""
+    """Pair the last convolutions of each size of map: on the way down, and on the way up again."""
     unit = max(student.taps[path][1] for path in _convolutions(student))
-    (our_sizes, ours), (their_sizes, theirs) = _stages(student, unit), _stages(teacher, unit)
-    blocks = SequenceMatcher(None, our_sizes, their_sizes, autojunk=False).get_matching_blocks()
-    pairs = [(ours[i + n], theirs[j + n]) for i, j, count in blocks for n in range(count)]
-    return pairs or [(ours[-1], theirs[-1])]
+    ours, theirs = _stages(student, unit), _stages(teacher, unit)
+    pairs = [(path, theirs[stage]) for stage, path in ours.items() if stage in theirs]
+    return pairs or [([*ours.values()][-1], [*theirs.values()][-1])]
 
 
-def _stages(side: TappedNetwork, unit: int) -> tuple[list[int], list[str]]:
-    """Return each stage's height, as the nearest power of 2 times `unit`, and its last layer."""
+def _stages(side: TappedNetwork, unit: int) -> dict[tuple[int, bool], str]:
+    """Key a stage by log2 of its height in `unit`s, and by whether it follows the smallest."""
     convolutions = set(_convolutions(side))
     paths = [path for path in side.taps if path in convolutions]
     # A squeeze-and-excitation's maps of one place are no stage.
     paths = [path for path in paths if side.taps[path][1:] != (1, 1)] or paths
-    runs = groupby(paths, lambda path: round(math.log2(side.taps[path][1] / unit)))
-    stages = [(size, [*run][-1]) for size, run in runs]
-    return [size for size, _ in stages], [path for _, path in stages]
+    sizes = [round(math.log2(side.taps[path][1] / unit)) for path in paths]
+    bottom = max(n for n, size in enumerate(sizes) if size == min(sizes))
+    return {(sizes[n], n > bottom): path for n, path in enumerate(paths)}

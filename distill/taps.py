@@ -70,10 +70,8 @@ class TapReader:
 
     def _begin(self, _network: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         src = _main_output((args, kwargs))
-        self._outputs, self._clips = (
-            {},
-            src.shape[:2] if src is not None and src.ndim == 5 else None,
-        )
+        self._clips = src.shape[:2] if src is not None and src.ndim == 5 else None
+        self.forget()
 
     def _keep(self, tap: str, pick: Callable[[Any], Tensor | None], *hooked: Any) -> None:
         if tap in self.taps and (output := pick(hooked[-1])) is not None:
@@ -115,7 +113,7 @@ def _main_output(output: Any) -> Tensor | None:
 
 
 def _as_clips(outputs: list[Tensor], shape: Sequence[int] | None) -> Tensor | None:
-    """A GRU's layers run once a frame. Any other that runs more than once gives its last output."""
+    """A GRU's layers run frame by frame. One that runs twice on a frame gives its last output."""
     if (last := outputs[-1]).ndim == 5:
         return last
     clips, frames = shape or (len(last), 1)
@@ -123,7 +121,8 @@ def _as_clips(outputs: list[Tensor], shape: Sequence[int] | None) -> Tensor | No
         return _as_maps(last).unflatten(0, (clips, frames))
     if len(last) != clips:  # It is no feature, but such a thing as a rounded weight.
         return None
-    maps = [_as_maps(each) for each in outputs[-frames:]]
+    calls_a_frame = max(len(outputs) // frames, 1)
+    maps = [_as_maps(each) for each in outputs[calls_a_frame - 1 :: calls_a_frame][-frames:]]
     return join_frames(maps).unflatten(0, (clips, len(maps)))
 
 

@@ -101,7 +101,7 @@ def test_nothing_is_compiled_once_each_shape_has_been_seen(make_job, distilling,
     for _ in range(2):
         for crop in crops:
             assert not any(step(job, crop, goes_on).skipped for goes_on in (True, False))
-        assert len(graphs) == 2 * 2 * len(crops)
+        assert len(graphs) == (2 * 2 + 1) * len(crops)  # The terms see no states.
 
 
 @pytest.mark.slow
@@ -111,7 +111,7 @@ def test_the_taps_of_a_later_pass_leave_earlier_graphs_valid(make_job, distillin
     job = make_job(compile=True, passes="matting", train_hr=True, distill_terms=terms, **distilling)
     for slot in (0, 1, 0, 1):
         assert len(section(step(job, (64, 64), slot=slot).scalars, "distill_")) == 1
-    assert len(graphs) <= 2 * 3
+    assert len(graphs) == 2 * 3
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ PICTURES, CLIPS = torch.rand(2, 3, 16, 16), torch.rand(2, 3, 3, 16, 16)
 
 
 class Odd(nn.Module):
-    """Layers that work in place, run twice, run once a frame, and return containers."""
+    """Layers that work in place, run twice, run twice on each frame, and return containers."""
 
     def __init__(self, width):
         super().__init__()
@@ -35,7 +35,7 @@ class Odd(nn.Module):
     def forward(self, src):
         x = self.twice(self.twice(self.norm(self.first(src.flatten(0, -4)).relu_())).tanh())
         frames = x.relu_().unflatten(0, (len(src), -1)).unbind(1)
-        x = torch.stack([self.cell(frame) for frame in frames], 1)
+        x = torch.stack([self.cell(self.cell(frame)) for frame in frames], 1)
         return self.named({"size": 3, "out": self.pair((x, "a state"))[0] * 2})
 
 
@@ -43,7 +43,7 @@ def by_hand(network, src):
     """Return the taps of `Odd` as (N, C, H, W), with no hook."""
     first = network.first(src.flatten(0, -4))
     twice = network.twice(network.twice(network.norm(first.relu())).tanh())
-    cell = network.cell(twice.relu())
+    cell = network.cell(network.cell(twice.relu()))
     return {"first": first, "twice": twice, "cell": cell, "pair": cell, "output": 2 * cell}
 
 
@@ -168,6 +168,13 @@ def test_unlike_networks_are_paired_at_the_end_of_each_stage(seed):
     assert len(list(distiller.parameters())) == 3
     watched(distiller, student, teacher, torch.rand(3, 3, 24, 40)).backward()
     assert all(p.grad is not None for p in (*student.parameters(), *distiller.parameters()))
+
+
+def test_the_branches_of_a_block_do_not_split_a_stage():
+    student, teacher = models.shufflenet_v2_x0_5(), models.resnet18()
+    distiller = Distiller(student, teacher, example=torch.rand(1, 3, 64, 64))
+    expected = ["conv1", *(f"layer{n}.1.conv2" for n in (1, 2, 3, 4))]
+    assert sorted(theirs for _, theirs in pairs(distiller)) == expected
 
 
 def test_a_copy_is_paired_layer_by_layer_and_has_no_loss():
