@@ -62,14 +62,11 @@ def build_job(
     keep_compiled_kernels()
     started, inputs = time.monotonic(), read_inputs(settings, cluster, resumed)
     settings, config, sets, teachers = inputs.settings, inputs.config, inputs.sets, inputs.teachers
-    state, saved, seed = inputs.state, None, settings.seed
+    state, saved, seed = inputs.state, resumed.checkpoint if resumed else None, settings.seed
     assert seed is not None
     if resumed is not None:
         log.info("Resuming from %s, at step %d.", resumed.folder, resumed.state.progress.step)
-        state, saved = (
-            carried_on(resumed.state, state, settings, resumed.folder),
-            resumed.checkpoint,
-        )
+        state = carried_on(resumed.state, state, settings, resumed.folder)
     task_type, labeller = task_of(settings), labeller_of(inputs.sources)
     has_labeller = labeller is not None
     if inherits := settings.inherit and saved is None and settings.checkpoint is None:

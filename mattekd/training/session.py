@@ -32,7 +32,7 @@ class Session:
         started: float,
         in_process: bool = False,
     ) -> None:
-        self._stages, self._guest = stages, in_process
+        self._stages, self._in_process = stages, in_process
         self._rank = launch.rank if launch.world_size > 1 else None
         first = next(iter(stages.values()))
         timeout = first.distributed_timeout
@@ -55,7 +55,7 @@ class Session:
         with ExitStack() as cleanup:
             cleanup.callback(cluster.leave)
             try:
-                with stopper.catching_signals(self._guest):
+                with stopper.catching_signals(self._in_process):
                     with cluster.together("loading --plugin"):
                         load_plugins(plugins)
                     result = run_stages(self._stages, cluster, stopper, self._report)
@@ -63,11 +63,11 @@ class Session:
                     failure = cluster.broadcast(self._callback_failure())
                     cluster.close()
             except Exception as error:
-                message = explain(error, cluster.watchdog, print_faults=not self._guest)
-                if not self._guest:
+                message = explain(error, cluster.watchdog, print_faults=not self._in_process)
+                if not self._in_process:
                     abort(message, self._rank)
                 raise MattekdError(message) from error
-        if self._guest:
+        if self._in_process:
             self._pass_on(next(filter(None, signals), None), failure)
         return result
 

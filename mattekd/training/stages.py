@@ -1,7 +1,7 @@
 """Running one stage, or several that hand their weights on."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -11,24 +11,18 @@ from torch import Tensor
 
 from mattekd.config.settings import Settings
 from mattekd.console import notices_last, silenced
-from mattekd.training.checkpoints.origins import Origins
+from mattekd.training.checkpoints.origins import is_outdated, origins_in
 from mattekd.training.checkpoints.record import check_finished
-from mattekd.training.checkpoints.resume import (
-    Resumed,
-    find_result,
-    find_resumed,
-    in_subfolder,
-    name_run,
-)
+from mattekd.training.checkpoints.resume import Resumed, find_result, find_resumed, name_run
 from mattekd.training.checkpoints.run_folder import STOP_FILE, RunFolder, check_folders
+from mattekd.training.checkpoints.state import WATCHED_SCORES, RunState
 from mattekd.training.checks.dry_run import dry_run
 from mattekd.training.checks.later_stages import check_later_stages, try_stages
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.inputs import read_inputs
-from mattekd.training.job import Job, build_job
+from mattekd.training.job import build_job
 from mattekd.training.reporting.announcement import announce
-from mattekd.training.reporting.summary import summarise, untrained
 from mattekd.training.result import Callback, TrainingResult
 from mattekd.training.setup.labelling import LabellingStoppedError
 from mattekd.training.setup.networks import split_weights
@@ -48,8 +42,8 @@ def run_stages(
         for settings in stages.values() if cluster.leads_node else ():
             check_folders(settings, writes_logs=cluster.rank == 0)
     if all(settings.dry_run for settings in stages.values()):
-        try_stages(stages, cluster, partial(_dry_run_stage, cluster, stopper))
-        return untrained(list(stages.values())[-1])
+        try_stages(stages, cluster, _dry_run)
+        return _result(list(stages.values())[-1], None)
     check_later_stages(stages, cluster)
     handed_on, earlier = None, dict[str, Path]()
     for stage, settings in stages.items():
@@ -60,8 +54,11 @@ def run_stages(
         task = task_of(settings)
         if task.is_done(settings, cluster):
             made = find_result(settings, cluster)
-            result = _finished(settings, made, cluster) if made else untrained(settings)
-        elif not (result := _run_stage(settings, earlier, cluster, stopper, report)).finished:
+            result = _pass_over(settings, made, cluster) if made else _result(settings, None)
+        elif settings.dry_run:
+            _dry_run(settings, cluster)
+            result = _result(settings, None)
+        elif not (result := _train(settings, earlier, cluster, stopper, report)).finished:
             break
         if task.trains_network and not settings.dry_run:
             handed_on = settings.checkpoint_dir
@@ -72,66 +69,82 @@ def run_stages(
 
 
 def _placed(settings: Settings, *subfolders: str | None) -> Settings:
-    for subfolder in filter(None, subfolders):
-        settings = in_subfolder(settings, subfolder)
-    return settings
+    inside = Path(*filter(None, subfolders))
+    log_dir, checkpoint_dir = settings.log_dir / inside, settings.checkpoint_dir / inside
+    return replace(settings, log_dir=log_dir, checkpoint_dir=checkpoint_dir, run_name=None)
 
 
-def _dry_run_stage(
-    cluster: Cluster, stopper: Stopper, stage: str | None, settings: Settings
-) -> dict[str, Tensor]:
-    if stage is not None:
-        log.info("Stage %s", stage)
-    adapters: dict[str, Tensor] = {}
+def _dry_run(settings: Settings, cluster: Cluster) -> dict[str, Tensor]:
+    """Return the adapters that the stage would hand on."""
+    with ExitStack() as cleanup:
+        with notices_last():
+            resumed = find_resumed(settings, cluster)
+            if resumed and resumed.is_result:
+                _pass_over(settings, resumed, cluster)
+                return {}
+            job = build_job(settings, cluster, resumed, cleanup)
+            announce(job)
+        dry_run(job)
+        return split_weights(job.learner.engine.weights())[1]
 
-    def keep_adapters(job: Job) -> None:
-        adapters.update(split_weights(job.learner.engine.weights())[1])
 
-    _run_stage(settings, {}, cluster, stopper, lambda step, values: None, keep_adapters)
-    return adapters
-
-
-def _run_stage(
+def _train(
     settings: Settings,
     earlier: Mapping[str, Path],
     cluster: Cluster,
     stopper: Stopper,
     report: Callback,
-    tried: Callable[[Job], None] = lambda job: None,
 ) -> TrainingResult:
-    """`tried` is given the job of a dry run."""
+    with cluster.together("reading what the run starts from"):
+        origins = origins_in(earlier) if cluster.rank == 0 else {}
+    origins, stop_file = cluster.broadcast(origins), settings.checkpoint_dir / STOP_FILE
     with ExitStack() as cleanup:
         with notices_last():
-            origins = Origins(earlier, cluster)
-            resumed = origins.unless_outdated(find_resumed(settings, cluster))
-            if resumed is not None and resumed.is_result:
-                return _finished(settings, resumed, cluster)
-            stop_file = settings.checkpoint_dir / STOP_FILE
-            interrupted = partial(stopper.agree, stop_file)
+            resumed = find_resumed(settings, cluster)
+            if resumed and is_outdated(resumed, origins):
+                resumed = None
+            if resumed and resumed.is_result:
+                return _pass_over(settings, resumed, cluster)
             try:
                 job = build_job(
-                    settings, cluster, resumed, cleanup, None if settings.dry_run else interrupted
+                    settings, cluster, resumed, cleanup, partial(stopper.agree, stop_file)
                 )
             except LabellingStoppedError:
                 stop_file.unlink(missing_ok=True)
                 log.info("Stopped while labelling: %s. The labels so far are kept.", stopper.reason)
-                return replace(untrained(settings), stop_reason=stopper.reason)
-            job.state.layout |= origins.checksums()
-            folder = None if settings.dry_run else RunFolder(settings, cluster, resumed, cleanup)
+                return _result(settings, None, stopper.reason)
+            job.state.layout |= {name: origin.checksum for name, origin in origins.items()}
+            folder = RunFolder(settings, cluster, resumed, cleanup)
             announce(job)
-        if folder is None:
-            dry_run(job)
-            tried(job)
-            return untrained(settings)
-        finished = Trainer(job, folder, stopper, cleanup, report).run()
-        result = summarise(job.settings, job.state, None if finished else stopper.reason)
-        return cluster.broadcast(result)
+        Trainer(job, folder, stopper, cleanup, report).run()
+        return cluster.broadcast(_result(settings, job.state, stopper.reason))
 
 
-def _finished(settings: Settings, made: Resumed, cluster: Cluster) -> TrainingResult:
-    """Pass over a run whose result is there, if that is what the settings ask for."""
+def _pass_over(settings: Settings, made: Resumed, cluster: Cluster) -> TrainingResult:
+    """Take the result of a finished run, if that is what the settings ask for."""
     with silenced():
         inputs = read_inputs(settings, cluster, made)
     check_finished(made.state, inputs.state, inputs.settings, made.folder)
     log.info("%s is from a finished run.", made.folder)
-    return cluster.broadcast(summarise(settings, made.state, None))
+    return cluster.broadcast(_result(settings, made.state))
+
+
+def _result(
+    settings: Settings, state: RunState | None, stop_reason: str | None = None
+) -> TrainingResult:
+    folder = settings.checkpoint_dir
+    result = TrainingResult(
+        checkpoint_dir=folder, log_dir=settings.log_dir, stop_reason=stop_reason
+    )
+    if state is None:  # Nothing was trained.
+        return result
+    weights = folder / f"epoch-{state.last_epoch}.pth"
+    best = {WATCHED_SCORES[name][0]: folder / f"best-{name}.pth" for name in state.best}
+    return replace(
+        result,
+        step=state.progress.step,
+        scores=state.scores,
+        best_scores={WATCHED_SCORES[name][0]: score for name, score in state.best.items()},
+        weights=weights if task_of(settings).trains_network and weights.exists() else None,
+        best_weights={tag: path for tag, path in best.items() if path.exists()},
+    )

@@ -55,8 +55,7 @@ class Trainer:
         hidden = job.settings.disable_progress_bar or job.cluster.rank > 0
         self._bar = cleanup.enter_context(ProgressBar(done, total, hidden))
 
-    def run(self) -> bool:
-        """Return whether the run has reached its end."""
+    def run(self) -> None:
         settings, plan, state = self._settings, self._plan, self._state
         schedule = self._job.schedule
         self._recover_best_weights()
@@ -89,12 +88,11 @@ class Trainer:
                 "Stopped at step %d: %s. %s carries on.",
                 *(state.progress.step, self._stopper.reason, again),
             )
-            return False
+            return
         learner = self._job.learner
         learner.task.finish(learner.engine, self._job.cluster)
         self._folder.record_result(state, learner.task.result_file(settings, state.last_epoch))
         log.info("Finished at step %d. Weights are in %s.", state.progress.step, self._folder.path)
-        return True
 
     def _iterate(self) -> None:
         job, settings, progress = self._job, self._settings, self._state.progress
@@ -232,10 +230,8 @@ class Trainer:
     @cached_property
     def _validation(self) -> str:
         """All but the weights that a score depends on."""
-        samples, current = (
-            self._plan.sets["valid"],
-            validation_pass(self._settings, self._plan.sets),
-        )
+        samples = self._plan.sets["valid"]
+        current = validation_pass(self._settings, self._plan.sets)
         own = samples.fingerprint(), samples.size, current.frames, current.call.downsample_ratio
         return self._job.cluster.broadcast(digest_of_text(*own, self._settings.quantize))
 

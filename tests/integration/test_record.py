@@ -1,7 +1,6 @@
 """A run knows what it is made from, and all that it reuses is checked against that."""
 
 import json
-import logging
 import resource
 import shutil
 from unittest import mock
@@ -201,18 +200,17 @@ def test_a_new_run_leaves_nothing_of_the_old_one_beside_its_own(run, tmp_path):
     assert len(contents(tmp_path / "ckpt/earlier-1")) == 4
 
 
-def test_a_full_log_disk_blocks_no_resume(run, tmp_path):
+def test_a_full_log_disk_blocks_no_resume_and_is_said_once(run, tmp_path, capsys):
     run(max_steps=1)
     limit, before = 1 << 22, resource.getrlimit(resource.RLIMIT_FSIZE)
     for log in (tmp_path / "log").glob("*.jsonl"):
         log.write_bytes(log.read_bytes().rjust(limit - 10))
-    logging.disable(logging.WARNING)  # pytest's capture is a file too.
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
     try:
         assert run(max_steps=2).finished
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
-        logging.disable(logging.NOTSET)
+    assert capsys.readouterr().out.count("--log-dir failed: No space left") == 1
     run(max_steps=3)
     starts = map(json.loads, (tmp_path / "log/starts.jsonl").read_text().splitlines())
     assert [start["step"] for start in starts] == [0, 2]

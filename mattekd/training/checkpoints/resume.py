@@ -4,7 +4,6 @@ import glob
 import logging
 import re
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from mattekd.storage.checkpoint import (
     checkpoints_in,
     newest_checkpoint,
 )
-from mattekd.storage.runs import RUN_FILE, read_record, result_without_checkpoint
+from mattekd.storage.runs import RUN_FILE, Result, read_record, result_without_checkpoint
 from mattekd.storage.weights import read_weights
 from mattekd.training.checkpoints.state import RunState
 from mattekd.training.distributed.cluster import Cluster
@@ -32,11 +31,6 @@ class Resumed(NamedTuple):
     on_this_node: bool = True
     is_result: bool = False
     """True for a finished run's weights file, which has nothing to train on with."""
-
-
-def in_subfolder(settings: Settings, name: str) -> Settings:
-    log_dir, checkpoint_dir = settings.log_dir / name, settings.checkpoint_dir / name
-    return replace(settings, log_dir=log_dir, checkpoint_dir=checkpoint_dir, run_name=None)
 
 
 def name_run(settings: Settings, cluster: Cluster) -> str | None:
@@ -106,25 +100,22 @@ def find_resumed(settings: Settings, cluster: Cluster) -> Resumed | None:
 
 def find_result(settings: Settings, cluster: Cluster) -> Resumed | None:
     """Return the run that made a result which lies outside --checkpoint-dir, if it is known."""
-    with cluster.together("reading the record of a finished run"):
-        result = (
-            read_record(task_of(settings).record_file(settings)) if cluster.leads_node else None
-        )
-    if (result := next(filter(None, cluster.gather(result)), None)) is None:
-        return None
-    state = RunState.from_json(result.state)
-    return Resumed(result.file, Checkpoint({}, {}, {}, result.state), state, is_result=True)
+    record = task_of(settings).record_file(settings)
+    result = cluster.first_found("reading a finished run's record", lambda: read_record(record))
+    return _finished(result) if result else None
+
+
+def _finished(result: Result) -> Resumed:
+    weights = read_weights(result.file) if result.file.suffix == ".pth" else {}
+    checkpoint = Checkpoint(weights, {}, {}, result.state)
+    return Resumed(result.file, checkpoint, RunState.from_json(result.state), is_result=True)
 
 
 def _newest(path: Path, settings: Settings) -> Resumed | None:
-    result = result_without_checkpoint(path)
-    if result is not None:
-        state = RunState.from_json(result.state)
-        if state.has_ended(settings) or not checkpoints_in(path):
-            weights = read_weights(result.file) if result.file.suffix == ".pth" else {}
-            return Resumed(
-                result.file, Checkpoint(weights, {}, {}, result.state), state, True, True
-            )
+    if result := result_without_checkpoint(path):
+        finished = _finished(result)
+        if finished.state.has_ended(settings) or not checkpoints_in(path):
+            return finished
     newest = newest_checkpoint(path)
     return Resumed(*newest, RunState.from_json(newest[1].state)) if newest else None
 

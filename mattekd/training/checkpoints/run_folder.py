@@ -134,13 +134,15 @@ class RunFolder:
 
     def best_weights(self, name: str) -> Checkpoint | None:
         """Return the resumed run's `best-<name>.pth`, from the first node that has it."""
-        own = None
-        if self._resumed_in is not None and self._cluster.leads_node:
-            file = self._resumed_in / f"best-{name}.pth"
-            with suppress(MattekdError):  # One that is missing or damaged is no longer the best.
-                own = Checkpoint(read_weights(file), read_adapters(file), {}, {})
-        holders = self._cluster.gather(own is not None)
-        return self._cluster.broadcast(own, holders.index(True)) if any(holders) else None
+
+        def read() -> Checkpoint | None:
+            if self._resumed_in is not None:
+                file = self._resumed_in / f"best-{name}.pth"
+                with suppress(MattekdError):  # One that is missing or damaged is the best no more.
+                    return Checkpoint(read_weights(file), read_adapters(file), {}, {})
+            return None
+
+        return self._cluster.first_found("reading the best weights", read)
 
     def keep_best(self, name: str, best: Checkpoint) -> None:
         """Give the best weights to a node or a folder that the run has moved to."""

@@ -27,7 +27,7 @@ def dry_run(job: Job) -> None:
             memory = max(job.cluster.gather(peak_memory(job.cluster.device)))
             middling = sides[len(sides) // 2]
             batches = _load(job, current, middling)
-            _step(job, current, batches)  # The first step at a shape also chooses its kernels.
+            whole_step(job, current, batches)  # The first at a shape also chooses its kernels.
             typical = _time_a_whole_step(job, current, batches) * (fmean(sides) / middling) ** 2
             seconds += typical / len(slot)
             log.info(
@@ -49,29 +49,27 @@ def _load(job: Job, current: Pass, side: int) -> list[Batch]:
 
 
 def _time_a_whole_step(job: Job, current: Pass, batches: list[Batch]) -> float:
-    """A skipped step leaves out the optimizer, so fp16 goes on until its loss scale fits."""
-    while True:
-        curable = job.learner.engine.loss_scale.can_fall
-        seconds, result = _step(job, current, batches)
-        if result.skipped and curable:
-            continue
-        BadTeachers(job).report(current, result)
-        if result.skipped:
-            log.warning(
-                "The %s pass had a non-finite loss or gradient. Its step was skipped, so its "
-                "figures leave out the optimizer.",
-                current.name,
-            )
-        return seconds
+    seconds, result = whole_step(job, current, batches)
+    BadTeachers(job).report(current, result)
+    if result.skipped:
+        log.warning(
+            "The %s pass had a non-finite loss or gradient. Its step was skipped, so its "
+            "figures leave out the optimizer.",
+            current.name,
+        )
+    return seconds
 
 
-def _step(job: Job, current: Pass, batches: list[Batch]) -> tuple[float, StepResult]:
-    """Return the slowest rank's seconds, and what came of the step."""
+def whole_step(job: Job, current: Pass, batches: list[Batch]) -> tuple[float, StepResult]:
+    """Step until fp16's loss scale fits. Return the slowest rank's seconds, and the last step."""
     cluster = job.cluster
-    cluster.watchdog.note(f"running the {current.name} pass of the dry run")
-    cluster.any(False)
-    start = time.perf_counter()
-    result = job.learner.step(current, (to_device(batch, cluster.device) for batch in batches))
-    if cluster.on_gpu:
-        torch.cuda.synchronize()
-    return max(cluster.gather(time.perf_counter() - start)), result
+    while True:
+        cluster.watchdog.note(f"trying the {current.name} pass in {job.config}")
+        curable = job.learner.engine.loss_scale.can_fall
+        cluster.any(False)
+        start = time.perf_counter()
+        result = job.learner.step(current, (to_device(batch, cluster.device) for batch in batches))
+        if cluster.on_gpu:
+            torch.cuda.synchronize()
+        if not (result.skipped and curable):
+            return max(cluster.gather(time.perf_counter() - start)), result

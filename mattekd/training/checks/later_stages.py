@@ -12,7 +12,7 @@ from torch import Tensor
 from mattekd.config.settings import Settings
 from mattekd.console import silenced
 from mattekd.dataset.checks import spot_check
-from mattekd.errors import MattekdError, blaming
+from mattekd.errors import MattekdError
 from mattekd.model import MattingNetwork
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import write_with_adapters
@@ -32,10 +32,11 @@ def check_later_stages(stages: Stages, cluster: Cluster) -> None:
     if len(stages) == 1:
         return
 
-    def build(stage: str | None, settings: Settings) -> None:
-        if stage != next(iter(stages)):
+    def build(settings: Settings, cluster: Cluster) -> dict[str, Tensor]:
+        if settings is not next(iter(stages.values())):
             with ExitStack() as cleanup:
                 build_job(settings, cluster, None, cleanup)
+        return {}
 
     log.info("Checking that the later stages can start.")
     with silenced():  # Each stage gives its notices when it runs.
@@ -43,32 +44,29 @@ def check_later_stages(stages: Stages, cluster: Cluster) -> None:
 
 
 def try_stages(
-    stages: Stages,
-    cluster: Cluster,
-    attempt: Callable[[str | None, Settings], dict[str, Tensor] | None],
+    stages: Stages, cluster: Cluster, attempt: Callable[[Settings, Cluster], dict[str, Tensor]]
 ) -> None:
     """Attempt each stage, with untrained weights in place of those that it would be handed.
 
-    An attempt may return its adapters, for the next stage.
+    An attempt returns the adapters that it would hand on.
     """
-    adapters: dict[str, Tensor] = {}
-    unfinished: list[Settings] = []
+    unfinished, adapters = list[Settings](), dict[str, Tensor]()
     with TemporaryDirectory(prefix="mattekd-") as folder:
         stand_in = Path(folder, "handed-on.pth")
         for stage, settings in stages.items():
-            task = task_of(settings)
-            if task.is_done(settings, cluster):
+            if task_of(settings).is_done(settings, cluster):
                 continue
-            with blaming("" if stage is None else f"Stage {stage}: "):
-                trained = [each for each in unfinished if task_of(each).trains_network]
+            if stage is not None:
+                log.info("Stage %s", stage)
+            trained = [each for each in unfinished if task_of(each).trains_network]
+            try:
                 if trained and not settings.inherit:  # That makes its own stand-in.
                     with cluster.together("writing stand-in weights"):
-                        network = MattingNetwork(
-                            trained[-1].model_variant, widths=trained[-1].widths
-                        )
-                        write_with_adapters(
-                            stand_in, Checkpoint(network.state_dict(), adapters, {}, {})
-                        )
+                        last = trained[-1]
+                        weights = MattingNetwork(
+                            last.model_variant, widths=last.widths
+                        ).state_dict()
+                        write_with_adapters(stand_in, Checkpoint(weights, adapters, {}, {}))
                     settings = replace(settings, checkpoint=stand_in, backbone_weights=None)
                 if any(cluster.gather(any(_waits_for(settings, each) for each in unfinished))):
                     log.warning(
@@ -77,12 +75,10 @@ def try_stages(
                     with cluster.together("listing the data"):
                         spot_check(sets_of(settings), settings.max_unreadable_share)
                 else:
-                    try:
-                        left = attempt(stage, settings)
-                        adapters = left or {} if task.trains_network else adapters
-                    except MattekdError as error:
-                        message = str(error).replace(str(stand_in), "the earlier stage's network")
-                        raise MattekdError(message) from error
+                    adapters |= attempt(settings, cluster)
+            except MattekdError as error:
+                message = str(error).replace(str(stand_in), "the earlier stage's network")
+                raise MattekdError(f"Stage {stage}: {message}" if stage else message) from error
             unfinished.append(settings)
 
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -95,6 +95,13 @@ class Cluster:
         for rank, failure in enumerate(messages):
             if failure is not None:
                 raise MattekdError(failure if all(messages) else f"On rank {rank}: {failure}")
+
+    def first_found(self, activity: str, look: Callable[[], T | None]) -> T | None:
+        """Have one rank of each node look on its disk, and return the first node's find to all."""
+        with self.together(activity):
+            own = look() if self.leads_node else None
+        finders = self.gather(own is not None)
+        return self.broadcast(own, finders.index(True)) if any(finders) else None
 
     def batchnorm_group(self, scope: str) -> dist.ProcessGroup | None:
         """Return the ranks that share statistics with this one, or None if it is alone."""

@@ -1,11 +1,10 @@
 """The monitors of the DeepSpeed JSON, which get what the run's own log gets."""
 
 import csv
-import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
@@ -21,8 +20,6 @@ from mattekd.training.checkpoints.state import RUN_ID
 from mattekd.training.job import Job
 from mattekd.training.reporting.log_files import EventFile
 
-log = logging.getLogger(__name__)
-
 
 class Dashboard(Protocol):
     def scalars(self, step: int, values: Mapping[str, float]) -> None: ...
@@ -30,45 +27,18 @@ class Dashboard(Protocol):
     def image(self, step: int, tag: str, picture: Tensor) -> None: ...
 
 
-def open_dashboards(job: Job, cleanup: ExitStack) -> list[Dashboard]:
-    boards: list[Dashboard] = []
+def open_dashboards(job: Job, cleanup: ExitStack) -> dict[str, Dashboard]:
+    boards = {}
     for name, options in job.config.monitors.items():
         if name == "tensorboard" and _folder(options).resolve() == job.settings.log_dir.resolve():
             continue  # The run's own events are there already.
         try:
-            boards.append(_FailSafe(name, _OPENERS[name](options, job, cleanup)))
+            boards[f'"{name}"'] = _OPENERS[name](options, job, cleanup)
         except Exception as error:  # The libraries have many of their own.
             raise MattekdError(
                 f'{job.settings.deepspeed_config}: "{name}" cannot start: {first_line(error)}'
             ) from error
     return boards
-
-
-class _FailSafe:
-    """A dashboard whose failure does not end the training."""
-
-    def __init__(self, name: str, board: Dashboard) -> None:
-        self._name, self._board, self._has_warned = name, board, False
-
-    def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        with self._warning_on_failure():
-            self._board.scalars(step, values)
-
-    def image(self, step: int, tag: str, picture: Tensor) -> None:
-        with self._warning_on_failure():
-            self._board.image(step, tag, picture)
-
-    @contextmanager
-    def _warning_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not self._has_warned:
-                log.warning(
-                    '"%s" failed: %s. Training goes on, and it will have a gap.',
-                    *(self._name, first_line(error)),
-                )
-            self._has_warned = True
 
 
 class _CsvFiles:
@@ -143,12 +113,8 @@ class _Comet:
         self._experiment.log_image(_as_image(picture), name=tag, step=step)
 
 
-def _events(options: Json, job: Job, _cleanup: ExitStack) -> EventFile:
-    return EventFile(_own_folder(options, job))
-
-
 _OPENERS: dict[str, Callable[[Json, Job, ExitStack], Dashboard]] = {
-    "tensorboard": _events,
+    "tensorboard": lambda options, job, _: EventFile(_own_folder(options, job)),
     "csv_monitor": _CsvFiles,
     "wandb": _Wandb,
     "comet": _Comet,

@@ -1,13 +1,14 @@
-"""Log files that a full disk cannot turn into the end of a run."""
+"""Log files that a full disk leaves whole, and that can be written again once it has room."""
 
 import errno
 import io
-import logging
 import os
 import socket
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -15,33 +16,19 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.tensorboard import summary
 
-from mattekd.errors import first_line
-
-log = logging.getLogger(__name__)
-
 EVENTS = "events.out.tfevents"
 
 
-class LogFile:
-    """Appends whole entries. One that the disk does not take is dropped, and training goes on."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._has_warned = path, False
+class LogFile(NamedTuple):
+    path: Path
 
     def write(self, entry: bytes) -> None:
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with io.FileIO(self._path, "a") as file:
-                if (written := file.write(entry)) < len(entry):
-                    file.truncate(file.tell() - written)
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        except OSError as error:
-            if not self._has_warned:
-                log.warning(
-                    "Cannot write %s: %s. Training goes on, and the log will have a gap.",
-                    *(self._path, first_line(error)),
-                )
-            self._has_warned = True
+        """Append the whole entry, or nothing."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with io.FileIO(self.path, "a") as file:
+            if (written := file.write(entry)) < len(entry):
+                file.truncate(file.tell() - written)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 class EventFile:
@@ -50,7 +37,8 @@ class EventFile:
     def __init__(self, folder: Path) -> None:
         name = f"{EVENTS}.{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
         self._records = RecordWriter(LogFile(folder / name))
-        self._event(file_version="brain.Event:2")
+        with suppress(OSError):  # The next entry reports it.
+            self._event(file_version="brain.Event:2")
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         each = [summary.scalar(tag, value).value[0] for tag, value in values.items()]

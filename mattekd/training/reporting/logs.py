@@ -5,22 +5,23 @@ import logging
 import math
 import os
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor
 
+from mattekd.config.ds_config import Json
 from mattekd.config.recipes import as_recipe
-from mattekd.errors import MattekdError
+from mattekd.errors import MattekdError, first_line
 from mattekd.storage import atomic
 from mattekd.storage.outputs import check_replaceable
 from mattekd.training.checkpoints.state import RUN_ID
 from mattekd.training.job import Job
 from mattekd.training.reporting.announcement import versions
-from mattekd.training.reporting.dashboards import open_dashboards
+from mattekd.training.reporting.dashboards import Dashboard, open_dashboards
 from mattekd.training.reporting.log_files import EVENTS, EventFile, LogFile
 
 log = logging.getLogger(__name__)
@@ -30,47 +31,61 @@ _METRICS, _SETTINGS, _STARTS = "metrics.jsonl", "settings.yaml", "starts.jsonl"
 
 
 class Logs:
-    """Rank 0 writes; on the other ranks every method does nothing."""
+    """Rank 0 writes, and a log that fails does not end the run. Other ranks write nothing."""
 
     def __init__(self, job: Job, cleanup: ExitStack) -> None:
-        self._job, self._writes = job, job.cluster.rank == 0
-        self._recorded = False
+        self._job, self._folder, self._writes = job, job.settings.log_dir, job.cluster.rank == 0
+        self._boards, self._failed = dict[str, Dashboard](), set[str]()
         with job.cluster.together("opening --log-dir"):
             if self._writes:
-                folder = job.settings.log_dir
-                _set_other_logs_aside(job, folder)
-                check_replaceable("--log-dir", folder / _SETTINGS)
-                _note_start(job, folder)
-                self._lines = LogFile(folder / _METRICS)
-                self._boards = [EventFile(folder), *open_dashboards(job, cleanup)]
+                _set_other_logs_aside(job, self._folder)
+                check_replaceable("--log-dir", self._folder / _SETTINGS)
+                self._append(_STARTS, _start_of(job))
+                self._boards = {"--log-dir": EventFile(self._folder)} | open_dashboards(
+                    job, cleanup
+                )
         # A resumed run's weights are made by its old settings until it has saved new ones.
         if not job.state.progress.iterations or not job.schedule.remaining:
             self.record_settings()
 
     def record_settings(self) -> None:
-        if self._writes and not self._recorded:
-            recipe, folder = as_recipe(self._job.state.settings), self._job.settings.log_dir
-            with suppress(MattekdError):  # The disk is full, and the next save tries again.
-                atomic.write_file(folder / _SETTINGS, recipe.encode())
-                self._recorded = True
+        if self._writes:
+            with self._writing("--log-dir"):
+                recipe = as_recipe(self._job.state.settings)
+                atomic.write_file(self._folder / _SETTINGS, recipe.encode())
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        if self._writes:
-            for board in self._boards:
+        for name, board in self._boards.items():
+            with self._writing(name):
                 board.scalars(step, values)
-            strict = {tag: value if math.isfinite(value) else None for tag, value in values.items()}
-            self._lines.write(f"{json.dumps({'step': step, **strict})}\n".encode())
+        strict = {tag: value if math.isfinite(value) else None for tag, value in values.items()}
+        self._append(_METRICS, {"step": step, **strict})
 
     def images(self, step: int, clips: Mapping[str, Tensor]) -> None:
         """Write each (B, T, C, H, W) as a grid with a clip to a row, or stills side by side."""
-        if self._writes:
-            for tag, clip in clips.items():
-                tiles = clip.flatten(0, 1).float().nan_to_num()
-                if (shrink := _LARGEST_TILE / max(tiles.shape[-2:])) < 1:
-                    tiles = F.interpolate(tiles, scale_factor=shrink, mode="area")
-                grid = torchvision.utils.make_grid(tiles, clip.shape[1] if clip.shape[1] > 1 else 8)
-                for board in self._boards:
+        for tag, clip in clips.items() if self._writes else ():
+            tiles = clip.flatten(0, 1).float().nan_to_num()
+            if (shrink := _LARGEST_TILE / max(tiles.shape[-2:])) < 1:
+                tiles = F.interpolate(tiles, scale_factor=shrink, mode="area")
+            grid = torchvision.utils.make_grid(tiles, clip.shape[1] if clip.shape[1] > 1 else 8)
+            for name, board in self._boards.items():
+                with self._writing(name):
                     board.image(step, tag, grid)
+
+    def _append(self, name: str, entry: Json) -> None:
+        if self._writes:
+            with self._writing("--log-dir"):
+                LogFile(self._folder / name).write(f"{json.dumps(entry)}\n".encode())
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # A full disk, or any of a dashboard's own.
+            if name not in self._failed:
+                gap = "Training goes on, and it will have a gap."
+                log.warning("%s failed: %s. %s", name, first_line(error), gap)
+            self._failed.add(name)
 
 
 def _set_other_logs_aside(job: Job, folder: Path) -> None:
@@ -111,8 +126,8 @@ def _continues_log(job: Job, folder: Path) -> bool:
     return same_folder and (progress.iterations > 0 or progress.step > its_first_step)
 
 
-def _note_start(job: Job, folder: Path) -> None:
-    start = {
+def _start_of(job: Job) -> Json:
+    return {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "run": job.state.layout[RUN_ID],
         "step": job.state.progress.step,
@@ -123,4 +138,3 @@ def _note_start(job: Job, folder: Path) -> None:
         "deepspeed": job.config.json,
         "adam": job.config.optimizer_options,
     }
-    LogFile(folder / _STARTS).write(f"{json.dumps(start)}\n".encode())

@@ -21,6 +21,7 @@ from mattekd.memory import peak_memory
 from mattekd.model import MattingNetwork
 from mattekd.storage.weights import read_weights, write_weights
 from mattekd.training.checkpoints.resume import find_resumed
+from mattekd.training.checks.dry_run import whole_step
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.job import Job, build_job
@@ -153,14 +154,10 @@ def _shared_batch(job: Job, side: int) -> Batch:
 
 def _step(job: Job, batch: Batch) -> StepResult:
     """Take a step that is not skipped, after as many as fp16 needs to lower its loss scale."""
-    job.cluster.watchdog.note(f"taking a step in {job.config}")
-    while True:
-        curable = job.learner.engine.loss_scale.can_fall
-        result = job.learner.step(job.plan.slots[0][0], [to_device(batch, job.cluster.device)])
-        if not result.skipped:
-            return result
-        if not curable:
-            raise MattekdError(f"A step in {job.config} has a loss or gradient that is not finite.")
+    result = whole_step(job, job.plan.slots[0][0], [batch])[1]
+    if result.skipped:
+        raise MattekdError(f"A step in {job.config} has a loss or gradient that is not finite.")
+    return result
 
 
 def _loss_and_norm(job: Job, batch: Batch) -> tuple[float, float]:
