@@ -24,7 +24,8 @@ from mattekd.errors import MattekdError
 log = logging.getLogger(__name__)
 
 Batch = dict[str, Tensor]
-_Loaded = tuple[Mapping[str, Tensor | np.ndarray], int, list[str]]
+_Arrays = Mapping[str, Tensor | np.ndarray]
+_Loaded = tuple[_Arrays, int, list[str]]
 """The batch, which is empty if it could not be filled; its number of samples; and what failed."""
 
 _TRIES = 8
@@ -69,6 +70,10 @@ class Loader:
 
     def load(self, requests: Iterable[Request]) -> Iterator[Batch]:
         """Yield a batch for each request. This ends any earlier series."""
+        return (batch for batch, _ in self.load_marked(requests))
+
+    def load_marked(self, requests: Iterable[Request]) -> Iterator[tuple[Batch, bool]]:
+        """Yield each batch with whether it is as requested: no sample in it stands for another."""
         if self._pool is None:
             raise ValueError("The loader is closed")
         requests, asked = tee(requests)
@@ -79,29 +84,27 @@ class Loader:
             batches = iter(self._pool)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        streams: dict[Request, Batch] = {}
+        streams: dict[Request, tuple[Batch, bool]] = {}
         for request in requests:
             whole, window = request._replace(window=None), request.window
-            if (batch := streams.pop(whole, None)) is None:
-                loaded, samples, problems = next(batches)
-                self._account(samples, problems, filled=bool(loaded))
-                batch = {name: torch.as_tensor(clips) for name, clips in loaded.items()}
+            batch, as_requested = streams.pop(whole, None) or self._accept(*next(batches))
             if _goes_on(request):
-                streams[whole] = batch
-            yield (
-                {k: v[:, window.start : window.stop] for k, v in batch.items()} if window else batch
-            )
+                streams[whole] = batch, as_requested
+            if window:
+                batch = {k: v[:, window.start : window.stop] for k, v in batch.items()}
+            yield batch, as_requested
 
-    def _account(self, samples: int, problems: list[str], filled: bool) -> None:
+    def _accept(self, loaded: _Arrays, samples: int, problems: list[str]) -> tuple[Batch, bool]:
         self._taken += samples
         new = {file: text for file, text in by_file(problems).items() if file not in self._problems}
         self._problems |= new
-        if not filled:
+        if not loaded:
             require_readable(problems, 0, self._most_unreadable)
         if new:
             require_readable(self._problems.values(), self._taken, self._most_unreadable)
         for problem in new.values():
-            log.warning("%s Another sample takes its place.", problem)
+            log.warning("%s Another sample takes its place, except in validation.", problem)
+        return {name: torch.as_tensor(clips) for name, clips in loaded.items()}, not problems
 
     def close(self) -> None:
         """End the workers."""
@@ -159,7 +162,7 @@ class _Batches(Dataset[_Loaded]):
         batch = {key: np.stack([sample[key] for sample in samples]) for key in samples[0]}
         return self._for_the_rank(batch), len(draws), problems
 
-    def _for_the_rank(self, batch: dict[str, np.ndarray]) -> Mapping[str, Tensor | np.ndarray]:
+    def _for_the_rank(self, batch: dict[str, np.ndarray]) -> _Arrays:
         """Left to the queue's thread, a batch that does not fit in /dev/shm would just be lost."""
         if self._shares_memory and get_worker_info():
             try:

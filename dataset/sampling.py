@@ -64,6 +64,21 @@ class StreamSet(SampleSet, Protocol):
     def load(self, index: int, rng: Rng, crop: Crop, frames: int | None = None) -> Sample: ...
 
 
+class Starts:
+    """Counts the samples of clips of these lengths, where one begins every `step` frames."""
+
+    def __init__(self, lengths: np.ndarray, step: int) -> None:
+        self._step, self._firsts = step, np.append(0, np.cumsum(-(-lengths // step)))
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __getitem__(self, index: int) -> tuple[int, int]:
+        """Return a sample's place among the lengths, and its first frame."""
+        place = int(np.searchsorted(self._firsts, index, side="right")) - 1
+        return place, int(index - self._firsts[place]) * self._step
+
+
 class Draw(NamedTuple):
     """One sample of a set, with the epoch that seeds its augmentation."""
 

@@ -1,15 +1,12 @@
 """Doing without unreadable files, as long as they are few."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from mattekd.errors import MattekdError
 from mattekd.media.frames import count_frames
-from mattekd.media.index import Clips, list_clips
+from mattekd.media.index import Clips, list_clips, open_each
 from mattekd.media.video import is_video
-
-log = logging.getLogger(__name__)
 
 _ALWAYS_ALLOWED = 3
 """Among few samples, one unlucky file would be a large share."""
@@ -17,24 +14,17 @@ _ALWAYS_ALLOWED = 3
 
 def readable_clips(*layers: tuple[Path, Sequence[list[str]]]) -> list[Clips]:
     """Open each layer's clips, but for those that have a broken video in any layer."""
-    left_out = {}
-    for root, clips in layers:
-        for number, (file, *_) in enumerate(clips):
-            try:
-                if is_video(file):
-                    count_frames(root / file)
-            except MattekdError as error:
-                left_out[number] = str(error)
-    if left_out and len(left_out) == len(layers[0][1]):
-        raise MattekdError(next(iter(left_out.values())))
-    for problem in left_out.values():
-        log.warning("%s It is left out.", problem)
-    opened = [
-        Clips(root, [clip for number, clip in enumerate(clips) if number not in left_out])
-        for root, clips in layers
+    roots, listings = zip(*layers, strict=True)
+    clips = {own[0][0]: own for own in zip(*listings, strict=True)}
+
+    def count(firsts: list[str]) -> list[int]:
+        return [count_frames(r / f) for r, f in zip(roots, firsts, strict=True) if is_video(f)]
+
+    kept, left_out = open_each({name: [f[0] for f in own] for name, own in clips.items()}, count)
+    return [
+        Clips(root, [clips[name][layer] for name in kept], left_out)
+        for layer, root in enumerate(roots)
     ]
-    opened[0].left_out = {layers[0][1][number][0]: why for number, why in left_out.items()}
-    return opened
 
 
 def readable_in(folder: Path, stills: bool) -> Clips:

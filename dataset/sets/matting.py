@@ -12,7 +12,7 @@ from mattekd.dataset.augment.augmenter import (
     Augmenter,
     Chances,
 )
-from mattekd.dataset.sampling import Crop, Rng, Sample
+from mattekd.dataset.sampling import Crop, Rng, Sample, Starts
 from mattekd.dataset.sources.foregrounds import Foregrounds
 from mattekd.dataset.sources.identity import clips_id
 from mattekd.media.frames import Source, open_frames
@@ -43,18 +43,16 @@ class MattingSet:
         self.size, self.people, self.backgrounds = size, people, backgrounds
         self._still = Augmenter(STILL_CHANCES, size, frames, training)
         self._moving = Augmenter(VIDEO_CHANCES if training else Chances(), size, frames, training)
-        lengths = people.colour.lengths
-        starts = [(clip, t) for clip in people.clips for t in range(0, lengths[clip], frames)]
-        self._starts = np.array(starts)
-        self._length = len(starts)
-        if people.clean and lengths.max() == 1:
-            self._length = max(len(starts), sum(map(len, backgrounds)))
+        self._starts = Starts(people.colour.lengths[people.clips], frames)
+        self._length = len(self._starts)
+        if people.clean and people.colour.lengths.max() == 1:
+            self._length = max(self._length, sum(map(len, backgrounds)))
 
     def __len__(self) -> int:
         return self._length
 
     def describe(self, index: int) -> str:
-        clip, first = self._starts[index % len(self._starts)]
+        clip, first = self._locate(index)
         return str(self.people.colour.frames(clip, [first])[0])
 
     def fingerprint(self) -> str:
@@ -63,7 +61,7 @@ class MattingSet:
         return digest_of_text(people, *map(clips_id, self.backgrounds))
 
     def load(self, index: int, rng: Rng, crop: Crop, frames: int | None = None) -> Sample:
-        clip, first = self._starts[index % len(self._starts)]
+        clip, first = self._locate(index)
         augmenter = self._still if self.people.colour.lengths[clip] == 1 else self._moving
         augmenter = augmenter.lasting(frames)
         layers = self.people.open(clip, first + augmenter.offsets(rng))
@@ -86,6 +84,10 @@ class MattingSet:
             "bgr": bgr,
             **dict(zip(_MISTAKES, lost + kept, strict=False)),
         }
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        place, first = self._starts[index % len(self._starts)]
+        return self.people.clips[place], first
 
     def _blobs(self, rng: Rng, layer: Source, count: int) -> list[Source]:
         return [_blob(rng, layer) for _ in range(count * self._with_mistakes)]

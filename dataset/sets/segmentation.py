@@ -2,14 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import cv2
 import numpy as np
 
 from mattekd.dataset.augment import geometry, photometric
-from mattekd.dataset.sampling import Crop, Rng, Sample, frame_offsets
-from mattekd.dataset.sources.annotations import VideoInstances
+from mattekd.dataset.sampling import Crop, Rng, Sample, Starts, frame_offsets
+from mattekd.dataset.sources.annotations import Coco, VideoInstances
 from mattekd.dataset.sources.identity import clips_id
 from mattekd.dataset.sources.layouts import subfolder
 from mattekd.dataset.sources.mattes import stored_samples
@@ -17,22 +16,11 @@ from mattekd.errors import MattekdError
 from mattekd.media import index
 from mattekd.media.frames import open_frames
 from mattekd.media.images import Size, read_image
-from mattekd.media.index import Clips
 from mattekd.media.mattes import MatteReader
 from mattekd.storage.digests import digest_of_text
 
 IGNORED = 128
 """In a mask, a pixel that counts as neither foreground nor background."""
-
-
-class MaskedStills(Protocol):
-    images: Clips
-
-    def masks_id(self, used: np.ndarray) -> str: ...
-
-    def mask(self, index: int, size: Size) -> np.ndarray:
-        """Return an image's mask, as 0, 255 and `IGNORED`."""
-        ...
 
 
 class MaskFolder:
@@ -58,6 +46,7 @@ class MaskFolder:
         return clips_id(self._masks, used)
 
     def mask(self, index: int, size: Size) -> np.ndarray:
+        """Return an image's mask, as 0, 255 and `IGNORED`."""
         path = self._masks.file(index)
         if self._reader is not None:
             matte = self._reader(read_image(path, "stored", size), path, still=True)
@@ -65,6 +54,9 @@ class MaskFolder:
         values = read_image(path, "labels", size)
         mask = (np.isin(values, self._labels) if self._labels else values > 0) * np.uint8(255)
         return np.where(values == self._ignored, np.uint8(IGNORED), mask)
+
+
+MaskedStills = Coco | MaskFolder
 
 
 class StillSegmentationSet:
@@ -80,7 +72,7 @@ class StillSegmentationSet:
         return sum(len(used) for _, used in self.sources)
 
     def describe(self, index: int) -> str:
-        source, index = self.locate(index)
+        source, index = self._locate(index)
         return str(source.images.file(index))
 
     def fingerprint(self) -> str:
@@ -89,7 +81,7 @@ class StillSegmentationSet:
         )
 
     def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
-        source, index = self.locate(index)
+        source, index = self._locate(index)
         paths, size, decode = open_frames([source.images.file(index)], "RGB")
         matrix = geometry.centred_crop(size, (0.7, 1.3), crop)
         if self._training:
@@ -103,7 +95,7 @@ class StillSegmentationSet:
             photometric.jitter_colour(rng, img, (0.1, 0.1, 0.1, 0.1))
         return {"img": img, "seg": seg}
 
-    def locate(self, index: int) -> tuple[MaskedStills, int]:
+    def _locate(self, index: int) -> tuple[MaskedStills, int]:
         for source, used in self.sources:
             if index < len(used):
                 return source, int(used[index])
@@ -125,11 +117,10 @@ class VideoSegmentationSet:
         """`clips` are the numbers of the videos that are in use."""
         self.size, self.instances, self.clips = size, instances, clips
         self._videos, self._frames, self._training = instances.videos, frames, training
-        self._step = 1 if training else frames
-        self._ends = np.cumsum(-(-self._videos.lengths[clips] // self._step))
+        self._starts = Starts(self._videos.lengths[clips], 1 if training else frames)
 
     def __len__(self) -> int:
-        return int(self._ends[-1])
+        return len(self._starts)
 
     def describe(self, index: int) -> str:
         video, first = self._locate(index)
@@ -142,15 +133,12 @@ class VideoSegmentationSet:
         video, first = self._locate(index)
         numbers = (first + frame_offsets(rng, self._frames, [1])) % self._videos.lengths[video]
         paths, size, decode = open_frames(self._videos.frames(video, numbers), "RGB")
-
-        def mask(number: int, _scale: float) -> np.ndarray:
-            return self.instances.mask(video, number, size)
-
+        masks = self.instances.masks(video, numbers, size)
         matrix = geometry.mirror(rng) @ geometry.random_crop(rng, size, (0.8, 1), (0.9, 1.1), crop)
         # The box lies inside the frame, so black must not bleed in at its edge.
         view, edge = (size, matrix, crop), cv2.BORDER_REPLICATE
         img = geometry.warp_clip(paths, decode, *view, detail=min(size), border=edge)
-        seg = geometry.warp_clip(numbers.tolist(), mask, *view, detail=None, border=edge)
+        seg = geometry.warp_clip(masks.frames, masks.decode, *view, detail=None, border=edge)
         if self._training:
             photometric.jitter_colour(rng, img, (0.3, 0.3, 0.3, 0.15))
             if rng.random() < 0.05:
@@ -158,6 +146,5 @@ class VideoSegmentationSet:
         return {"img": img, "seg": seg}
 
     def _locate(self, index: int) -> tuple[int, int]:
-        place = int(np.searchsorted(self._ends, index, side="right"))
-        before = int(self._ends[place - 1]) if place else 0
-        return int(self.clips[place]), (index - before) * self._step
+        place, first = self._starts[index]
+        return int(self.clips[place]), first

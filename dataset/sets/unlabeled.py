@@ -11,7 +11,7 @@ from mattekd.dataset.augment.augmenter import (
     VIDEO_CHANCES,
     Augmenter,
 )
-from mattekd.dataset.sampling import Crop, Rng, Sample, back_and_forth
+from mattekd.dataset.sampling import Crop, Rng, Sample, Starts, back_and_forth
 from mattekd.dataset.sources.identity import clips_id
 from mattekd.dataset.sources.pieces import trained_on
 from mattekd.dataset.sources.split import Held
@@ -36,21 +36,17 @@ class UnlabeledSet:
     ) -> None:
         """With an empty list, scenes come from the footage itself. With None, there are none."""
         self.size, self.footage, self.backgrounds = size, footage, backgrounds
-        self.held, self._frames = held, frames
+        self.held = held
         # As an array, since every forked worker would copy a list of objects.
         self._runs = np.array(
             [(clip, run.start, len(run)) for clip, run in trained_on(footage, held)]
         )
-        self._ends = np.cumsum(-(-self._runs[:, 2] // frames))
+        self._starts = Starts(self._runs[:, 2], frames)
         self._moving = Augmenter(VIDEO_CHANCES, size, frames)
         self._still = Augmenter(STILL_CHANCES, size, frames)
 
-    @property
-    def has_backgrounds(self) -> bool:
-        return bool(self.backgrounds)
-
     def __len__(self) -> int:
-        return int(self._ends[-1])
+        return len(self._starts)
 
     def describe(self, index: int) -> str:
         return str(self.frames(index, np.zeros(1, dtype=int))[0])
@@ -62,14 +58,13 @@ class UnlabeledSet:
 
     def frames(self, index: int, offsets: np.ndarray) -> list[Frame]:
         """Return a sample's frames, which never leave its run."""
-        run = int(np.searchsorted(self._ends, index, side="right"))
+        run, first = self._starts[index]
         clip, start, length = self._runs[run]
-        first = (index - (self._ends[run - 1] if run else 0)) * self._frames
         return self.footage.frames(clip, start + back_and_forth(first + offsets, length))
 
     def load(self, index: int, rng: Rng, crop: Crop, frames: int | None = None) -> Sample:
         clip = self.frames(index, self._moving.lasting(frames).offsets(rng))
-        moves = self._runs[np.searchsorted(self._ends, index, side="right"), 2] > 1
+        moves = self._runs[self._starts[index][0], 2] > 1
         augmenter = (self._moving if moves else self._still).lasting(frames)
         paste = self.backgrounds is not None and rng.random() < _PASTE_CHANCE
         person, backdrop = augmenter.tracks(rng)

@@ -14,6 +14,7 @@ from pycocotools import mask as rle
 
 from mattekd.dataset.sources.identity import file_id
 from mattekd.errors import MattekdError, first_line, listing, suggestion
+from mattekd.media.frames import Source
 from mattekd.media.images import Size, read_image
 from mattekd.media.index import Clips, Strings
 
@@ -97,6 +98,9 @@ class VideoInstances:
     def mask(self, video: int, number: int, size: Size) -> np.ndarray:
         stated, masks = json.loads(self._masks[self.videos.starts[video] + number])
         return _union(masks, stated, size, self._path, self.videos.frames(video, [number])[0])
+
+    def masks(self, video: int, numbers: np.ndarray, size: Size) -> Source:
+        return Source(numbers.tolist(), size, lambda number, _: self.mask(video, number, size))
 
 
 def _stated_size(image: dict[str, Any]) -> list[Any] | None:

@@ -15,6 +15,7 @@ from mattekd.dataset.unreadable import readable_clips, readable_in
 from mattekd.errors import MattekdError, listing
 from mattekd.media import index
 from mattekd.media.frames import Source, open_frames
+from mattekd.media.images import Size
 from mattekd.media.index import Clips
 from mattekd.media.mattes import MatteReader
 
@@ -35,10 +36,13 @@ class Foregrounds:
     def open(self, clip: int, numbers: np.ndarray) -> list[Source]:
         """Return the colour and the alpha of these frames."""
         colour = open_frames(self.colour.frames(clip, numbers), "RGB")
+        return [colour, self.mattes(clip, numbers, colour.size)]
+
+    def mattes(self, clip: int, numbers: np.ndarray, size: Size) -> Source:
         if self.alpha is None:
-            return [colour, open_frames(colour.frames, "alpha", colour.size)]
-        mattes, still = self.alpha.frames(clip, numbers), self.alpha.lengths[clip] == 1
-        return [colour, open_mattes(self.reader, mattes, colour.size, still)]
+            return open_frames(self.colour.frames(clip, numbers), "alpha", size)
+        still = self.alpha.lengths[clip] == 1
+        return open_mattes(self.reader, self.alpha.frames(clip, numbers), size, still)
 
 
 def find_foregrounds(folder: Path, stills: bool) -> Foregrounds:
@@ -59,19 +63,19 @@ def find_splits(
     """
     found = _split_parts(folder)
     people = _foregrounds(*found.get("train") or found[None], stills)
-    if "valid" in found:
-        return people, _foregrounds(*found["valid"], stills) if with_validation else None
     namesakes = {_name(smaller, n): n for n in range(len(smaller))} if smaller else {}
-    ids = [
-        clip_id(smaller, namesakes[name])
-        if smaller and (name := _name(people.colour, clip)) in namesakes
-        else clip_id(people.colour, clip)
-        for clip in range(len(people.colour))
-    ]
-    wanted = None in found or (with_validation and not split.by_position)
-    kept, held = split.divide("foregrounds", people.colour, ids, wanted)
+
+    def id_of(clip: int) -> str:
+        if smaller and (name := _name(people.colour, clip)) in namesakes:
+            return clip_id(smaller, namesakes[name])
+        return clip_id(people.colour, clip)
+
+    wanted = None in found or ("valid" not in found and with_validation and not split.by_position)
+    kept, held = split.divide("foregrounds", people.colour, wanted, id_of)
     valid = replace(people, clips=held) if len(held) else None
-    if valid is None and with_validation and "test" in found and found["test"][1]:
+    if "valid" in found:
+        valid = _foregrounds(*found["valid"], stills) if with_validation else None
+    elif valid is None and with_validation and "test" in found and found["test"][1]:
         log.warning("Nothing is held out, so best-*.pth is chosen on the test set of %s.", folder)
         valid = _foregrounds(*found["test"], stills)
     return replace(people, clips=kept), valid

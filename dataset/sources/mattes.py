@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from mattekd.dataset.sampling import Starts
 from mattekd.errors import MattekdError
 from mattekd.media.frames import Frame, Source, open_frames
 from mattekd.media.images import Size
@@ -16,11 +17,12 @@ _MOST_SAMPLES = 128
 
 def stored_samples(clips: Clips) -> Iterator[np.ndarray]:
     """Yield frames from all over a set, the same ones each time, for a `MatteReader` to judge."""
-    total = int(clips.lengths.sum())
+    starts = Starts(clips.lengths, 1)
+    total = len(starts)
     for place in np.random.default_rng(0).choice(total, min(total, _MOST_SAMPLES), replace=False):
-        clip = int(np.searchsorted(clips.starts, place, side="right")) - 1
+        clip, number = starts[place]
         with suppress(MattekdError):  # Whoever needs this frame will report it.
-            source = open_frames(clips.frames(clip, [place - clips.starts[clip]]), "stored")
+            source = open_frames(clips.frames(clip, [number]), "stored")
             yield source.decode(source.frames[0], 1)
 
 

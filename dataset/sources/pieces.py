@@ -1,14 +1,19 @@
 """Dividing unlabelled footage: what is held out, and which frames are worth labelling."""
 
+import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from mattekd.dataset.sampling import seeded
-from mattekd.dataset.sources.identity import clip_id
+from mattekd.dataset.sources.identity import file_id
 from mattekd.dataset.sources.split import Held, Role, Split, distinct, middle_of, tenth
 from mattekd.errors import MattekdError
 from mattekd.media.footage import Footage, Piece, spread, spread_runs
+from mattekd.media.index import Clips
+
+log = logging.getLogger(__name__)
 
 _MOST_CLIPS, _MOST_STILLS = 6, 40
 _LONG = (300, 1800)
@@ -21,11 +26,26 @@ _PIECE_FRAMES, _STRIDE = 16, 2
 """Neighbouring frames teach nearly the same, so every other one is labelled."""
 
 
-def hold_out_footage(footage: Footage, split: Split) -> list[Held]:
-    """Return all that must not be trained on."""
-    ids = [clip_id(footage, clip) for clip in range(len(footage))]
-    chosen = _by_position(footage) if split.by_position else _choose(footage, ids)
-    return split.held_out("footage", footage, ids, chosen)
+def hold_out_footage(footage: Footage, split: Split, wanted: bool = True) -> list[Held]:
+    """Return all that must not be trained on. Unless `wanted`, that is only what it was before."""
+    choose = partial(_by_position if split.by_position else _choose, footage)
+    return split.held_out(
+        "footage", footage, choose if wanted and not split.used_all_footage else None
+    )
+
+
+def apart_from(scenes: Sequence[Clips], footage: Footage, held: Sequence[Held]) -> list[Clips]:
+    """Return the backgrounds but for held-out files, which may lie in both folders."""
+    if not (scenes and held):
+        return list(scenes)
+    taken = {file_id(file) for clip in {each.clip for each in held} for file in footage.files(clip)}
+    kept = [
+        kind.only([clip for clip in range(len(kind)) if file_id(kind.file(clip)) not in taken])
+        for kind in scenes
+    ]
+    if count := sum(map(len, scenes)) - sum(map(len, kept)):
+        log.info("%d background(s) are held out as footage, so nobody is pasted on them.", count)
+    return [kind for kind in kept if len(kind)]
 
 
 def trained_on(footage: Footage, held: Sequence[Held]) -> list[Piece]:
@@ -123,7 +143,7 @@ def _stretches(clip: int, length: int) -> Iterator[Held]:
         yield Held(clip, "unused", range(run.start - gap, run.stop + gap))
 
 
-def _by_position(footage: Footage) -> Iterator[Held]:
+def _by_position(footage: Footage, _ids: Sequence[str]) -> Iterator[Held]:
     """What runs held out whose checkpoints have no record. They knew no folders of frames."""
     roles: tuple[Role, ...] = ("valid", "report")
     for kind, most in zip(_by_kind(footage), (_MOST_CLIPS, _MOST_STILLS), strict=True):

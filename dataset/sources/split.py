@@ -1,16 +1,16 @@
 """What a run holds out of its data. It is chosen once, by content, and then remembered."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from mattekd.dataset.sources.identity import clip_id
 from mattekd.errors import MattekdError
-from mattekd.media.footage import change, thumbnail
+from mattekd.media.footage import change, spread, thumbnail
 from mattekd.media.index import Clips
 
 Role = Literal["valid", "report", "unused"]
@@ -36,14 +36,27 @@ class Split:
     record: Record = field(default_factory=dict)
     by_position: bool = False
     """For a run from a checkpoint that has no record: those chose by the order of the names."""
+    used_all_footage: bool = False
+    """Such a run held none of its footage out, unless it stored labels."""
 
     def held_out(
-        self, kind: str, clips: Clips, ids: Sequence[str], chosen: Iterable[Held]
+        self,
+        kind: str,
+        clips: Clips,
+        choose: Callable[[Sequence[str]], Iterable[Held]] | None,
+        id_of: Callable[[int], str] | None = None,
     ) -> list[Held]:
-        """Return all that must not be trained on. `chosen` is read only if the set is new."""
-        known = self.record.setdefault(kind, {})
-        if known.keys().isdisjoint(ids):
-            for clip, role, numbers in chosen:
+        """Return all that must not be trained on. `choose` gets the ids, if the set is new.
+
+        A set that is trained on whole is recorded too, so that no later run validates on it.
+        """
+        known, id_of = self.record.setdefault(kind, {}), id_of or partial(clip_id, clips)
+        if choose is None and not any(known.values()):  # No need to read every file.
+            known |= {id_of(clip): [] for clip in spread(range(len(clips)), _WITNESSES)}
+            return []
+        ids = [id_of(clip) for clip in range(len(clips))]
+        if choose and known.keys().isdisjoint(ids):
+            for clip, role, numbers in choose(ids):
                 known.setdefault(ids[clip], []).append((role, numbers.start, numbers.stop))
         for witness in sorted(ids)[:: len(ids) // _WITNESSES + 1]:
             known.setdefault(witness, [])
@@ -56,12 +69,11 @@ class Split:
         return [*held, *_edited_copies(clips, held)]
 
     def divide(
-        self, kind: str, clips: Clips, ids: Sequence[str] = (), wanted: bool = True
+        self, kind: str, clips: Clips, wanted: bool, id_of: Callable[[int], str] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the numbers of the whole clips to train on, and of those to validate on."""
-        ids = ids or [clip_id(clips, clip) for clip in range(len(clips))]
 
-        def choose() -> Iterable[Held]:
+        def choose(ids: Sequence[str]) -> Iterable[Held]:
             most = _MOST_CLIPS if clips.lengths.max() > 1 else _MOST_STILLS
             originals, longest = distinct(ids), clips.lengths.sum() / 4
             short = {own: n for own, n in originals.items() if clips.lengths[n] <= longest}
@@ -69,9 +81,9 @@ class Split:
             chosen = list(range(4, len(ids), 10)) if self.by_position else chosen
             yield from (Held(clip, "valid", range(clips.lengths[clip])) for clip in chosen)
 
-        held = self.held_out(kind, clips, ids, choose() if wanted else ())
+        held = self.held_out(kind, clips, choose if wanted else None, id_of)
         valid = [each.clip for each in held if each.role == "valid"]
-        return np.setdiff1d(range(len(ids)), [each.clip for each in held]), np.unique(valid)
+        return np.setdiff1d(range(len(clips)), [each.clip for each in held]), np.unique(valid)
 
 
 def distinct(ids: Sequence[str]) -> dict[str, int]:

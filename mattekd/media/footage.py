@@ -1,6 +1,5 @@
 """What a folder of footage holds. Training and every command read it through this file."""
 
-import logging
 import posixpath
 import re
 from collections import Counter
@@ -15,11 +14,9 @@ import numpy as np
 from mattekd.errors import MattekdError, blaming
 from mattekd.media.frames import Frame, count_frames, frame_size, is_moving, open_frames
 from mattekd.media.images import Size
-from mattekd.media.index import Clips, Listing, Strings, list_files
+from mattekd.media.index import Clips, Listing, Strings, list_files, open_each
 from mattekd.media.readers import resized
 from mattekd.ratios import require_enough_pixels
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -43,22 +40,11 @@ class Footage(Clips):
 
     def __init__(self, path: Path, kind: str = "auto", found: Listing | None = None) -> None:
         """`found` takes the place of `find_clips(path, kind)`."""
-        root, sizes = path if path.is_dir() else path.parent, {}
-        found = find_clips(path, kind) if found is None else found
-        left_out = {}
-        for name, files in found.items():
-            try:
-                sizes[name] = _checked_size(root / files[0])
-            except MattekdError as error:
-                left_out[name] = str(error)
-        if not sizes:
-            raise MattekdError(
-                next(iter(left_out.values()), f"{path} holds no pictures or videos.")
-            )
-        for problem in left_out.values():
-            log.warning("%s It is left out.", problem)
-        super().__init__(root, [found[name] for name in sizes])
-        self.left_out = left_out
+        root = path if path.is_dir() else path.parent
+        if not (found := find_clips(path, kind) if found is None else found):
+            raise MattekdError(f"{path} holds no pictures or videos.")
+        sizes, left_out = open_each(found, lambda files: _checked_size(root / files[0]))
+        super().__init__(root, [found[name] for name in sizes], left_out)
         self.names, self._sizes = Strings(sizes), np.array(list(sizes.values()))
 
     def size(self, clip: int) -> Size:

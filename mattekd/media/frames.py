@@ -17,7 +17,7 @@ _MOST_KEPT = 64
 
 
 class Source(NamedTuple):
-    frames: Sequence[Frame]
+    frames: Sequence[Any]
     size: Size
     decode: Callable[[Any, float], np.ndarray]
     """Takes one of the frames, and the least scale that will do."""

@@ -4,9 +4,10 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from mattekd.media.video import VideoFrame, is_video
 from mattekd.paths import natural_order
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _LITTER = (
     *("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"),
@@ -49,10 +52,11 @@ class Strings:
 class Clips:
     """Clips under one folder: each some image files, or one video. A still has one frame."""
 
-    def __init__(self, root: Path, clips: Sequence[Sequence[str]]) -> None:
-        self.root = root
-        self.left_out: dict[str, str] = {}
-        """By name, why further clips could not be opened."""
+    def __init__(
+        self, root: Path, clips: Sequence[Sequence[str]], left_out: dict[str, str] | None = None
+    ) -> None:
+        """`left_out` says, by name, why further clips could not be opened."""
+        self.root, self.left_out = root, left_out or {}
         files = np.array([len(clip) for clip in clips], dtype=int)
         self._first_files = np.cumsum(files) - files
         self._names = Strings(name for clip in clips for name in clip)
@@ -80,6 +84,27 @@ class Clips:
     def files(self, clip: int) -> list[Path]:
         first, count = self._first_files[clip], 1 if self.is_one_file[clip] else self.lengths[clip]
         return [self.root / self._names[first + number] for number in range(count)]
+
+    def only(self, clips: Iterable[int]) -> "Clips":
+        names = [[str(file.relative_to(self.root)) for file in self.files(clip)] for clip in clips]
+        return Clips(self.root, names, self.left_out)
+
+
+def open_each(
+    found: Listing, open_one: Callable[[list[str]], T]
+) -> tuple[dict[str, T], dict[str, str]]:
+    """Return by name the clips that open, and why the others are left out. Raise if all are."""
+    opened, left_out = {}, {}
+    for name, files in found.items():
+        try:
+            opened[name] = open_one(files)
+        except MattekdError as error:
+            left_out[name] = str(error)
+    if left_out and not opened:
+        raise MattekdError(next(iter(left_out.values())))
+    for problem in left_out.values():
+        log.warning("%s It is left out.", problem)
+    return opened, left_out
 
 
 def list_files(folder: Path) -> list[str]:

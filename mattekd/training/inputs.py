@@ -22,7 +22,7 @@ from mattekd.training.passes.sets import Sets, split_behind, split_of
 from mattekd.training.plan import Progress
 from mattekd.training.setup.networks import download_start, refiner_rate, resolve_network
 from mattekd.training.tasks import task_of
-from mattekd.training.teachers import TeacherSource, labeller_of, load_teachers, teacher_sources
+from mattekd.training.teachers import TeacherSource, load_teachers, teacher_sources
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def read_inputs(settings: Settings, cluster: Cluster, resumed: Resumed | None) -
     split = cluster.broadcast(
         split_of(resumed.checkpoint.state) if resumed else split_behind(settings.checkpoint)
     )
-    sets = _list_data(settings, cluster, labeller_of(sources) is not None, split)
+    sets = _list_data(settings, cluster, split)
     with cluster.together("downloading weights"):
         if cluster.leads_node:
             if resumed is None and task.has_network:
@@ -104,9 +104,9 @@ def _default_crop_shapes(
     return "few" if cluster.on_gpu else "published"
 
 
-def _list_data(settings: Settings, cluster: Cluster, has_labeller: bool, split: Split) -> Sets:
+def _list_data(settings: Settings, cluster: Cluster, split: Split) -> Sets:
     with cluster.together("listing the data"):
-        sets = open_sets(settings, has_labeller, task_of(settings).families, split)
+        sets = open_sets(settings, task_of(settings).families, split)
         if cluster.leads_node:
             spot_check(sets, settings.max_unreadable_share)
     # Ranks that disagree about the passes, or an epoch's length, would wait for each other.

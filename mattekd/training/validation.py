@@ -39,13 +39,14 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> ValidationResult | No
 
     job.learner.statistics.take_from_first_rank()
     rows, pictures = [], []
-    for index, loaded in zip(indices, job.loader.load(requests), strict=True):
+    batches = job.loader.load_marked(requests)
+    for index, (loaded, as_requested) in zip(indices, batches, strict=True):
         if interrupted():
             return None
         cluster.watchdog.note("validating")
         batch = to_device(loaded, cluster.device)
         prediction = _predict(job, current, current.source(batch))
-        if index < len(samples):
+        if index < len(samples) and as_requested:  # A stand-in would count twice.
             rows.append({k: float(v) for k, v in current.measure(prediction, batch).items()})
         if index in pictured:
             pictures.append(

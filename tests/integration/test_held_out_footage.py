@@ -46,7 +46,7 @@ class Lengths(SimpleNamespace):
 def of_lengths(monkeypatch):
     """Return a function that makes footage of unlike clips, with no files."""
     monkeypatch.setattr(
-        pieces, "clip_id", lambda footage, clip: digest_of_text(footage.lengths, clip)
+        split, "clip_id", lambda footage, clip: digest_of_text(footage.lengths, clip)
     )
     for module in (pieces, split):
         monkeypatch.setattr(module, "middle_of", lambda _, n: seeded(n).integers(0, 256, (8, 8, 3)))

@@ -326,8 +326,11 @@ def test_checking_a_video_with_one_keyframe_decodes_each_frame_once(tmp_path, de
     write_video(tmp_path / "a.mp4", numbered_frames(200), options={"g": "999", "sc_threshold": "0"})
     clips = Footage(tmp_path)
     decoded.clear()
-    pieces = checks.pieces_of(clips, whole_videos=True)
-    assert sum(checks.examine(clips, piece).frames for piece in pieces) == len(decoded) == 200
+    origin = checks.Origin(clips, range(len(clips)))
+    pieces = origin.pieces(whole_videos=True)
+    findings = [checks.examine(origin, piece) for piece in pieces]
+    assert not any(each.problem for each in findings)
+    assert sum(len(each.piece.numbers) for each in findings) == len(decoded) == 200
 
 
 def test_a_streamed_run_can_be_read_again(tmp_path):

@@ -65,7 +65,7 @@ def test_a_long_clip_is_trained_on_and_a_copy_in_another_format_is_not(tmp_path)
     clips = find_splits(tmp_path / "clips", False, Split())[0].colour
     for first in range(5):
         ids = [f"{(clip - first) % 5}0" for clip in range(5)]
-        assert 4 in Split().divide("foregrounds", clips, ids)[0]
+        assert 4 in Split().divide("foregrounds", clips, True, ids.__getitem__)[0]
     train, valid = map(numbers, find_splits(tmp_path / "stills", True, Split()))
     assert set(train) == set(range(6)) - set(valid) != set(range(6))
 

@@ -3,10 +3,10 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
 from functools import partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import numpy as np
@@ -17,25 +17,23 @@ from mattekd.config.sections.segmentation import SegmentationSettings
 from mattekd.config.settings import Settings
 from mattekd.cores import usable_cores
 from mattekd.dataset import checks
-from mattekd.dataset.checks import Checkable, Finding
+from mattekd.dataset.checks import Finding, Origin
 from mattekd.dataset.sampling import Crop, Sample, SampleSet, seeded
 from mattekd.dataset.sources.layouts import subfolder
-from mattekd.dataset.sources.split import Split
 from mattekd.errors import MattekdError, listing
 from mattekd.media.sheets import contact_sheet
 from mattekd.storage import atomic
 from mattekd.storage.outputs import MARK, check_outputs, is_ours
 from mattekd.training.passes import open_sets
-from mattekd.training.passes.sets import SetFinder, Sets, paths_of
+from mattekd.training.passes.sets import Sets, paths_of
+from mattekd.training.passes.unlabeled import has_labeller
 from mattekd.training.tasks import task_of
-from mattekd.training.teachers import labeller_of, teacher_sources
 
 log = logging.getLogger(__name__)
 
 _DRAWN_SAMPLES, _DRAWN_CROP = 6, Crop(176, 176)
 _SHOWN_PROBLEMS = 20
 _FAINT = "The labels that go with {} are faint, but their set runs to 255. Scale them to that."
-_QUEUED = 1024
 _CHOOSING_DATA = (
     *("prefix", "dataset", "unlabeled", "passes", "train_hr", "disable_validation"),
     *(field.name for section in (PathSettings, SegmentationSettings) for field in fields(section)),
@@ -45,7 +43,7 @@ _CHOOSING_DATA = (
 
 def sets_of(settings: Settings) -> Sets:
     """Open a run's sets as the trainer does."""
-    return open_sets(settings, _has_labeller(settings), task_of(settings).families)
+    return open_sets(settings, task_of(settings).families)
 
 
 def check_data(
@@ -100,10 +98,6 @@ def _list_problems(problems: list[str], path: Path) -> None:
         log.info("All are listed in %s.", path)
 
 
-def _has_labeller(settings: Settings) -> bool:
-    return labeller_of(teacher_sources(settings)) is not None
-
-
 def _other_runs(settings: Settings) -> dict[str, Settings]:
     present, runs = {name for name, path in paths_of(settings).items() if path.exists()}, {}
     if settings.unlabeled is None:
@@ -120,33 +114,18 @@ def _open_all(runs: Mapping[str, Settings], problems: list[str]) -> Sets:
     seen = set()
     with _each_notice_once():
         for title, settings in runs.items():
-            choice = (_has_labeller(settings), *(getattr(settings, n) for n in _CHOOSING_DATA))
+            choice = (has_labeller(settings), *(getattr(settings, n) for n in _CHOOSING_DATA))
             if choice in seen:
                 continue
             seen.add(choice)
-            before = f"{title}: " if title else ""
+            before, errors = f"{title}: " if title else "", list[str]()
             try:
-                own = sets_of(settings)
+                own = open_sets(settings, task_of(settings).families, errors=errors)
+                sets |= {before + name: samples for name, samples in own.items()}
             except MattekdError as error:
-                own, errors = _open_apart(settings)
-                problems += [before + message for message in (str(error), *errors)]
-            sets |= {before + name: samples for name, samples in own.items()}
+                errors.append(str(error))
+            problems += [before + message for message in errors]
     return sets
-
-
-def _open_apart(settings: Settings) -> tuple[Sets, list[str]]:
-    """Open the sets that can be opened, so that one's error does not hide the others' problems."""
-    sets: Sets = {}
-    errors = []
-    for family in task_of(settings).families:
-        try:
-            if settings.wants(family.family):
-                sets |= family.open_sets(
-                    SetFinder(settings, Split()), sets, _has_labeller(settings)
-                )
-        except MattekdError as error:
-            errors.append(str(error))
-    return sets, errors
 
 
 @contextmanager
@@ -166,18 +145,15 @@ def _each_notice_once() -> Iterator[None]:
 
 
 def _read_all(sets: Sets, sample: int | None, problems: list[str]) -> None:
-    read = set()
     training: dict[bytes, str] = {}
-    for name, samples in sorted(sets.items(), key=lambda item: item[0].endswith("valid")):
-        log.info("%s: %d samples", name, len(samples))
-        for origin in checks.origins_of(samples):
-            if origin.identity in read:
-                continue
-            read.add(origin.identity)
-            findings = _examine_all(origin.data, sample)
+    valid_last = dict(sorted(sets.items(), key=lambda item: item[0].endswith("valid")))
+    for name, origins in checks.origins_of(valid_last).items():
+        log.info("%s: %d samples", name, len(sets[name]))
+        for origin in origins:
+            findings, folder = _examine_all(origin, sample), origin.clips.root
             bad = [finding.problem for finding in findings if finding.problem]
             bad += origin.clips.left_out.values()
-            folder, frames = origin.clips.root, sum(finding.frames for finding in findings)
+            frames = sum(len(each.piece.numbers) for each in findings if not each.problem)
             log.info("  %s: %d frames read, %d problems", folder, frames, len(set(bad)))
             problems += bad
             if verdict := checks.verdict(findings):
@@ -187,19 +163,12 @@ def _read_all(sets: Sets, sample: int | None, problems: list[str]) -> None:
             _report_oddities(findings, training, name.endswith("valid"))
 
 
-def _examine_all(data: Checkable, sample: int | None) -> list[Finding]:
-    pieces = checks.pieces_of(data, whole_videos=sample is None)
+def _examine_all(origin: Origin, sample: int | None) -> list[Finding]:
+    pieces = origin.pieces(whole_videos=sample is None)
     pieces = pieces if sample is None else checks.first_frames(pieces, sample)
-    pool = ThreadPoolExecutor(usable_cores())
-    try:
-        findings = (
-            finding
-            for first in range(0, len(pieces), _QUEUED)
-            for finding in pool.map(partial(checks.examine, data), pieces[first : first + _QUEUED])
-        )
+    with ThreadPool(usable_cores()) as pool:
+        findings = pool.imap(partial(checks.examine, origin), pieces)
         return list(tqdm(findings, total=len(pieces), leave=False, disable=None))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _report_oddities(findings: list[Finding], training: dict[bytes, str], validating: bool) -> None:

@@ -24,20 +24,26 @@ NETWORK_FAMILIES: Families = (MattingPass, FootagePass, SegmentationPass)
 
 def open_sets(
     settings: Settings,
-    has_labeller: bool = True,
     families: Families = NETWORK_FAMILIES,
     split: Split | None = None,
+    errors: list[str] | None = None,
 ) -> Sets:
     """Return the sets of the run's passes by their names, and `valid` if there is one.
 
-    `has_labeller` says whether a teacher can matte the unlabelled footage. `split` holds what
-    earlier runs held out, and gains what this one does.
+    `split` holds what earlier runs held out, and gains what this one does. With `errors`, a
+    family's error is added to those, and does not hide the other families.
     """
-    finder = SetFinder(settings, split or Split())
-    sets: Sets = {}
+    finder, sets = SetFinder(settings, split or Split()), Sets()
     for family in families:
-        if settings.wants(family.family):
-            sets |= family.open_sets(finder, sets, has_labeller)
+        try:
+            if settings.wants(family.family):
+                sets |= family.open_sets(finder, sets)
+        except MattekdError as error:
+            if errors is None:
+                raise
+            errors.append(str(error))
+    if errors:
+        return sets
     if not sets:
         raise MattekdError(f"There is no data for --passes in {settings.prefix}.")
     if settings.train_hr and "hr" not in sets:
@@ -57,7 +63,7 @@ def iteration_of(
     """Return the slots of the passes that have a set."""
     slots = []
     for family in families:
-        for slot in family.slots(settings, batch_size, sets, has_labeller):
+        for slot in family.slots(settings, batch_size, sets):
             if present := [each for each in slot if each.name in sets]:
                 slots.append(present)
     # The first pass counts the epoch, so it cannot take turns.

@@ -32,12 +32,12 @@ class Pass(ABC):
 
     @classmethod
     @abstractmethod
-    def open_sets(cls, finder: SetFinder, opened: Sets, has_labeller: bool) -> Sets:
+    def open_sets(cls, finder: SetFinder, opened: Sets) -> Sets:
         """Return the family's sets by name, given those that earlier families have opened."""
 
     @classmethod
     @abstractmethod
-    def slots(cls, settings: Settings, batch_size: int, sets: Sets, has_labeller: bool) -> Slots:
+    def slots(cls, settings: Settings, batch_size: int, sets: Sets) -> Slots:
         """Return the family's passes. Those that have no set are dropped afterwards."""
 
     def draw_crop(self, rng: Rng, size: int, few: bool = False) -> Crop:

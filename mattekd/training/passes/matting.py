@@ -23,7 +23,7 @@ class MattingPass(ScoredPass):
     family = "matting"
 
     @classmethod
-    def open_sets(cls, finder: SetFinder, opened: Sets, has_labeller: bool) -> Sets:
+    def open_sets(cls, finder: SetFinder, opened: Sets) -> Sets:
         settings = finder.settings
         name = f"{settings.dataset}_dir"
         # Unlabelled footage is enough, unless the user has pointed at labelled data too.
@@ -35,7 +35,7 @@ class MattingPass(ScoredPass):
         return sets if settings.disable_validation else sets | finder.validation("hr" in sets)
 
     @classmethod
-    def slots(cls, settings: Settings, batch_size: int, sets: Sets, has_labeller: bool) -> Slots:
+    def slots(cls, settings: Settings, batch_size: int, sets: Sets) -> Slots:
         refining = Call.matting(settings.downsample_ratio)
         return [
             [cls("lr", batch_size, settings.seq_length_lr, Call.matting(settings.low_ratio))],

@@ -16,11 +16,11 @@ class SegmentationPass(ScoredPass):
     family = "segmentation"
 
     @classmethod
-    def open_sets(cls, finder: SetFinder, opened: Sets, has_labeller: bool) -> Sets:
+    def open_sets(cls, finder: SetFinder, opened: Sets) -> Sets:
         return finder.segmentation(validated=not opened)
 
     @classmethod
-    def slots(cls, settings: Settings, batch_size: int, sets: Sets, has_labeller: bool) -> Slots:
+    def slots(cls, settings: Settings, batch_size: int, sets: Sets) -> Slots:
         frames, call = settings.seq_length_lr, Call(Mode.SEGMENTATION)
         clips = cls("seg_video", batch_size, frames, call)
         stills = cls("seg_image", batch_size * frames, 1, call)

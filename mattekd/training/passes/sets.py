@@ -24,7 +24,7 @@ from mattekd.dataset.sets.unlabeled import UnlabeledSet
 from mattekd.dataset.sources.annotations import Coco, VideoInstances
 from mattekd.dataset.sources.foregrounds import Foregrounds, find_splits
 from mattekd.dataset.sources.layouts import subfolder
-from mattekd.dataset.sources.pieces import hold_out_footage
+from mattekd.dataset.sources.pieces import apart_from, hold_out_footage
 from mattekd.dataset.sources.split import Split
 from mattekd.dataset.unreadable import readable_in
 from mattekd.errors import MattekdError, blaming
@@ -77,8 +77,11 @@ def paths_of(settings: Settings) -> dict[str, Path]:
 
 def split_of(state: Mapping[str, Any]) -> Split:
     """Return the split that a checkpoint's state records."""
-    record = state.get("held_out")
-    return Split(deepcopy(record or {}), by_position=record is None)
+    if (record := state.get("held_out")) is not None:
+        return Split(deepcopy(record))
+    stored = state.get("settings", {})
+    used_all = bool(stored.get("unlabeled") and not stored.get("labels"))
+    return Split(by_position=True, used_all_footage=used_all)
 
 
 def split_behind(start: Path | str | None) -> Split:
@@ -95,9 +98,8 @@ def split_behind(start: Path | str | None) -> Split:
 class SetFinder:
     """Lists each folder once."""
 
-    def __init__(self, settings: Settings, split: Split, with_mistakes: bool = False) -> None:
+    def __init__(self, settings: Settings, split: Split) -> None:
         self.settings, self.split, self.paths = settings, split, paths_of(settings)
-        self._with_mistakes = with_mistakes
         self._splits = cache(self._find_splits)
         self._background_kinds = cache(self._find_background_kinds)
 
@@ -105,15 +107,7 @@ class SetFinder:
         return path if (path := self.paths.get(name)) and path.exists() else None
 
     def matting(self) -> Sets:
-        settings, low = self.settings, self._folder(hr=False)
-        if low is None:
-            other = "imagematte" if settings.dataset == "videomatte" else "videomatte"
-            hint = f", or use --dataset {other}" if self.existing(f"{other}_dir") else ""
-            raise MattekdError(
-                f"--dataset {settings.dataset} needs {self.paths[f'{settings.dataset}_dir']}, with "
-                f"train/fgr and train/pha inside. Set --prefix or --{settings.dataset}-dir{hint}."
-            )
-        sets: Sets = {"lr": self._matting_set(self._splits(low)[0], hr=False)}
+        settings, sets = self.settings, Sets(lr=self.matting_set())
         if settings.train_hr:
             if settings.dataset == "videomatte" and not self.existing("videomatte_hd_dir"):
                 log.warning(
@@ -121,32 +115,48 @@ class SetFinder:
                     "fine detail.",
                     self._place("videomatte_hd_dir"),
                 )
-            sets["hr"] = self._matting_set(self._splits(self._folder(hr=True))[0], hr=True)
+            sets["hr"] = self.matting_set(hr=True)
         return sets
 
+    def matting_set(
+        self, hr: bool = False, frames: int | None = None, with_mistakes: bool = False
+    ) -> MattingSet:
+        dataset = self.settings.dataset
+        if self._folder(hr=False) is None:
+            other = "imagematte" if dataset == "videomatte" else "videomatte"
+            hint = f", or use --dataset {other}" if self.existing(f"{other}_dir") else ""
+            raise MattekdError(
+                f"--dataset {dataset} needs {self.paths[f'{dataset}_dir']}, with "
+                f"train/fgr and train/pha inside. Set --prefix or --{dataset}-dir{hint}."
+            )
+        people, (size, usual) = self._splits(self._folder(hr))[0], self._shape(hr)
+        scenes, frames = self._backgrounds if people.clean else [], frames or usual
+        return MattingSet(
+            people, scenes, training=True, size=size, frames=frames, with_mistakes=with_mistakes
+        )
+
     def validation(self, refined: bool) -> Sets:
-        folder = self._folder(refined)
+        folder, (size, frames) = self._folder(refined), self._shape(refined)
         if folder is None or (people := self._splits(folder)[1]) is None:
             log.warning(
                 "There are no true mattes to validate on. A set needs a valid/, or five clips."
             )
             return {}
-        kinds = self._background_kinds("valid")
-        scenes = [kind for kind in kinds if len(kind)]
+        scenes = self._scenes("valid") if people.clean else []
         if people.clean and not scenes:
             log.warning("There are no validation backgrounds, so it uses the training ones.")
-        return {"valid": self._matting_set(people, refined, scenes, training=False)}
+            scenes = self._backgrounds
+        return {"valid": MattingSet(people, scenes, training=False, size=size, frames=frames)}
 
     def unlabeled(self, labelled: bool) -> UnlabeledSet:
         settings = self.settings
         assert settings.unlabeled is not None
         with blaming("--unlabeled: "):
             footage = Footage(settings.unlabeled)
-        divides = settings.labels or "footage" in self.split.record
-        held = hold_out_footage(footage, self.split) if divides else []
+        held = hold_out_footage(footage, self.split, wanted=settings.labels is not None)
         if not labelled:
             return UnlabeledSet(footage, held, None, settings.resolution_lr, 1)
-        scenes = [kind for kind in self._background_kinds("train") if len(kind)]
+        scenes = apart_from(self._scenes("train"), footage, held)
         return UnlabeledSet(footage, held, scenes, settings.resolution_lr, settings.seq_length_lr)
 
     def segmentation(self, validated: bool) -> Sets:
@@ -156,25 +166,16 @@ class SetFinder:
         size = max(round(self.settings.resolution_lr * self.settings.low_ratio), 64)
         frames = self.settings.seq_length_lr
         videos, (stills, own_valid) = self._videos(missing), self._stills(missing)
-        train = [(source, np.arange(len(source.images))) for source in stills]
-        valid = [(source, np.arange(len(source.images))) for source in own_valid]
-        divides = validated or "masks" in self.split.record
-        if divides and not valid:
-            splits = [self.split.divide("masks", s.images, wanted=validated) for s in stills]
-            train, valid = (
-                [(s, p[n]) for s, p in zip(stills, splits, strict=True)] for n in (0, 1)
-            )
+        parts = [self.split.divide("masks", s.images, validated and not own_valid) for s in stills]
+        train, valid = ([(s, p[n]) for s, p in zip(stills, parts, strict=True)] for n in (0, 1))
+        valid = [(source, np.arange(len(source.images))) for source in own_valid] or valid
         sets: Sets = {}
         if validated and any(used.size > 0 for _, used in valid):
             sets["valid"] = StillSegmentationSet(valid, size, training=False)
         if videos is not None:
-            clips = np.arange(len(videos.videos))
-            if divides:
-                clips, held = self.split.divide(
-                    "masks", videos.videos, wanted=validated and not sets
-                )
-                if validated and not sets and len(held):
-                    sets["valid"] = VideoSegmentationSet(videos, held, size, frames, training=False)
+            clips, held = self.split.divide("masks", videos.videos, validated and not sets)
+            if validated and not sets and len(held):
+                sets["valid"] = VideoSegmentationSet(videos, held, size, frames, training=False)
             sets["seg_video"] = VideoSegmentationSet(videos, clips, size, frames)
         if stills:
             sets["seg_image"] = StillSegmentationSet(train, size)
@@ -189,7 +190,10 @@ class SetFinder:
         if self.settings.disable_validation:
             sets.pop("valid", None)
         elif validated and sets and "valid" not in sets:
-            log.warning("There are too few masks to hold any out, so there is no validation.")
+            log.warning(
+                "There are too few masks to hold any out, or an earlier run has trained on all, "
+                "so there is no validation."
+            )
         return sets
 
     def _place(self, name: str) -> Path | str:
@@ -206,45 +210,29 @@ class SetFinder:
             folder, stills, self.split, not self.settings.disable_validation, smaller
         )
 
-    def _matting_set(
-        self,
-        people: Foregrounds,
-        hr: bool,
-        scenes: list[Clips] | None = None,
-        training: bool = True,
-    ) -> MattingSet:
-        settings = self.settings
-        size = settings.resolution_hr if hr else settings.resolution_lr
-        frames = settings.seq_length_hr if hr else settings.seq_length_lr
-        scenes = (scenes or self._backgrounds) if people.clean else []
-        shape = {"size": size, "frames": frames}
-        mistakes = self._with_mistakes
-        return MattingSet(people, scenes, training=training, with_mistakes=mistakes, **shape)
+    def _shape(self, hr: bool) -> tuple[int, int]:
+        """Return the side and the length of a matting sample."""
+        if hr:
+            return self.settings.resolution_hr, self.settings.seq_length_hr
+        return self.settings.resolution_lr, self.settings.seq_length_lr
+
+    def _scenes(self, split: str) -> list[Clips]:
+        return [kind for kind in self._background_kinds(split) if len(kind)]
 
     def _find_background_kinds(self, split: str) -> tuple[Clips, Clips]:
         def listed(name: str, stills: bool) -> Clips:
             if (root := self.paths.get(name)) is None:
                 return Clips(Path(flag(name)), [])
-            folder = subfolder(root, split)
-            if (
-                folder is None
-                and split == "train"
-                and root.is_dir()
-                and not subfolder(root, "valid")
-            ):
-                folder = root
+            is_all_training = split == "train" and root.is_dir() and not subfolder(root, "valid")
+            folder = subfolder(root, split) or (root if is_all_training else None)
             return readable_in(folder, stills) if folder else Clips(root / split, [])
 
-        return (
-            listed("background_images_dir", stills=True),
-            listed("background_videos_dir", stills=False),
-        )
+        return listed("background_images_dir", True), listed("background_videos_dir", False)
 
     @cached_property
     def _backgrounds(self) -> list[Clips]:
         stills, clips = self._background_kinds("train")
-        found = [kind for kind in (stills, clips) if len(kind)]
-        if not found:
+        if not (found := self._scenes("train")):
             raise MattekdError(
                 f"There are no images in {stills.root} and no clips in {clips.root}. "
                 "Training needs one kind of background."

@@ -17,6 +17,12 @@ from mattekd.model.parts import Call, Mode
 from mattekd.training.passes.base import Pass, Slots
 from mattekd.training.passes.matting import MattingPass
 from mattekd.training.passes.sets import SetFinder, Sets
+from mattekd.training.teachers import labeller_of, teacher_sources
+
+
+def has_labeller(settings: Settings) -> bool:
+    """Whether one of the run's teachers can matte the unlabelled footage."""
+    return labeller_of(teacher_sources(settings)) is not None
 
 
 class FootagePass(Pass):
@@ -25,25 +31,23 @@ class FootagePass(Pass):
     family = "unlabeled"
 
     @classmethod
-    def open_sets(cls, finder: SetFinder, opened: Sets, has_labeller: bool) -> Sets:
-        settings = finder.settings
-        if settings.labels and not has_labeller:
+    def open_sets(cls, finder: SetFinder, opened: Sets) -> Sets:
+        settings, labelled = finder.settings, has_labeller(finder.settings)
+        if settings.labels and not labelled:
             raise MattekdError("--labels needs a teacher that mattes. Add --teacher-checkpoint.")
-        sets: Sets = {"unlabeled": finder.unlabeled(has_labeller)}
-        if has_labeller and not ("lr" in opened or settings.labels or settings.disable_validation):
+        sets: Sets = {"unlabeled": finder.unlabeled(labelled)}
+        if labelled and not ("lr" in opened or settings.labels or settings.disable_validation):
             sets |= finder.validation(refined=False)
         return sets
 
     @classmethod
-    def slots(cls, settings: Settings, batch_size: int, sets: Sets, has_labeller: bool) -> Slots:
+    def slots(cls, settings: Settings, batch_size: int, sets: Sets) -> Slots:
         frames, footage = settings.seq_length_lr, sets.get("unlabeled")
         call = Call.matting(settings.low_ratio)
         if isinstance(footage, LabelledFootage):
             return [[StoredLabelPass("unlabeled", batch_size, frames, call)]]
-        if has_labeller and isinstance(footage, UnlabeledSet):
-            return [
-                [PseudoLabelPass("unlabeled", batch_size, frames, call, footage.has_backgrounds)]
-            ]
+        if isinstance(footage, UnlabeledSet) and (scenes := footage.backgrounds) is not None:
+            return [[PseudoLabelPass("unlabeled", batch_size, frames, call, bool(scenes))]]
         return [[cls("unlabeled", batch_size * frames, 1, Call(Mode.BACKBONE))]]
 
 

@@ -77,11 +77,8 @@ def labelled_sets(
     cleanup: ExitStack,
 ) -> Sets:
     """Make the missing labels. Return `unlabeled`, and `valid` if none is open. A collective."""
-    root, most_frames, unlabelled = (
-        settings.labels,
-        settings.max_labelled_frames,
-        opened["unlabeled"],
-    )
+    root, most_frames = settings.labels, settings.max_labelled_frames
+    unlabelled = opened["unlabeled"]
     assert root is not None
     assert isinstance(unlabelled, UnlabeledSet)
     if interrupted is None:
@@ -117,9 +114,13 @@ def labelled_sets(
     scenes, size = unlabelled.backgrounds or (), settings.resolution_lr
     sets: Sets = {"unlabeled": LabelledFootage(store, train, scenes, size, settings.seq_length_lr)}
     if valid:
-        sets["valid"] = HeldOutFootage(store, valid, _longest_side(store, valid))
+        longest = max(max(store.read(piece, [0])[0].pha.shape) for piece in valid)
+        sets["valid"] = HeldOutFootage(store, valid, longest)
     elif validates:
-        log.warning("There is too little footage to hold any out.")
+        log.warning(
+            "There is too little footage to hold any out, or an earlier run has trained on all of "
+            "it, so there is no validation."
+        )
     return sets
 
 
@@ -227,7 +228,3 @@ class _Labelling:
             call = call._replace(rec=tuple(prediction.rec))
             fgr, pha = (to_bytes(clip[0].float()) for clip in (prediction.fgr, prediction.pha))
             yield from map(Labelled, shown, fgr, pha)
-
-
-def _longest_side(store: LabelStore, pieces: Sequence[Piece]) -> int:
-    return max(max(store.read(piece, [0])[0].pha.shape) for piece in pieces)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import torch.distributed as dist
@@ -34,14 +33,13 @@ class CodebookPass(Pass):
     family = "codebook"
 
     @classmethod
-    def open_sets(cls, finder: SetFinder, opened: Sets, has_labeller: bool) -> Sets:
+    def open_sets(cls, finder: SetFinder, opened: Sets) -> Sets:
         if finder.settings.unlabeled is not None:
             return {"codebook": finder.unlabeled(labelled=False)}
-        stills = replace(finder.settings, seq_length_lr=1, train_hr=False)
-        return {"codebook": SetFinder(stills, finder.split).matting()["lr"]}
+        return {"codebook": finder.matting_set(frames=1)}
 
     @classmethod
-    def slots(cls, settings: Settings, batch_size: int, sets: Sets, has_labeller: bool) -> Slots:
+    def slots(cls, settings: Settings, batch_size: int, sets: Sets) -> Slots:
         return [[cls("codebook", batch_size, 1, Call(Mode.MATTING))]]
 
 

@@ -1,7 +1,6 @@
 """--passes fusion: learning to carry a keyframe's correction, beside a frozen network."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -32,12 +31,11 @@ class FusionPass(Pass):
     family = "fusion"
 
     @classmethod
-    def open_sets(cls, finder: SetFinder, opened: Sets, has_labeller: bool) -> Sets:
-        settings = replace(finder.settings, train_hr=False)
-        return {"fusion": SetFinder(settings, finder.split, with_mistakes=True).matting()["lr"]}
+    def open_sets(cls, finder: SetFinder, opened: Sets) -> Sets:
+        return {"fusion": finder.matting_set(with_mistakes=True)}
 
     @classmethod
-    def slots(cls, settings: Settings, batch_size: int, sets: Sets, has_labeller: bool) -> Slots:
+    def slots(cls, settings: Settings, batch_size: int, sets: Sets) -> Slots:
         return [[cls("fusion", batch_size, settings.seq_length_lr, Call(Mode.MATTING))]]
 
 
