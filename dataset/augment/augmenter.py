@@ -104,10 +104,7 @@ class Augmenter:
         still = geometry.affine(geometry.draw_pose(rng, 10, scale, 5), size)
         flip = geometry.mirror(rng, self.chances.mirror)
         matrices = flip @ geometry.centred_crop(size, (0.9, 1.1), crop) @ still @ matrices
-        return [
-            geometry.warp_clip(layer.frames, layer.decode, size, matrices, crop, detail=self.size)
-            for layer in layers
-        ]
+        return [geometry.warp_clip(layer, matrices, crop, detail=self.size) for layer in layers]
 
     def change_pixels(
         self, rng: Rng, fgr: np.ndarray, pha: np.ndarray | None, bgr: np.ndarray

@@ -3,16 +3,12 @@
 Coordinates are pixels from an image's centre, so a matrix serves an image at any decoded size.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
-
 import cv2
 import numpy as np
 
 from mattekd.dataset.sampling import Crop, Rng
+from mattekd.media.frames import Source
 from mattekd.media.images import Size
-
-Frame = TypeVar("Frame", bound=Hashable)
 
 
 def draw_pose(rng: Rng, degrees: float, scale: tuple[float, float], shear: float) -> np.ndarray:
@@ -54,9 +50,7 @@ def random_crop(
 
 
 def warp_clip(
-    frames: Sequence[Frame],
-    decode: Callable[[Frame, float], np.ndarray],
-    size: Size,
+    source: Source,
     matrices: np.ndarray,
     crop: Crop,
     *,
@@ -65,10 +59,11 @@ def warp_clip(
 ) -> np.ndarray:
     """Warp frames of one size by matrices (T, 3, 3) or (3, 3) into a clip (T, H, W, C).
 
-    `decode` takes a frame and the least scale that will do. An image is first area-filtered to
-    the size at which it appears, and to a short side of at most `detail`. None marks a mask, which
-    is resampled by nearest neighbour. Repeated frames are decoded, and if they can be, warped once.
+    An image is first area-filtered to the size at which it appears, and to a short side of at most
+    `detail`. None marks a mask, which is resampled by nearest neighbour. Repeated frames are
+    decoded, and if they can be, warped once.
     """
+    frames, size, decode = source
     matrices = np.broadcast_to(matrices, (len(frames), 3, 3))
     scale = 1.0
     if detail is not None:

@@ -10,7 +10,7 @@ from mattekd.dataset.sampling import Crop, Rng, Sample, back_and_forth
 from mattekd.dataset.sources.identity import clips_id
 from mattekd.dataset.sources.labels import Labelled, LabelStore
 from mattekd.media.footage import Piece
-from mattekd.media.frames import open_frames
+from mattekd.media.frames import Source, open_frames
 from mattekd.media.images import Size
 from mattekd.media.index import Clips
 from mattekd.storage.digests import digest_of_text
@@ -114,9 +114,7 @@ class LabelledFootage(HeldOutFootage):
         scale = max(np.divide(crop[::-1], source.size)) * rng.uniform(1, 1.3)
         matrices = _placed(rng, source.size, crop, scale, len(fgr), moves=rng.random() < 0.3)
         scene = geometry.warp_clip(
-            *(source.frames, source.decode, source.size, matrices, crop),
-            detail=self.size,
-            border=cv2.BORDER_REFLECT,
+            source, matrices, crop, detail=self.size, border=cv2.BORDER_REFLECT
         )
         _vary_colour(rng, scene)
         return _blend(fgr, pha, scene, 255 - pha), fgr, pha
@@ -163,15 +161,8 @@ def _warp(
     layer: Sequence[np.ndarray], matrices: np.ndarray, crop: Crop, border: int = cv2.BORDER_CONSTANT
 ) -> np.ndarray:
     pictures, (height, width) = {id(each): each for each in layer}, layer[0].shape[:2]
-    return geometry.warp_clip(
-        [id(each) for each in layer],
-        lambda key, _scale: pictures[key],
-        (width, height),
-        matrices,
-        crop,
-        detail=max(height, width),
-        border=border,
-    )
+    source = Source([id(each) for each in layer], (width, height), lambda key, _: pictures[key])
+    return geometry.warp_clip(source, matrices, crop, detail=max(height, width), border=border)
 
 
 def _blend(

@@ -14,7 +14,7 @@ from mattekd.dataset.sources.layouts import subfolder
 from mattekd.dataset.sources.mattes import stored_samples
 from mattekd.errors import MattekdError
 from mattekd.media import index
-from mattekd.media.frames import open_frames
+from mattekd.media.frames import Source, open_frames
 from mattekd.media.images import Size, read_image
 from mattekd.media.mattes import MatteReader
 from mattekd.storage.digests import digest_of_text
@@ -82,15 +82,16 @@ class StillSegmentationSet:
 
     def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
         source, index = self._locate(index)
-        paths, size, decode = open_frames([source.images.file(index)], "RGB")
+        picture = open_frames([source.images.file(index)], "RGB")
+        size = picture.size
         matrix = geometry.centred_crop(size, (0.7, 1.3), crop)
         if self._training:
             pose = geometry.affine(geometry.draw_pose(rng, 20, (1, 1), 10), size)
             flip = geometry.mirror(rng)
             matrix = flip @ geometry.random_crop(rng, size, (0.5, 1), (0.7, 1.3), crop) @ pose
-        view = size, matrix, crop
-        img = geometry.warp_clip(paths, decode, *view, detail=min(size))
-        seg = geometry.warp_clip([index], lambda i, _: source.mask(i, size), *view, detail=None)
+        mask = Source([index], size, lambda *_: source.mask(index, size))
+        img = geometry.warp_clip(picture, matrix, crop, detail=min(size))
+        seg = geometry.warp_clip(mask, matrix, crop, detail=None)
         if self._training:
             photometric.jitter_colour(rng, img, (0.1, 0.1, 0.1, 0.1))
         return {"img": img, "seg": seg}
@@ -132,13 +133,14 @@ class VideoSegmentationSet:
     def load(self, index: int, rng: Rng, crop: Crop) -> Sample:
         video, first = self._locate(index)
         numbers = (first + frame_offsets(rng, self._frames, [1])) % self._videos.lengths[video]
-        paths, size, decode = open_frames(self._videos.frames(video, numbers), "RGB")
+        pictures = open_frames(self._videos.frames(video, numbers), "RGB")
+        size = pictures.size
         masks = self.instances.masks(video, numbers, size)
         matrix = geometry.mirror(rng) @ geometry.random_crop(rng, size, (0.8, 1), (0.9, 1.1), crop)
         # The box lies inside the frame, so black must not bleed in at its edge.
-        view, edge = (size, matrix, crop), cv2.BORDER_REPLICATE
-        img = geometry.warp_clip(paths, decode, *view, detail=min(size), border=edge)
-        seg = geometry.warp_clip(masks.frames, masks.decode, *view, detail=None, border=edge)
+        edge = cv2.BORDER_REPLICATE
+        img = geometry.warp_clip(pictures, matrix, crop, detail=min(size), border=edge)
+        seg = geometry.warp_clip(masks, matrix, crop, detail=None, border=edge)
         if self._training:
             photometric.jitter_colour(rng, img, (0.3, 0.3, 0.3, 0.15))
             if rng.random() < 0.05:

@@ -115,8 +115,9 @@ def _write_clip(
 def _fit(source: Source, size: Size, moves: np.ndarray, cover: bool) -> np.ndarray:
     scale = (max if cover else min)(size[0] / source.size[0], size[1] / source.size[1])
     return geometry.warp_clip(
-        *(source.frames, source.decode, source.size),
-        *(moves @ np.diag([scale, scale, 1]), Crop(size[1], size[0])),
+        source,
+        moves @ np.diag([scale, scale, 1]),
+        Crop(size[1], size[0]),
         detail=min(source.size),
         border=cv2.BORDER_REPLICATE if cover else cv2.BORDER_CONSTANT,
     )

@@ -79,8 +79,7 @@ def is_animated(image: Image.Image) -> bool:
 
 
 def require_size(name: object, found: Size, size: Size | None) -> None:
-    if size not in (None, found):
-        assert size is not None
+    if size is not None and size != found:
         raise MattekdError(
             f"{name} is {found[0]}×{found[1]}, but the images that it goes with are "
             f"{size[0]}×{size[1]}."

@@ -245,9 +245,8 @@ def entries(folder: Path, ordered: bool = True) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as found:
             visible = [e for e in found if e.name[0] != "." and e.name not in _LITTER]
-        for entry in visible:
-            if entry.is_symlink() and not (entry.is_dir() or entry.is_file()):
-                _report_broken_links(folder)
+        if any(e.is_symlink() and not (e.is_dir() or e.is_file()) for e in visible):
+            _report_broken_links(folder)
     except OSError as error:
         raise MattekdError(f"Cannot list {folder}: {first_line(error)}.") from error
     return sorted(visible, key=lambda entry: natural_order(entry.name)) if ordered else visible

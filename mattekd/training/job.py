@@ -68,7 +68,6 @@ def build_job(
         log.info("Resuming from %s, at step %d.", resumed.folder, resumed.state.progress.step)
         state = carried_on(resumed.state, state, settings, resumed.folder)
     task_type, labeller = task_of(settings), labeller_of(inputs.sources)
-    has_labeller = labeller is not None
     if inherits := settings.inherit and saved is None and settings.checkpoint is None:
         check_inheritance(settings, teachers)
     _warn_of_surprises(settings, config, cluster, sets)
@@ -77,7 +76,7 @@ def build_job(
     if settings.labels and labeller and "unlabeled" in sets:
         teacher = Labeller(teachers[labeller], inputs.sources[labeller])
         sets |= labelled_sets(settings, sets, teacher, cluster, interrupted, cleanup)
-    slots = iteration_of(settings, config.batch_size, sets, has_labeller, task_type.families)
+    slots = iteration_of(settings, config.batch_size, sets, task_type.families)
     passes = [each for slot in slots for each in slot]
     with cluster.together("loading weights"):
         torch.manual_seed(seed % 2**63)

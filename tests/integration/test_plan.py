@@ -23,7 +23,7 @@ class Sized:
 
 def plans(length, batch=1, accumulation=1, ranks=1, names=("lr", "seg_video", "seg_image"), **more):
     settings, sets = Settings(seq_length_lr=3, **more), dict.fromkeys(names, Sized(length))
-    slots = iteration_of(settings, batch, sets, has_labeller=False)
+    slots = iteration_of(settings, batch, sets)
     return [Plan(settings, 1, slots, sets, accumulation, rank, ranks) for rank in range(ranks)]
 
 

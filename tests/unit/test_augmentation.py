@@ -5,6 +5,7 @@ from torchvision.transforms import functional as reference
 
 from mattekd.dataset.augment import easing, geometry, photometric
 from mattekd.dataset.sampling import SPEEDS, Crop, frame_offsets, seeded, shuffled
+from mattekd.media.frames import Source
 from tests.parity.seeded import seeded_frames
 
 
@@ -18,7 +19,7 @@ def as_clip(image):
 
 def warp(image, matrix, crop, detail=10_000):
     size = image.shape[1::-1]
-    return geometry.warp_clip([0], lambda *_: image, size, matrix, crop, detail=detail)[0]
+    return geometry.warp_clip(Source([0], size, lambda *_: image), matrix, crop, detail=detail)[0]
 
 
 def test_there_are_31_curves_from_zero_to_one():

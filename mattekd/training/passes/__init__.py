@@ -54,11 +54,7 @@ def open_sets(
 
 
 def iteration_of(
-    settings: Settings,
-    batch_size: int,
-    sets: Sets,
-    has_labeller: bool,
-    families: Families = NETWORK_FAMILIES,
+    settings: Settings, batch_size: int, sets: Sets, families: Families = NETWORK_FAMILIES
 ) -> Slots:
     """Return the slots of the passes that have a set."""
     slots = []
