@@ -2,20 +2,21 @@
 
 import logging
 import shlex
+import socket
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from PIL import Image
 
+from mattekd.config.recipes import shipped
 from mattekd.dataset.loader import Loader, to_device
 from mattekd.dataset.sampling import Crop, Draw, Request
 from mattekd.dataset.sets.matting import MattingSet
 from mattekd.dataset.sources import synthetic
 from mattekd.dataset.sources.foregrounds import find_foregrounds
-from mattekd.errors import MattekdError
+from mattekd.errors import MattekdError, require
 from mattekd.evaluation import pha_mad
 from mattekd.inference.predictors import to_bytes
 from mattekd.media.footage import Footage
@@ -34,43 +35,59 @@ _WITH_REFINER = (
     "--learning-rate-refiner=4e-3",
 )
 _RESULTS = (
-    *("data", "teacher", "student", "clip", "matted", "footage", "distilled"),
-    *("teacher.pth", "student.pth", "result.png", "matted.mp4"),
+    *("data", "teacher", "student", "refined", "clip", "footage", "distilled"),
+    *("teacher.pth", "student.pth", "refined.pth", "result.png", "matted.mp4"),
 )
-_STEPS_TO_TEACH = 100
-"""With fewer, the teacher finds nobody in the footage."""
+_MODULES = {"mattekd": "mattekd", "deepspeed": "deepspeed.launcher.runner"}
+"""What each command runs. The scripts of this Python need not be on the PATH."""
 
 
 def run_demo(output: Path, steps: int, with_footage: bool) -> None:
-    """Train a teacher, distil it in both ways, and show the results. It can be resumed."""
+    """Train a teacher, distil a binary student from it, and draw both. It can be resumed."""
+    if with_footage:
+        require("av", "video")
+        require("onnxruntime", "onnx")
     _claim(output)
     data = output / "data"
     if not data.exists():
         log.info("Generating data in %s", data)
         with atomic.staged(data) as partial:
             synthetic.generate(partial, size=_SIZE, clips=64)
-    teacher, student = output / "teacher.pth", output / "student.pth"
-    for weights, flags in (
-        (teacher, ["--model-variant=mobilenetv3", *_WITH_REFINER]),
-        (student, ["--model-variant=bimobilenet", "--distill", f"--teacher-checkpoint={teacher}"]),
-    ):
-        run = output / weights.stem
-        _mattekd(
-            *("train", "--config=recipes/demo.yaml", f"--prefix={data}", *flags),
-            *(f"--max-steps={steps}", f"--schedule-steps={steps}"),
-            *(f"--log-dir={run / 'log'}", f"--checkpoint-dir={run / 'checkpoint'}"),
-        )
-        _mattekd("convert", "--", str(run / "checkpoint"), str(weights))
+    teacher = _train(output / "teacher", steps, ["mattekd", "train"], "--passes=matting")
+    student = _train(
+        output / "student",
+        steps,
+        _launcher(),
+        "--deepspeed_config=ds_configs/fp32_zero1_clip.json",
+        *("--model-variant=bimobilenet", "--distill", f"--teacher-checkpoint={teacher}"),
+        "--passes=matting",
+    )
     _draw(data, {"teacher": teacher, "student": student}, output / "result.png")
-    if not with_footage:
-        return
-    _matte_a_clip(student, output)
-    if steps >= _STEPS_TO_TEACH and all(map(find_spec, ("av", "onnx", "onnxruntime"))):
-        _distil_from_footage(teacher, output)
-    else:
-        log.info(
-            "With %d steps and the video and onnx extras, it ends in a report.", _STEPS_TO_TEACH
-        )
+    if with_footage:
+        _matte_a_clip(student, output)
+        # The footage has larger frames, for which a teacher needs a trained refiner.
+        refined = _train(output / "refined", steps, ["mattekd", "train"], *_WITH_REFINER)
+        _distil_from_footage(refined, output)
+
+
+def _train(run: Path, steps: int, trainer: list[str], *flags: str) -> Path:
+    """Return the plain weights, which lie beside the run's folder."""
+    _run(
+        *(*trainer, *flags, "--config=recipes/demo.yaml", f"--prefix={run.parent / 'data'}"),
+        *(f"--max-steps={steps}", f"--schedule-steps={steps}"),
+        *(f"--log-dir={run / 'log'}", f"--checkpoint-dir={run / 'checkpoint'}"),
+    )
+    _run("mattekd", "convert", "--", str(run / "checkpoint"), str(run.with_suffix(".pth")))
+    return run.with_suffix(".pth")
+
+
+def _launcher() -> list[str]:
+    """Return the start of the command that trains on one device."""
+    with socket.create_server(("localhost", 0)) as probe:  # Another job may have the usual port.
+        port = probe.getsockname()[1]
+    in_checkout = Path("train_ds.py").resolve() == shipped("train_ds.py").resolve()
+    script = ["train_ds.py"] if in_checkout else ["--module", "mattekd.train_ds"]
+    return ["deepspeed", "--num_accelerators=1", f"--master_port={port}", *script]
 
 
 def _claim(output: Path) -> None:
@@ -84,9 +101,9 @@ def _matte_a_clip(student: Path, output: Path) -> None:
     (frames := output / "clip").mkdir(exist_ok=True)
     for number, frame in enumerate(synthetic.example_clip((_SIZE, _SIZE), 20)):
         Image.fromarray(frame).save(frames / f"{number:04d}.png")
-    # Without the `video` extra, the result is a folder of frames.
-    result = output / ("matted.mp4" if find_spec("av") else "matted")
-    _mattekd(
+    result = output / "matted.mp4"
+    _run(
+        "mattekd",
         *("infer", f"--checkpoint={student}", f"--input-source={frames}", "--input-type=frames"),
         *("--frame-rate=10", "--background=white", f"--output-composition={result}"),
     )
@@ -102,15 +119,16 @@ def _distil_from_footage(teacher: Path, output: Path) -> None:
                     Image.fromarray, synthetic.example_clip(_FOOTAGE_SIZE, frames, number)
                 )
                 first.save(partial / f"{number:02d}.png", save_all=bool(more), append_images=more)
-    _mattekd(
+    _run(
+        "mattekd",
         *("distill", f"--teacher={teacher}", f"--footage={footage}", "--speedup=4", "--minutes=2"),
         f"--output={output / 'distilled'}",
     )
 
 
-def _mattekd(*arguments: str) -> None:
-    log.info("\n$ mattekd %s", shlex.join(arguments))
-    with subprocess.Popen([sys.executable, "-m", "mattekd", *arguments]) as process:
+def _run(program: str, *arguments: str) -> None:
+    log.info("\n$ %s", shlex.join([program, *arguments]))
+    with subprocess.Popen([sys.executable, "-m", _MODULES[program], *arguments]) as process:
         try:
             process.wait()
         except KeyboardInterrupt:
@@ -119,7 +137,7 @@ def _mattekd(*arguments: str) -> None:
             log.info("Run the demo again to carry on.")
             raise
     if process.returncode != 0:
-        raise MattekdError(f"The demo's step `mattekd {arguments[0]}` failed.")
+        raise MattekdError("The demo's last command failed.")
 
 
 @torch.no_grad()
