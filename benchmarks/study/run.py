@@ -11,9 +11,9 @@ from pathlib import Path
 
 import mattekd
 from mattekd.config.recipes import shipped
-from mattekd.workflows.footage.clock import train_in_time
 from mattekd.workflows.footage.options import DistillOptions
 from mattekd.workflows.footage.recipe import as_written, write_recipe
+from mattekd.workflows.footage.run import train_in_time
 from mattekd.workflows.footage.workspace import Workspace
 
 SETUPS = as_written(Path(__file__).with_name("setups.yaml"))
@@ -53,7 +53,7 @@ def train(arguments: argparse.Namespace, name: str, seed: int) -> dict:
         if not workspace.carries_on:
             settings = shared_settings(arguments) | SETUPS[name] | {"seed": seed}
             write_recipe(workspace.recipe, {k: v for k, v in settings.items() if v is not None})
-        if not train_in_time(workspace, reserve=0).finished:
+        if not train_in_time(workspace, reserve=0):
             raise SystemExit("Stopped. The same command carries on.")
     rows = map(json.loads, (folder / "log/metrics.jsonl").read_text().splitlines())
     return [row for row in rows if COLUMNS[0] in row][-1]

@@ -14,8 +14,8 @@ class Options(Section):
     steps: Count = 200
     """Each network trains for this many iterations."""
     with_footage: bool = False
-    """Then matte a clip, and run `mattekd distill` on generated footage, which ends in a report.
-    This takes several minutes more."""
+    """Then run `mattekd distill` on generated footage, and matte a clip with its student. This
+    takes several minutes more."""
 
 
 def run(options: Options) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic_core import to_jsonable_python
 
 import mattekd
 from mattekd.config.settings import TYPES, Settings, spread_lr
@@ -76,8 +77,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
 
 
 def as_recipe(settings: Settings | dict[str, Any]) -> str:
-    values = settings.as_json() if isinstance(settings, Settings) else settings
-    return yaml.safe_dump({"version": _VERSION, **values}, sort_keys=False)
+    return yaml.safe_dump({"version": _VERSION, **to_jsonable_python(settings)}, sort_keys=False)
 
 
 def _compose(text: str, where: str) -> yaml.Node | None:

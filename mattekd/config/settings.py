@@ -7,7 +7,7 @@ from pydantic_core import to_jsonable_python
 
 from mattekd.config.sections import Section, flag
 from mattekd.config.sections.codebook import CodebookSettings
-from mattekd.config.sections.data import STANDALONE, DataSettings
+from mattekd.config.sections.data import DataSettings
 from mattekd.config.sections.distillation import PICTURE_TEACHER_SETTINGS, DistillationSettings
 from mattekd.config.sections.engine import EngineSettings
 from mattekd.config.sections.network import NetworkSettings
@@ -50,11 +50,8 @@ class Settings(
 
     @property
     def needs_teacher(self) -> bool:
-        taught = any(STANDALONE[name].needs_teacher for name in self._standalone_passes())
-        return taught or self.distill or self.inherit or self.wants("unlabeled")
-
-    def _standalone_passes(self) -> list[str]:
-        return [name for name in self.passes or () if name in STANDALONE]
+        taught = self.wants("unlabeled") or self.standalone == "codebook"
+        return taught or self.distill or self.inherit
 
     @property
     def low_ratio(self) -> float:
@@ -63,22 +60,18 @@ class Settings(
 
     def _check_passes(self) -> None:
         passes = self.passes or ()
-        for name in self._standalone_passes():
-            needs = STANDALONE[name]
-            if len(passes) > 1:
-                raise MattekdError(f"--passes: {name} is trained alone.")
-            if self.distill and not needs.needs_teacher:
-                raise MattekdError(f"--passes {name} has no teacher, so it takes no --distill.")
-            if self.seq_length_lr < needs.least_frames:
-                raise MattekdError(
-                    f"--passes {name} needs a --seq-length-lr of {needs.least_frames} or more."
-                )
+        if self.standalone and len(passes) > 1:
+            raise MattekdError(f"--passes: {self.standalone} is trained alone.")
+        if "fusion" in passes and self.distill:
+            raise MattekdError("--passes fusion has no teacher, so it takes no --distill.")
+        if "fusion" in passes and self.seq_length_lr < 2:
+            raise MattekdError("--passes fusion needs a --seq-length-lr of 2 or more.")
         if "unlabeled" in passes and self.unlabeled is None:
             raise MattekdError("--passes unlabeled needs --unlabeled DIR.")
         if self.labels and self.unlabeled is None:
             raise MattekdError("--labels needs the footage to label. Add --unlabeled DIR.")
-        if self.inherit and self._standalone_passes():
-            raise MattekdError(f"--inherit cannot be used with --passes {passes[0]}.")
+        if self.inherit and self.standalone:
+            raise MattekdError(f"--inherit cannot be used with --passes {self.standalone}.")
 
     def _check_teachers(self) -> None:
         teachers = ("teacher_checkpoint", "foundation_teacher", "extra_teachers")
@@ -122,7 +115,7 @@ class Settings(
         shrinks = self.low_ratio < 1 or (self.train_hr and self.downsample_ratio < 1)
         refines = shrinks and self.learning_rate_refiner
         always = self.learning_rate_backbone, self.learning_rate_aspp, self.learning_rate_decoder
-        if not (any(always) or refines or self._standalone_passes()):
+        if not (any(always) or refines or self.standalone):
             raise MattekdError("Every --learning-rate-* in use is 0, so nothing would be trained.")
 
     def _check_compiling(self) -> None:
@@ -133,8 +126,8 @@ class Settings(
             )
         if self.activation_checkpointing:
             raise MattekdError("--compile cannot be used with --activation-checkpointing.")
-        if standalone := self._standalone_passes():
-            raise MattekdError(f"--compile cannot be used with --passes {standalone[0]}.")
+        if self.standalone:
+            raise MattekdError(f"--compile cannot be used with --passes {self.standalone}.")
 
 
 SECTIONS: list[type[Section]] = list(reversed(Settings.__bases__))

@@ -35,7 +35,7 @@ _WITH_REFINER = (
     "--learning-rate-refiner=4e-3",
 )
 _RESULTS = (
-    *("data", "teacher", "student", "refined", "clip", "footage", "distilled"),
+    *("data", "teacher", "student", "refined", "footage", "distilled"),
     *("teacher.pth", "student.pth", "refined.pth", "result.png", "matted.mp4"),
 )
 _MODULES = {"mattekd": "mattekd", "deepspeed": "deepspeed.launcher.runner"}
@@ -64,7 +64,6 @@ def run_demo(output: Path, steps: int, with_footage: bool) -> None:
     )
     _draw(data, {"teacher": teacher, "student": student}, output / "result.png")
     if with_footage:
-        _matte_a_clip(student, output)
         # The footage has larger frames, for which a teacher needs a trained refiner.
         refined = _train(output / "refined", steps, ["mattekd", "train"], *_WITH_REFINER)
         _distil_from_footage(refined, output)
@@ -97,18 +96,6 @@ def _claim(output: Path) -> None:
         atomic.write_file(note, f"{MARK} demo, which carries on in this folder.\n".encode())
 
 
-def _matte_a_clip(student: Path, output: Path) -> None:
-    (frames := output / "clip").mkdir(exist_ok=True)
-    for number, frame in enumerate(synthetic.example_clip((_SIZE, _SIZE), 20)):
-        Image.fromarray(frame).save(frames / f"{number:04d}.png")
-    result = output / "matted.mp4"
-    _run(
-        "mattekd",
-        *("infer", f"--checkpoint={student}", f"--input-source={frames}", "--input-type=frames"),
-        *("--frame-rate=10", "--background=white", f"--output-composition={result}"),
-    )
-
-
 def _distil_from_footage(teacher: Path, output: Path) -> None:
     if not (footage := output / "footage").exists():
         with atomic.staged(footage) as partial:
@@ -120,9 +107,12 @@ def _distil_from_footage(teacher: Path, output: Path) -> None:
                 )
                 first.save(partial / f"{number:02d}.png", save_all=bool(more), append_images=more)
     _run(
-        "mattekd",
-        *("distill", f"--teacher={teacher}", f"--footage={footage}", "--speedup=4", "--minutes=2"),
-        f"--output={output / 'distilled'}",
+        *("mattekd", "distill", f"--teacher={teacher}", f"--footage={footage}"),
+        *("--speedup=4", "--minutes=2", f"--output={output / 'distilled'}"),
+    )
+    _run(
+        *("mattekd", "infer", f"--checkpoint={output / 'distilled/student.onnx'}"),
+        *(f"--input-source={footage / '00.png'}", f"--output-composition={output / 'matted.mp4'}"),
     )
 
 
@@ -148,13 +138,12 @@ def _draw(data: Path, networks: dict[str, Path], picture: Path) -> None:
     draws = tuple(Draw(0, i) for i in range(0, len(samples), len(samples) // 8))
     (loaded,) = Loader({"demo": samples}, 0).load([Request("demo", 0, draws, Crop(_SIZE, _SIZE))])
     batch = to_device(loaded, torch.device("cpu"))
-    rows = {"input": batch["bgr"].lerp(batch["fgr"], batch["pha"]), "truth": batch["pha"]}
+    truth = batch["pha"]
+    rows = {"input": batch["bgr"].lerp(batch["fgr"], truth), "truth": truth}
     for name, weights in networks.items():
         rows[name] = load_network(weights)(rows["input"])[1]
-        log.info(
-            "The %s's MAD on these clips: %.1f", name, pha_mad(rows[name], rows["truth"]).mean()
-        )
-
+        log.info("%s: MAD %.1f", name, pha_mad(rows[name], truth).mean())
+    log.info("empty matte: MAD %.1f", pha_mad(torch.zeros_like(truth), truth).mean())
     last_frames = [(name, to_bytes(clips[:, -1])) for name, clips in rows.items()]
     atomic.write_picture(picture, contact_sheet(last_frames))
     log.info("Input, truth, teacher and student are in %s", picture)

@@ -11,23 +11,43 @@ from PIL import Image
 
 from mattekd import cli
 from mattekd.dataset.sources.labels import Labelled
-from mattekd.model import load_network
+from mattekd.model import MattingNetwork, load_network
 from mattekd.storage.weights import read_weights
+from mattekd.workflows.footage import recipe, run, shape
 from mattekd.workflows.footage.options import DistillOptions
-from mattekd.workflows.footage.recipe import plan
 from tests.support.jobs import changed
 from tests.support.keyer import write_footage
 from tests.support.processes import train
 
 
+@pytest.fixture(autouse=True)
+def fake_timer(request, monkeypatch):
+    """A student's time follows from its size and its frames. The slow tests use the real clock."""
+    if request.node.get_closest_marker("slow"):
+        return
+
+    def weights(network):
+        return sum(parameter.numel() for parameter in network.parameters())
+
+    def frame_times(cases, size, rounds):
+        return [cost * (0.05 + (ratio or 1) ** 2) for cost, ratio in cases]
+
+    monkeypatch.setattr(shape, "onnx_predictor", weights)
+    monkeypatch.setattr(shape, "bits_predictor", lambda network: weights(network) / 2)
+    monkeypatch.setattr(shape, "frame_times", frame_times)
+    monkeypatch.setattr(run, "seconds_beside_teacher", lambda footage: 0)
+    for module in (recipe, run):
+        monkeypatch.setattr(module, "seconds_a_frame", lambda *_: 0.01)
+
+
 @pytest.fixture
 def distill(keyer, people, tmp_path):
-    def run(**given):
+    def call(**given):
         flags = {"teacher": keyer, "footage": people, "output": tmp_path / "out"}
         flags |= {"speedup": 1.01, "minutes": 0.01} | given
         cli.main(["distill", *(f"--{name}={value}" for name, value in flags.items())])
 
-    return run
+    return call
 
 
 def test_one_video_gives_a_student_a_report_and_a_recipe_that_repeats_it(distill, tmp_path, capsys):
@@ -62,14 +82,35 @@ def test_int8_trains_with_roundings_and_reports_on_the_8_bit_file(distill, tmp_p
     assert rows[1]["mad"] < rows[-1]["mad"] / 2
 
 
-@pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
-@pytest.mark.parametrize(("minutes", "side"), [(1, 160), (40000, 256)])
-def test_a_binary_students_frames_grow_with_the_time(teacher, tmp_path, minutes, side):
-    places = {"teacher": teacher, "footage": tmp_path, "output": tmp_path}
-    options = DistillOptions(**places, speedup=1.01, minutes=minutes, precision="1bit")
-    recipe = plan(options, load_network(teacher), (256, 144))
-    assert (recipe["model_variant"], recipe["frame_size"]) == ("bimobilenet_small", side)
-    assert recipe["resolution_lr"] == side
+@pytest.fixture
+def planned(teacher, tmp_path):
+    network = load_network(teacher)
+
+    def plan(**given):
+        options = DistillOptions(teacher=teacher, footage=tmp_path, output=tmp_path, **given)
+        return recipe.plan(options, network, (512, 288))
+
+    return plan
+
+
+def test_a_binary_students_frames_grow_with_the_time_until_it_would_be_too_slow(planned):
+    def side(minutes, speedup=1.01):
+        settings = planned(precision="1bit", minutes=minutes, speedup=speedup)
+        assert settings["resolution_lr"] == settings["frame_size"]
+        return settings["frame_size"]
+
+    short, longer, longest = map(side, (1, 20, 40000))
+    assert short < longer < longest == 512
+    assert side(40000, speedup=50) < longest
+
+
+@pytest.mark.parametrize("speedup", [1.5, 4, 12, 40])
+def test_a_float_student_has_the_speed_up_that_is_asked_for(planned, teacher, speedup):
+    settings = planned(speedup=speedup)
+    student = MattingNetwork(settings["model_variant"], widths=settings.get("widths"))
+    cases = [(load_network(teacher), None), (student, settings["frame_size"] / 512)]
+    slow, fast = shape.frame_times([(shape.onnx_predictor(n), ratio) for n, ratio in cases], 0, 0)
+    assert slow / fast == pytest.approx(speedup, rel=0.08)
 
 
 @pytest.mark.slow
@@ -137,14 +178,6 @@ def test_a_soft_matte_shows_a_person_who_is_not_clear_enough_to_paste():
     pha[10:30, 10:30] = 200
     soft, faint = (Labelled(None, None, matte) for matte in (pha, pha // 2))
     assert (soft.has_person, soft.has_clear_person, faint.has_person) == (True, False, False)
-
-
-@pytest.mark.slow
-def test_the_whole_demo_ends_in_a_report(tmp_path):
-    cli.main(["demo", f"--output={tmp_path}"])
-    rows = json.loads((tmp_path / "distilled/report.json").read_text())["rows"]
-    assert rows[1]["mad"] < rows[-1]["mad"] / 2
-    assert "student.onnx" in (tmp_path / "distilled/report.html").read_text()
 
 
 def test_a_users_weights_in_the_output_folder_are_spared(distill, keyer, tmp_path):

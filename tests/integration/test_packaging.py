@@ -14,7 +14,6 @@ from packaging.utils import canonicalize_name
 from PIL import Image
 
 from tests.support.processes import ROOT, metrics
-from tests.support.videos import frames_of
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 LINKED = ["dataset", "distill", "ds_configs", "model", "train_ds.py", "train_loss.py"]
@@ -107,7 +106,6 @@ def test_the_installed_demo_runs(repository, tmp_path):
     with Image.open(options["cwd"] / "demo/result.png") as picture:
         rows = np.split(np.asarray(picture), 4)  # Input, truth, teacher and student.
     assert all(row[len(row) // 4 :].std() > 0 for row in rows)
-    assert len(frames_of(options["cwd"] / "demo/matted.mp4")) == 20
 
 
 @pytest.mark.slow

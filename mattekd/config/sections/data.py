@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -8,16 +8,6 @@ from mattekd.config.values import Count, Few, Several, Share, UserPath, Whole
 
 DEFAULT_PREFIX = Path("data")
 _Side = Annotated[int, Field(ge=64, le=16384)]
-
-
-class Standalone(NamedTuple):
-    """What a value of --passes that trains something else than the network asks of the settings."""
-
-    needs_teacher: bool = False
-    least_frames: int = 1
-
-
-STANDALONE = {"codebook": Standalone(needs_teacher=True), "fusion": Standalone(least_frames=2)}
 
 
 class DataSettings(Section):
@@ -70,6 +60,11 @@ class DataSettings(Section):
         needs_labels = self.unlabeled is None or {*(self.passes or ())} - {"unlabeled", "codebook"}
         if self.prefix is None and needs_labels:
             object.__setattr__(self, "prefix", DEFAULT_PREFIX)
+
+    @property
+    def standalone(self) -> str | None:
+        """The value of --passes that trains something else than the network, if one is given."""
+        return next((name for name in self.passes or () if name in ("codebook", "fusion")), None)
 
     def wants(self, family: str) -> bool:
         """Whether to run a family of passes, if its data is there."""

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 import yaml
-from pydantic_core import to_jsonable_python
 
-from mattekd.config.recipes import read_text, shipped
+from mattekd.config.recipes import as_recipe, read_text, shipped
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 from mattekd.model.architectures import architecture_of
@@ -130,5 +129,5 @@ def as_written(recipe: Path) -> dict[str, Any]:
 
 
 def write_recipe(path: Path, settings: dict[str, Any]) -> None:
-    text = yaml.safe_dump({"version": 1, **to_jsonable_python(settings)}, sort_keys=False)
-    atomic.write_file(path, f"# For: deepspeed train_ds.py --config recipe.yaml\n{text}".encode())
+    heading = "# For: deepspeed train_ds.py --config recipe.yaml\n"
+    atomic.write_file(path, (heading + as_recipe(settings)).encode())

@@ -2,12 +2,14 @@
 
 import hashlib
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 
+import mattekd
 from mattekd.dataset.sources.pieces import frames_in, trained_on
 from mattekd.dataset.sources.split import Split
 from mattekd.errors import MattekdError, blaming
@@ -18,12 +20,18 @@ from mattekd.model import MattingNetwork, load_network
 from mattekd.model.transforms.pruning import check_can_inherit
 from mattekd.ratios import default_ratio
 from mattekd.storage import atomic
+from mattekd.storage.runs import newest_weights
 from mattekd.training.passes.sets import split_behind
 from mattekd.training.setup.labelling import seconds_beside_teacher
-from mattekd.workflows.footage.clock import train_in_time
 from mattekd.workflows.footage.held_out import COST_OF_REPORTING, HeldOutFiles, hold_out
 from mattekd.workflows.footage.options import DistillOptions
-from mattekd.workflows.footage.recipe import as_written, plan, seconds_a_frame, write_recipe
+from mattekd.workflows.footage.recipe import (
+    as_written,
+    plan,
+    seconds_a_frame,
+    training_device,
+    write_recipe,
+)
 from mattekd.workflows.footage.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -31,12 +39,14 @@ log = logging.getLogger(__name__)
 _COST_OF_VALIDATING, _COST_OF_TIMING = 0.4, 150
 """In frames of the teacher's own time: for a frame, and for the exports and their timing."""
 _SECONDS_TO_SET_UP = 20
+_KEPT_EPOCHS = 2
 
 
 def distill(options: DistillOptions, started: float) -> Report | None:
     """Return the report, or None if the run was stopped. `started` is when the command was."""
     teacher = _load_teacher(options.teacher, inherits=not options.is_binary)
-    digest = hashlib.sha256(safetensors.torch.save(_contiguous(teacher))).hexdigest()
+    weights = {key: value.contiguous() for key, value in teacher.state_dict().items()}
+    digest = hashlib.sha256(safetensors.torch.save(weights)).hexdigest()
     workspace = Workspace(options, digest, started)
     kept = workspace.record.held_out if workspace.is_finished else None
     split = Split(kept) if kept else split_behind(workspace.checkpoints)
@@ -56,7 +66,7 @@ def distill(options: DistillOptions, started: float) -> Report | None:
             validated = min(recipe["max_labelled_frames"] / 8, held_out.frames_to_validate)
             cost = COST_OF_REPORTING * frames_in(pieces) + _COST_OF_VALIDATING * validated
             reserve = (cost + _COST_OF_TIMING) * frame_seconds + _SECONDS_TO_SET_UP
-            if (best := _train(workspace, reserve)) is None:
+            if (best := train_in_time(workspace, reserve)) is None:
                 return None
             workspace.keep_student(best, split.record)
         _export(options, workspace, held_out)
@@ -65,13 +75,31 @@ def distill(options: DistillOptions, started: float) -> Report | None:
         return compare(models, reported, options.output, limits=Limits(0, 0, 0))
 
 
-def _train(workspace: Workspace, reserve: float) -> Path | None:
-    """Return the best weights, or None if the run was stopped."""
+def train_in_time(workspace: Workspace, reserve: float) -> Path | None:
+    """Train until `reserve` seconds are left. Return the best weights, or None if stopped."""
     best = workspace.checkpoints / "best-mad.pth"
     if workspace.weights.exists() and not best.exists():  # Only better weights may replace them.
         atomic.write_file(best, workspace.weights.read_bytes())
-    result = train_in_time(workspace, reserve)
-    return result.best_weights.get("valid_pha_mad", result.weights) if result.finished else None
+    seconds, trained = max(workspace.seconds_left - reserve, 1e-3), 0.0
+    with suppress(MattekdError, FileNotFoundError):  # The trainer reports a damaged checkpoint.
+        trained = newest_weights(workspace.checkpoints).state.get("seconds", 0)
+    own: dict[str, Any] = {
+        "checkpoint_dir": workspace.checkpoints,
+        "log_dir": workspace.folder / "log",
+        "resume": "auto",
+        "accept_changes": True,  # The workspace has checked them, in this command's words.
+        "schedule_minutes": (trained + seconds) / 60,
+        "max_steps": None,
+        "keep_epochs": _KEPT_EPOCHS,
+    }
+    if training_device().type == "cpu":
+        own["num_workers"] = torch.get_num_threads() // 4  # They would take the network's cores.
+    result = mattekd.train(workspace.recipe, callback=lambda *_: workspace.note_time(), **own)
+    if not result.finished:
+        return None
+    taken = {"max_steps": result.step, "schedule_steps": result.step}
+    write_recipe(workspace.recipe, as_written(workspace.recipe) | taken)
+    return result.best_weights.get("valid_pha_mad", result.weights)
 
 
 def _export(options: DistillOptions, workspace: Workspace, held_out: HeldOutFiles) -> None:
@@ -106,7 +134,3 @@ def _load_teacher(path: Path, inherits: bool) -> MattingNetwork:
         if inherits:
             check_can_inherit(teacher, teacher)
     return teacher
-
-
-def _contiguous(network: MattingNetwork) -> dict[str, torch.Tensor]:
-    return {key: value.contiguous() for key, value in network.state_dict().items()}

@@ -47,8 +47,9 @@ class Workspace:
         self.export = self.weights.with_suffix(".bits" if options.is_binary else ".onnx")
         self.checkpoints = self.folder / "checkpoint"
         self._file = self.folder / "distill.json"
+        contents = {name: _checksum(getattr(options, name)) for name in ("footage", "backgrounds")}
         self.record = Record(
-            order=_identity(options), teacher_sha256=teacher_sha256, contents=_contents(options)
+            order=_identity(options), teacher_sha256=teacher_sha256, contents=contents
         )
         reports = self.folder / "report.html", self.folder / "report.json"
         results = [self.weights, self.export, *reports, self.recipe]
@@ -98,17 +99,11 @@ class Workspace:
 
     def _take_up(self, earlier: Record) -> None:
         """A run that ended before its first checkpoint left nothing to lose, and is replaced."""
-        if not (self.weights.exists() or checkpoints_in(self.checkpoints)):
-            same = (earlier.order, earlier.teacher_sha256) == (
-                self.record.order,
-                self.record.teacher_sha256,
-            )
-            self.record.seconds, self.carries_on = (
-                same * earlier.seconds,
-                same and self.recipe.exists(),
-            )
-            return
         now, refusal = self.record, f"--output: {self.folder} holds a"
+        if not (self.weights.exists() or checkpoints_in(self.checkpoints)):
+            if (earlier.order, earlier.teacher_sha256) == (now.order, now.teacher_sha256):
+                now.seconds, self.carries_on = earlier.seconds, self.recipe.exists()
+            return
         changed = [
             name for name, own in now.contents.items() if earlier.contents.get(name, own) != own
         ]
@@ -137,11 +132,8 @@ class Workspace:
                 f"{refusal} finished student whose checkpoints are gone, so it cannot be trained "
                 f"further. Choose another folder, with --labels {self.folder / 'labels'}."
             )
-        now.seconds, now.held_out, self.carries_on = (
-            earlier.seconds,
-            earlier.held_out,
-            self.recipe.exists(),
-        )
+        now.seconds, now.held_out = earlier.seconds, earlier.held_out
+        self.carries_on = self.recipe.exists()
         now.finished_minutes = finished if self.is_finished else None
 
 
@@ -151,12 +143,8 @@ def _identity(options: DistillOptions) -> dict[str, Any]:
     return places | {name: getattr(options, name) for name in ("speedup", "seed", "precision")}
 
 
-def _contents(options: DistillOptions) -> dict[str, str]:
-    """Return a checksum of each folder's files, which is the same after a move."""
-    folders = {"footage": options.footage, "backgrounds": options.backgrounds}
-    return {
-        name: digest_of_text(*sorted(map(file_id, map(path.joinpath, list_files(path)))))
-        if path
-        else ""
-        for name, path in folders.items()
-    }
+def _checksum(folder: Path | None) -> str:
+    """Of a folder's files. It is the same after a move."""
+    if folder is None:
+        return ""
+    return digest_of_text(*sorted(file_id(folder / name) for name in list_files(folder)))
