@@ -35,8 +35,8 @@ _WITH_REFINER = (
     "--learning-rate-refiner=4e-3",
 )
 _RESULTS = (
-    *("data", "teacher", "student", "refined", "footage", "distilled"),
-    *("teacher.pth", "student.pth", "refined.pth", "result.png", "matted.mp4"),
+    *("data", "teacher", "student", "footage", "distilled"),
+    *("teacher.pth", "student.pth", "result.png", "matted.mp4"),
 )
 _MODULES = {"mattekd": "mattekd", "deepspeed": "deepspeed.launcher.runner"}
 """What each command runs. The scripts of this Python need not be on the PATH."""
@@ -53,7 +53,7 @@ def run_demo(output: Path, steps: int, with_footage: bool) -> None:
         log.info("Generating data in %s", data)
         with atomic.staged(data) as partial:
             synthetic.generate(partial, size=_SIZE, clips=64)
-    teacher = _train(output / "teacher", steps, ["mattekd", "train"], "--passes=matting")
+    teacher = _train(output / "teacher", steps, ["mattekd", "train"], *_WITH_REFINER)
     student = _train(
         output / "student",
         steps,
@@ -64,9 +64,7 @@ def run_demo(output: Path, steps: int, with_footage: bool) -> None:
     )
     _draw(data, {"teacher": teacher, "student": student}, output / "result.png")
     if with_footage:
-        # The footage has larger frames, for which a teacher needs a trained refiner.
-        refined = _train(output / "refined", steps, ["mattekd", "train"], *_WITH_REFINER)
-        _distil_from_footage(refined, output)
+        _distil_from_footage(teacher, output)
 
 
 def _train(run: Path, steps: int, trainer: list[str], *flags: str) -> Path:
