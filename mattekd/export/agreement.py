@@ -11,7 +11,6 @@ from mattekd.model import MattingNetwork
 from mattekd.model.blocks.layers import Sign
 
 _FRAMES = 5
-_CPU = torch.device("cpu")
 _CASES = (((160, 96), 1.0), ((203, 301), 0.5))
 
 
@@ -22,19 +21,17 @@ def check_agreement(
     half: bool = False,
 ) -> float:
     """Return the largest difference on some clips; for signs or 16 bits, the mean one."""
-    errors = []
+    errors, original = [], TorchPredictor(network)
+    kept = slice(0 if exported.has_foreground else 3, None)
     for size, ratio in [fixed] if fixed else _CASES:
-        src = to_floats(synthetic.example_clip(size, _FRAMES), _CPU)
-        kept = slice(0 if exported.has_foreground else 3, None)
-        expected = _run(TorchPredictor(network, _CPU), src, ratio)[:, kept]
-        difference = (_run(exported, src, None if fixed else ratio)[:, kept] - expected).abs()
+        src = to_floats(synthetic.example_clip(size, _FRAMES))
+        expected = _play(original, src, ratio)[:, kept]
+        difference = (_play(exported, src, None if fixed else ratio)[:, kept] - expected).abs()
         error, allowed = (difference.mean(), 0.01) if half else (difference.max(), 1e-3)
         if any(isinstance(module, Sign) and module.binary for module in network.modules()):
             # A rounding can flip a sign, so the yardstick is what one does to PyTorch itself.
             noise = torch.randn(src.shape, generator=torch.Generator().manual_seed(0))
-            nudged = _run(
-                TorchPredictor(network, _CPU), src + noise * (1e-3 if half else 1e-5), ratio
-            )[:, kept]
+            nudged = _play(original, src + noise * (1e-3 if half else 1e-5), ratio)[:, kept]
             error, allowed = difference.mean(), 2 * (nudged - expected).abs().mean().item() + 0.005
         if not error <= allowed:
             raise MattekdError(
@@ -45,6 +42,7 @@ def check_agreement(
     return max(errors)
 
 
-def _run(predictor: Predictor, src: Tensor, ratio: float | None) -> Tensor:
+def _play(predictor: Predictor, src: Tensor, ratio: float | None) -> Tensor:
+    """Matte a clip from its start, frame by frame, into RGBA (T, 4, H, W)."""
     predictor.reset()
     return torch.cat([torch.cat(predictor(frame, ratio), dim=1) for frame in src.split(1)])

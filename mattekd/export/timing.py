@@ -11,8 +11,9 @@ import torch
 
 from mattekd.console import silenced
 from mattekd.dataset.sources import synthetic
+from mattekd.export.bits import encode
+from mattekd.export.folding import fold
 from mattekd.export.onnx import serialize_onnx
-from mattekd.inference.bits.format import encode, fold
 from mattekd.inference.bits.native import BitsModel
 from mattekd.inference.pipeline import sharing_threads
 from mattekd.inference.predictors import ExportPredictor, Predictor, to_floats
@@ -21,7 +22,6 @@ from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 
 ROUNDS = 9
-_CPU = torch.device("cpu")
 
 Case = tuple[Predictor, float | None]
 """A predictor and its ratio. None is the predictor's default."""
@@ -57,7 +57,7 @@ def frame_times(cases: Sequence[Case], size: Size, rounds: int = ROUNDS) -> list
     time is its median share of a round, times the median round. Exports must have been opened
     in `one_thread`, since only this thread's time counts. Cases may share a predictor.
     """
-    src = to_floats(synthetic.example_clip(size, 1), _CPU)
+    src = to_floats(synthetic.example_clip(size, 1))
     with one_thread():
         table = [[_time(case, src) for case in cases] for _ in range(rounds)]
     typical = statistics.median(map(sum, table))

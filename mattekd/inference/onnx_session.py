@@ -32,10 +32,7 @@ class OnnxSession:
         height, width = self._inputs["src"].shape[2:]
         self.fixed_size = (width, height) if isinstance(height, int) else None
         stated = self._session.get_modelmeta().custom_metadata_map.get("frame_size", "")
-        self._frame_size = int(stated) if stated.isdecimal() else None
-
-    def default_ratio(self, size: tuple[int, int]) -> float:
-        return default_ratio(size, self._frame_size)
+        self.frame_size = int(stated) if stated.isdecimal() else None
 
     def first_states(self) -> list[np.ndarray]:
         shapes = (self._inputs[f"{state}i"].shape for state in STATES)
@@ -48,7 +45,7 @@ class OnnxSession:
         """Return the graph's inputs for a frame (1, 3, H, W)."""
         feed = {f"{name}i": state for name, state in zip(STATES, states, strict=True)}
         if "downsample_ratio" in self._inputs:
-            ratio = ratio or self.default_ratio((src.shape[3], src.shape[2]))
+            ratio = ratio or default_ratio((src.shape[3], src.shape[2]), self.frame_size)
             feed["downsample_ratio"] = np.array([safe_ratio(src.shape[2:], ratio)], np.float32)
         elif ratio is not None:
             raise MattekdError(f"{self.path} has its ratio built in. Leave --downsample-ratio out.")

@@ -25,11 +25,13 @@ from mattekd.ratios import default_ratio
 
 log = logging.getLogger(__name__)
 
+CPU = torch.device("cpu")
+
 DeferredMatte = Callable[[], tuple[Tensor, Tensor]]
 """Returns a foreground and an alpha, on any thread."""
 
 
-def to_floats(frames: Sequence[np.ndarray] | np.ndarray, device: torch.device) -> Tensor:
+def to_floats(frames: Sequence[np.ndarray] | np.ndarray, device: torch.device = CPU) -> Tensor:
     """Turn T of (H, W, C) uint8 into (T, C, H, W) in [0, 1]."""
     height, width, channels = frames[0].shape
     planes = np.empty((len(frames), channels, height, width), np.uint8)
@@ -52,7 +54,8 @@ def to_bytes(frames: Tensor) -> list[np.ndarray]:
 class Predictor(ABC):
     """A network that remembers the frames so far."""
 
-    device = torch.device("cpu")
+    device = CPU
+    frame_size: int | None = None
     fixed_size: Size | None = None
     """The only size that it takes, if that is built in. Then so is its ratio."""
     has_foreground = True
@@ -60,7 +63,7 @@ class Predictor(ABC):
 
     def default_ratio(self, size: Size) -> float:
         """Return what a ratio of None stands for."""
-        return default_ratio(size)
+        return default_ratio(size, self.frame_size)
 
     @abstractmethod
     def reset(self) -> None:
@@ -83,14 +86,12 @@ class Predictor(ABC):
 
 class TorchPredictor(Predictor):
     def __init__(
-        self, network: MattingNetwork, device: torch.device, half: torch.dtype | None = None
+        self, network: MattingNetwork, device: torch.device = CPU, half: torch.dtype | None = None
     ) -> None:
         """With `half`, the network but for its refiner computes in that type."""
         self.network, self.device, self._half = network.to(device), device, half
+        self.frame_size = network.frame_size
         self.reset()
-
-    def default_ratio(self, size: Size) -> float:
-        return default_ratio(size, self.network.frame_size)
 
     def reset(self) -> None:
         self._states: Sequence[Tensor | None] = [None] * 4
@@ -109,14 +110,11 @@ class TorchPredictor(Predictor):
 
 class ExportPredictor(Predictor):
     def __init__(self, model: OnnxModel | BitsModel) -> None:
-        self._model = model
+        self._model, self.frame_size = model, model.frame_size
         self.fixed_size, self.has_foreground = model.fixed_size, model.has_foreground
 
     def __copy__(self) -> "ExportPredictor":
         return ExportPredictor(copy.copy(self._model))
-
-    def default_ratio(self, size: Size) -> float:
-        return self._model.default_ratio(size)
 
     def reset(self) -> None:
         self._model.reset()

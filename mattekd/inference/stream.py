@@ -9,7 +9,7 @@ from mattekd.errors import BadValueError
 from mattekd.inference.bits.native import BitsModel
 from mattekd.inference.runners import EXPORT_SUFFIXES, OnnxModel, open_export
 from mattekd.paths import user_path
-from mattekd.ratios import require_enough_pixels
+from mattekd.ratios import default_ratio, require_enough_pixels
 
 if TYPE_CHECKING:
     from mattekd.inference.predictors import Predictor
@@ -63,10 +63,8 @@ class MattingStream:
             self.reset()
             self._shape = frame.shape
         size = frame.shape[1], frame.shape[0]
-        require_enough_pixels(size, self._ratio or self._model.default_ratio(size))
-        fgr, pha = self._model.matte(np.ascontiguousarray(frame), self._ratio)
-        assert fgr is not None
-        return fgr, pha
+        require_enough_pixels(size, self._ratio or default_ratio(size, self._model.frame_size))
+        return self._model.matte(np.ascontiguousarray(frame), self._ratio)
 
     def reset(self) -> None:
         """Forget the earlier frames, as after a cut."""

@@ -14,9 +14,10 @@ from mattekd import MattekdError, cli
 from mattekd.dataset.sources import synthetic
 from mattekd.dataset.sources.synthetic import example_clip
 from mattekd.evaluation.comparison import compare
+from mattekd.export.bits import encode
+from mattekd.export.folding import fold
 from mattekd.inference import MattingStream, export_bits, matte_video
 from mattekd.inference.bits.building import built_library
-from mattekd.inference.bits.format import encode, fold
 from mattekd.inference.bits.native import BitsModel
 from mattekd.inference.loading import load_predictor
 from mattekd.inference.predictors import to_floats
@@ -140,7 +141,10 @@ def test_bytes_give_what_floats_give_on_any_number_of_threads(either, ratio):
         assert (
             abs(np.dstack([fgr, pha]) - 255 * planes.transpose(1, 2, 0)).max() < 0.501 < pha.std()
         )
-        assert np.array_equal(alpha_only.matte(frame, ratio, foreground=False)[1], pha)
+        rgb, alone = np.ascontiguousarray(frame), np.empty_like(pha)
+        arguments = rgb.ctypes.data, 65, 40, 3 * 65, ratio, alone.ctypes.data, None
+        assert alpha_only._library.mattekd_matte(alpha_only._model, *arguments) == 0
+        assert np.array_equal(alone, pha)
 
 
 def test_a_reset_or_another_size_begins_a_new_clip(either):

@@ -11,9 +11,10 @@ import torch
 
 from mattekd.dataset.sources.synthetic import example_clip
 from mattekd.export.agreement import check_agreement
+from mattekd.export.bits import encode
+from mattekd.export.folding import fold
 from mattekd.inference import export_bits
 from mattekd.inference.bits.building import FLAGS, SOURCES
-from mattekd.inference.bits.format import encode, fold
 from mattekd.inference.bits.native import BitsModel
 from mattekd.inference.predictors import Predictor, to_bytes
 from mattekd.model import load_network

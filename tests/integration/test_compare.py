@@ -12,8 +12,9 @@ from PIL import Image
 
 from mattekd import MattekdError, cli
 from mattekd.evaluation.comparison import Limits, compare
+from mattekd.export.bits import encode
+from mattekd.export.folding import fold
 from mattekd.export.onnx import serialize_onnx
-from mattekd.inference.bits.format import encode, fold
 from mattekd.inference.predictors import load_for_use
 from mattekd.model import MattingNetwork
 from tests.support import videos

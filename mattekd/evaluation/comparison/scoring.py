@@ -1,7 +1,6 @@
 """Running every entry on each frame as it is decoded."""
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
 from mattekd.errors import MattekdError
@@ -13,7 +12,6 @@ from mattekd.evaluation.scoring import ClipScorer, Result
 from mattekd.inference.predictors import to_bytes, to_floats
 
 CONSTANTS = {"an empty matte": 0, "a solid matte": 255}
-_CPU = torch.device("cpu")
 
 Scored = Entry | str
 """An entry, or the name of a constant."""
@@ -59,7 +57,7 @@ class Scores:
         for scorer in scorers.values():
             scorer.reset()
         for number, true in zip(run, chosen.read(clip, run), strict=True):
-            src = to_floats([true["img"]], _CPU)
+            src = to_floats([true["img"]])
             # In 8 bits, as `evaluate` scores them and `infer` saves them.
             preds: dict[Scored, Layers] = {
                 entry: {"pha": to_bytes(predictor(src, ratio)[1])[0]}

@@ -22,7 +22,6 @@ from mattekd.storage import atomic
 log = logging.getLogger(__name__)
 
 _ALLOWED = 0.05
-_CPU = torch.device("cpu")
 
 
 def export_int8(
@@ -43,7 +42,7 @@ def export_int8(
     feeds = (
         # A clip's first states are zeros of any shape, and a fixed size needs the declared one.
         session.feed(
-            to_floats([frame], _CPU).numpy(),
+            to_floats([frame]).numpy(),
             [state + zeros for state, zeros in zip(states, first, strict=True)],
             None,
         )
@@ -52,7 +51,7 @@ def export_int8(
     content = quantize(content, feeds)
 
     ours = ExportPredictor(OnnxModel(target, threads=torch.get_num_threads(), content=content))
-    theirs = TorchPredictor(network, _CPU)
+    theirs = TorchPredictor(network)
     error = statistics.fmean(
         statistics.fmean(_differences(ours, theirs, clip, ratio)) for clip in checking
     )
@@ -72,5 +71,5 @@ def _differences(
     ours.reset()
     theirs.reset()
     for frame in clip:
-        src = to_floats([frame], _CPU)
+        src = to_floats([frame])
         yield (ours(src, None)[1] - theirs(src, ratio)[1]).abs().mean().item()

@@ -20,7 +20,6 @@ _FEWEST_WEIGHTS = 2048
 _FRAMES_APART = 5
 _PATCHES_A_FRAME = 128
 _DAMPING = 0.01
-_CPU = torch.device("cpu")
 
 
 class Observed(NamedTuple):
@@ -110,7 +109,7 @@ def _play(
         if number % _FRAMES_APART == 0 or number == len(clip) - 1:
             observed.append(Observed(frame, [state.numpy() for state in states]))
             hooks = [conv.register_forward_pre_hook(each.observe) for conv, each in watched.items()]
-        states = decode(network, rescale(to_floats([frame], _CPU), ratio), states, 1)[2]
+        states = decode(network, rescale(to_floats([frame]), ratio), states, 1)[2]
         for hook in hooks:
             hook.remove()
     return observed

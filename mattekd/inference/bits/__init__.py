@@ -1,1 +1,1 @@
-"""Running a binary network on real bits: the packed file, the C library, and its binding."""
+"""Running a binary network on real bits: the C library, and its binding."""

@@ -11,7 +11,6 @@ import numpy as np
 
 from mattekd.errors import BadValueError, MattekdError
 from mattekd.inference.bits.building import built_library
-from mattekd.ratios import default_ratio
 
 _SIGNATURES = {
     "error": (c_char_p, []),
@@ -44,24 +43,19 @@ class BitsModel:
         """The library keeps the states, so a copy needs a model of its own."""
         return BitsModel(self._path, self._threads)
 
-    def default_ratio(self, size: tuple[int, int]) -> float:
-        return default_ratio(size, self.frame_size)
-
     def reset(self) -> None:
         self._library.mattekd_reset(self._model)
 
-    def matte(
-        self, frame: np.ndarray, ratio: float | None = None, foreground: bool = True
-    ) -> tuple[np.ndarray | None, np.ndarray]:
+    def matte(self, frame: np.ndarray, ratio: float | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Take RGB (H, W, 3) in uint8, and return the foreground like it and the alpha (H, W)."""
         if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3:
             raise BadValueError(
                 f"A frame is (H, W, 3) of uint8, not {frame.shape} of {frame.dtype}."
             )
         frame, (height, width) = np.ascontiguousarray(frame), frame.shape[:2]
-        fgr, pha = np.empty_like(frame) if foreground else None, np.empty((height, width), np.uint8)
+        fgr, pha = np.empty_like(frame), np.empty((height, width), np.uint8)
         source = frame.ctypes.data, width, height, 3 * width
-        results = pha.ctypes.data, None if fgr is None else fgr.ctypes.data
+        results = pha.ctypes.data, fgr.ctypes.data
         self._check(self._library.mattekd_matte(self._model, *source, ratio or 0, *results))
         return fgr, pha
 

@@ -1,4 +1,4 @@
-// Reading a .bits file. docs/deploying.md describes the format, and format.py writes it.
+// Reading a .bits file. docs/deploying.md describes the format, and export/bits.py writes it.
 #pragma once
 
 #include <cstdint>

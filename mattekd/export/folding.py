@@ -1,11 +1,9 @@
-"""Folding a trained network into a `.bits` file (docs/deploying.md). runtime/file.cpp reads it."""
+"""Folding a binary network into the layers that a `.bits` file holds."""
 
-import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-import safetensors.numpy
 import torch
 from torch import Tensor, nn
 
@@ -63,17 +61,6 @@ def fold(network: MattingNetwork) -> Layers:
             listing(zeros, limit=4),
         )
     return layers
-
-
-def encode(layers: Layers, frame_size: int | None = None, variant: str = "bimobilenet") -> bytes:
-    arrays = {f"{name}:{key}": a for name, layer in layers.items() for key, a in layer.items()}
-    # The lowest version that will do, so that older releases read all that they can.
-    about = {"version": "2", "frame_size": str(frame_size)} if frame_size else {"version": "1"}
-    if variant != "bimobilenet":
-        about |= {"version": "3", "variant": variant}
-    parts = (name.encode() + arrays[name].tobytes() for name in sorted(arrays))
-    digest = hashlib.sha256(about.get("frame_size", "").encode() + b"".join(parts)).hexdigest()
-    return safetensors.numpy.save(arrays, {"format": "mattekd bits", **about, "sha256": digest})
 
 
 def _fold_block(name: str, block: nn.Module) -> Layers:
