@@ -12,9 +12,8 @@ import numpy as np
 import torch
 
 from mattekd.inference import export_bits, export_onnx
-from mattekd.inference.loading import load_predictor
 from mattekd.inference.onnx_session import STATES
-from mattekd.inference.predictors import to_floats
+from mattekd.inference.predictors import load_predictor, to_floats
 from mattekd.inference.sources import open_source
 from mattekd.memory import reuse_freed_memory
 

@@ -12,8 +12,7 @@ from pathlib import Path
 import torch
 
 from mattekd.inference import matte_video
-from mattekd.inference.loading import load_predictor
-from mattekd.inference.predictors import to_floats
+from mattekd.inference.predictors import load_predictor, to_floats
 from mattekd.inference.sources import open_source
 from mattekd.media.writers import VideoWriter
 from mattekd.memory import peak_memory, reuse_freed_memory

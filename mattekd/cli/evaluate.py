@@ -48,7 +48,7 @@ def run(options: Options) -> None:
     if bool(options.pred_dir) == bool(options.checkpoint):
         raise MattekdError("Give either --pred-dir or --checkpoint.")
     from mattekd.evaluation import benchmark, reports
-    from mattekd.inference.loading import load_predictor
+    from mattekd.inference.predictors import load_predictor
     from mattekd.memory import reuse_freed_memory
 
     reuse_freed_memory()

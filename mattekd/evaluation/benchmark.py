@@ -111,11 +111,10 @@ def _score_all(
 ) -> Result:
     """Leave out a clip whose truth cannot be read. A bad prediction is an error."""
     result, pool, ended = Result(), ThreadPoolExecutor(threads), threading.Event()
-    timeless, problems = [metric for metric in metrics if metric != "pha_dtssd"], list[str]()
+    problems = list[str]()
 
     def score(clip: str) -> ClipScorer | None:
-        is_photograph = truth.is_photograph(clip)
-        scorer = ClipScorer(clip, timeless if is_photograph else metrics)
+        scorer = ClipScorer(clip, metrics, truth.is_photograph(clip))
         frames, predict = truth.read(clip, roles), begin(clip)
         while not ended.is_set():
             try:
@@ -126,7 +125,7 @@ def _score_all(
             except MattekdError as error:
                 problems.append(f"{clip} is left out. {error}")
                 break
-            frame = "" if is_photograph else frame
+            frame = "" if truth.is_photograph(clip) else frame
             with blaming(f"{truth.root / clip / frame}: "):
                 scorer.add(frame, true, predict(true))
         return None
@@ -134,7 +133,7 @@ def _score_all(
     try:
         scorers = tqdm(pool.map(score, truth.clips), total=len(truth.clips), disable=None)
         for scorer in filter(None, scorers):
-            result.add(scorer.scores, scorer.worst)
+            result.add(scorer)
     finally:
         ended.set()
         pool.shutdown(cancel_futures=True)

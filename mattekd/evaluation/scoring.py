@@ -45,16 +45,17 @@ class Result:
             if any(metric in clip for clip in clips)
         }
 
-    def add(self, scores: dict[str, list[float]], worst: BadFrame) -> None:
-        self.clips[worst.clip] = scores
-        self.worst = heapq.nlargest(_WORST_FRAMES, [*self.worst, worst], lambda each: each.mad)
+    def add(self, scorer: "ClipScorer") -> None:
+        self.clips[scorer.worst.clip] = scorer.scores
+        self.worst = heapq.nlargest(_WORST_FRAMES, [*self.worst, scorer.worst], lambda f: f.mad)
 
 
 class ClipScorer:
     """Takes the frames of one clip in turn."""
 
-    def __init__(self, clip: str, metrics: Sequence[str]) -> None:
-        self._metrics, self.scores = metrics, dict[str, list[float]]()
+    def __init__(self, clip: str, metrics: Sequence[str], is_photograph: bool) -> None:
+        self._metrics = [metric for metric in metrics if not is_photograph or metric != "pha_dtssd"]
+        self.scores: dict[str, list[float]] = {}
         self.worst = BadFrame(-1, clip, "", {}, {})
         self.reset()
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from mattekd.export.timing import frame_times, one_thread
-from mattekd.inference.loading import load_predictor
+from mattekd.inference.predictors import load_predictor
 from mattekd.paths import user_path
 
 _SIZE = 512, 288

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,13 +10,14 @@ import torch
 from torch import Tensor
 
 from mattekd.errors import MattekdError, blaming
-from mattekd.inference.predictors import to_floats
-from mattekd.media.images import image_size, read_image
+from mattekd.inference.options import InferOptions
+from mattekd.inference.predictors import Predictor, TorchPredictor, to_floats
+from mattekd.media.images import read_image
 from mattekd.media.readers import Reader, TimedFrame
 from mattekd.model import MattingNetwork
 from mattekd.model.blocks.ops import rescale, resize
 from mattekd.model.keyframes.carrying import Appearance, carry, plain_change
-from mattekd.model.keyframes.fusion import FusionNetwork
+from mattekd.model.keyframes.fusion import FusionNetwork, load_fusion
 from mattekd.ratios import default_ratio
 
 Matted = tuple[list[TimedFrame], Tensor, Tensor]
@@ -28,38 +30,38 @@ class _Key(NamedTuple):
     corrected: Tensor
 
 
-def check_keyframes(keyframes: Mapping[int, Path], source: Reader) -> None:
-    """Refuse what is wrong before the clip is matted."""
+def corrector_for(predictor: Predictor, source: Reader, options: InferOptions) -> "Corrector":
+    """Refuse what is wrong with the keyframes before the clip is matted."""
+    if not options.keyframes:
+        raise MattekdError("--fusion-checkpoint needs a --keyframe.")
+    if not isinstance(predictor, TorchPredictor):
+        raise MattekdError("--keyframe reads the network's features: give weights, not an export.")
     if not source.related:
         raise MattekdError("--keyframe needs a video or a folder of frames, not photographs.")
-    width, height = source.size
-    for number, path in keyframes.items():
+    for number, path in options.keyframes.items():
         with blaming(f"--keyframe {number}: "):
             if not 0 <= number < source.length:
                 raise MattekdError(f"the clip's frames are 0 to {source.length - 1}.")
-            if (size := image_size(path)) != (width, height):
-                raise MattekdError(
-                    f"{path} is {size[0]}×{size[1]}, and the frames are {width}×{height}."
-                )
-            read_image(path, "matte")
+            read_image(path, "matte", source.size)
+    with blaming("--fusion-checkpoint: "):
+        file = options.fusion_checkpoint
+        fusion = load_fusion(file).to(predictor.device) if file else None
+    reach, ratio = options.keyframe_reach, options.downsample_ratio
+    return Corrector(predictor.network, options.keyframes, reach, ratio, fusion)
 
 
+@dataclass(frozen=True)
 class Corrector:
     """Holds back only the frames that a keyframe yet to come will reach."""
 
-    def __init__(
-        self,
-        network: MattingNetwork,
-        keyframes: Mapping[int, Path],
-        reach: int,
-        ratio: float | None,
-        fusion: FusionNetwork | None,
-    ) -> None:
-        self._network, self._keyframes, self._reach = network, keyframes, reach
-        self._ratio, self._fusion = ratio, fusion
+    network: MattingNetwork
+    keyframes: Mapping[int, Path]
+    reach: int
+    ratio: float | None
+    fusion: FusionNetwork | None
 
     def __call__(self, stream: Iterable[Matted]) -> Iterator[Matted]:
-        upcoming = deque(sorted(self._keyframes))
+        upcoming = deque(sorted(self.keyframes))
         held: deque[tuple[int, Matted]] = deque()
         before: _Key | None = None
         singles = (
@@ -74,20 +76,20 @@ class Corrector:
                     yield self._corrected(*held.popleft(), before, key)
                 before = key
                 yield frames, fgr, key.corrected
-            elif upcoming and upcoming[0] - number <= self._reach:
+            elif upcoming and upcoming[0] - number <= self.reach:
                 held.append((number, (frames, fgr.cpu(), pha.cpu())))
             else:
                 yield self._corrected(number, (frames, fgr, pha), before, None)
 
     def _key(self, number: int, frame: TimedFrame, old: Tensor) -> _Key:
-        corrected = to_floats([read_image(self._keyframes[number], "matte")], old.device)
+        corrected = to_floats([read_image(self.keyframes[number], "matte")], old.device)
         # As it would have been saved, so that what was not repainted is no correction.
         saved = (255 * old).round() / 255
         return _Key(number, self._look_at(frame, saved), corrected)
 
     @torch.no_grad()
     def _corrected(self, number: int, matted: Matted, *keys: _Key | None) -> Matted:
-        near = [key for key in keys if key and abs(key.number - number) <= self._reach]
+        near = [key for key in keys if key and abs(key.number - number) <= self.reach]
         if not near:
             return matted
         device = near[0].corrected.device
@@ -98,11 +100,11 @@ class Corrector:
         # Between two keyframes, the nearer one counts for more.
         for key, distance, other in zip(near, distances, reversed(distances), strict=True):
             carried = carry(key.seen, key.corrected, seen)
-            share = torch.tensor([distance / (self._reach + 1)], device=device)
+            share = torch.tensor([distance / (self.reach + 1)], device=device)
             own = (
                 plain_change(carried, seen.alpha)
-                if self._fusion is None
-                else self._fusion(seen.frames, seen.alpha, carried, share)
+                if self.fusion is None
+                else self.fusion(seen.frames, seen.alpha, carried, share)
             )
             fading = min(4 * (1 - share.item()), 1)  # So that the matte does not jump at the end.
             change += own * fading * other / sum(distances)
@@ -111,5 +113,5 @@ class Corrector:
     def _look_at(self, frame: TimedFrame, alpha: Tensor) -> Appearance:
         src = to_floats([frame.pixels], alpha.device)
         size = src.shape[3], src.shape[2]
-        base = rescale(src, self._ratio or default_ratio(size, self._network.frame_size))
-        return Appearance.seen_by(self._network, base, alpha)
+        base = rescale(src, self.ratio or default_ratio(size, self.network.frame_size))
+        return Appearance.seen_by(self.network, base, alpha)

@@ -1,4 +1,4 @@
-"""Running any kind of model file on a stream of frames."""
+"""Opening any kind of model file, and running it on a stream of frames."""
 
 import copy
 import logging
@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mattekd.errors import MattekdError
+from mattekd.errors import MattekdError, first_line
 from mattekd.inference.bits.native import BitsModel
-from mattekd.inference.runners import OnnxModel, planes_to_bytes
+from mattekd.inference.runners import EXPORT_SUFFIXES, OnnxModel, open_export, planes_to_bytes
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.blocks.ops import rescale
@@ -26,6 +26,7 @@ from mattekd.ratios import default_ratio
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
+_HALVES = {"fp32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 DeferredMatte = Callable[[], tuple[Tensor, Tensor]]
 """Returns a foreground and an alpha, on any thread."""
@@ -126,6 +127,19 @@ class ExportPredictor(Predictor):
         return torch.from_numpy(fgr).float(), torch.from_numpy(pha).float()
 
 
+def load_predictor(
+    checkpoint: Path, device: str | None = None, variant: str | None = None, precision: str = "fp32"
+) -> Predictor:
+    if checkpoint.suffix.lower() in EXPORT_SUFFIXES:
+        if _HALVES[precision]:
+            raise MattekdError(
+                f"{checkpoint} has its precision built in, so leave out --precision."
+            )
+        return ExportPredictor(open_export(checkpoint, device, torch.get_num_threads()))
+    network = load_for_use(checkpoint, variant)
+    return TorchPredictor(network, _choose_device(device), _HALVES[precision])
+
+
 def load_for_use(checkpoint: Path, variant: str | None = None) -> MattingNetwork:
     """Load a network. A refiner that was never trained gives way to one that needs no training."""
     network = load_network(checkpoint).requires_grad_(False)
@@ -135,3 +149,12 @@ def load_for_use(checkpoint: Path, variant: str | None = None) -> MattingNetwork
         log.warning("The refiner was never trained (--train-hr), so a plain guided filter is used.")
         network.refiner = FastGuidedFilter()
     return network
+
+
+def _choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError) as error:
+        raise MattekdError(f"--device {name} cannot be used: {first_line(error)}") from error
+    return device

@@ -44,7 +44,7 @@ class MattingStream:
         if path.suffix.lower() in EXPORT_SUFFIXES:
             self._model = open_export(path, device, threads or 0)
         else:
-            from mattekd.inference.loading import load_predictor
+            from mattekd.inference.predictors import load_predictor
 
             self._model = load_predictor(path, device)
 

@@ -5,7 +5,6 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,19 +20,14 @@ from mattekd.inference.destinations import (
     destination,
     outputs_for_each,
 )
-from mattekd.inference.keyframes import Corrector, Matted, check_keyframes
-from mattekd.inference.loading import load_predictor
+from mattekd.inference.keyframes import Corrector, Matted, corrector_for
 from mattekd.inference.options import InferOptions
-from mattekd.inference.pipeline import (
-    behind,
-    in_background,
-    in_chunks,
-    sharing_threads,
-)
+from mattekd.inference.pipeline import behind, in_background, in_chunks, sharing_threads
 from mattekd.inference.predictors import (
     DeferredMatte,
     Predictor,
     TorchPredictor,
+    load_predictor,
     to_bytes,
     to_floats,
 )
@@ -42,7 +36,6 @@ from mattekd.media.images import MOST_PIXELS
 from mattekd.media.readers import Reader, TimedFrame
 from mattekd.media.writers import CONTAINERS, Writer
 from mattekd.memory import release_freed_memory
-from mattekd.model.keyframes.fusion import load_fusion
 from mattekd.paths import user_path
 from mattekd.ratios import require_enough_pixels
 from mattekd.storage.outputs import check_outputs
@@ -93,13 +86,14 @@ def matte_video(checkpoint: File, input_source: File, **flags: Any) -> list[Path
         predictor = load_predictor(weights, options.device, options.variant, options.precision)
     if "foreground" in outputs and not predictor.has_foreground:
         raise MattekdError(f"--output-foreground: {weights} was exported with --outputs alpha.")
-    pipeline = _Pipeline(predictor, _corrector(predictor, clips[0].source, options), options)
+    corrects = corrections or options.fusion_checkpoint
+    corrector = corrector_for(predictor, clips[0].source, options) if corrects else None
     written = []
     total = sum(clip.source.length for clip in clips)
     with tqdm(total=total, unit="frame", disable=not options.progress) as bar:
         for clip in clips:
             try:
-                pipeline.run(clip, _backdrop(background, clip), bar)
+                _matte_clip(clip, predictor, corrector, options, bar)
             except MattekdError as error:
                 if len(clips) == 1 and not failed:
                     raise
@@ -165,65 +159,36 @@ def _alone(source: Reader, outputs: Mapping[str, Path], output_type: str | None)
     return _Clip(source, [destination(*o, source, output_type) for o in outputs.items()])
 
 
-@dataclass(frozen=True)
-class _Pipeline:
-    """Decoding, the network, its refiner and encoding, each on a thread of its own."""
-
-    predictor: Predictor
-    corrector: Corrector | None
-    options: InferOptions
-
-    def run(self, clip: _Clip, backdrop: Backdrop | None, bar: tqdm) -> None:
-        source, ratio = clip.source, self.options.downsample_ratio
-        chunk, mbps = self.options.seq_chunk, self.options.output_video_mbps
-        self.predictor.reset()
-        with ExitStack() as cleanup:
-            writers = {d.layer: d.open(source, mbps, cleanup) for d in clip.destinations}
-            if _refining_is_half_the_work(self.predictor, source, ratio):
-                cleanup.enter_context(sharing_threads(2))
-            chunks = in_background(in_chunks(source.frames(), chunk if source.related else 1))
-            begun = in_background(_begin(self.predictor, chunks, ratio, source))
-            cleanup.enter_context(closing(chunks))
-            cleanup.enter_context(closing(begun))
-            matted = ((frames, *finish()) for frames, finish in begun)
-            results = self.corrector(matted) if self.corrector else matted
-            with behind() as later:
-                for number, result in enumerate(results, 1):
-                    for layer, writer in writers.items():
-                        later(_write, writer, _render(layer, result, backdrop))
-                    bar.update(len(result[0]))
-                    if number % _CHUNKS_BETWEEN_RELEASES == 0:
-                        release_freed_memory()
-            for writer in writers.values():
-                writer.finish()
-
-
-def _corrector(predictor: Predictor, source: Reader, options: InferOptions) -> Corrector | None:
-    keyframes, fusion_checkpoint = options.keyframes, options.fusion_checkpoint
-    if not keyframes:
-        if fusion_checkpoint is not None:
-            raise MattekdError("--fusion-checkpoint needs a --keyframe.")
-        return None
-    if not isinstance(predictor, TorchPredictor):
-        raise MattekdError("--keyframe reads the network's features: give weights, not an export.")
-    check_keyframes(keyframes, source)
-    fusion = None
-    if fusion_checkpoint is not None:
-        with blaming("--fusion-checkpoint: "):
-            fusion = load_fusion(fusion_checkpoint).to(predictor.device)
-    return Corrector(
-        predictor.network, keyframes, options.keyframe_reach, options.downsample_ratio, fusion
-    )
+def _matte_clip(
+    clip: _Clip, predictor: Predictor, corrector: Corrector | None, options: InferOptions, bar: tqdm
+) -> None:
+    """Decode, run the network, refine and encode, each on a thread of its own."""
+    source, ratio, mbps = clip.source, options.downsample_ratio, options.output_video_mbps
+    backdrop, chunk = _backdrop(options.background, clip), options.seq_chunk
+    predictor.reset()
+    with ExitStack() as cleanup:
+        writers = {d.layer: d.open(source, mbps, cleanup) for d in clip.destinations}
+        if source.length > 1 and _refining_is_half_the_work(predictor, source, ratio):
+            cleanup.enter_context(sharing_threads(2))
+        chunks = in_background(in_chunks(source.frames(), chunk if source.related else 1))
+        begun = in_background(_begin(predictor, chunks, ratio, source))
+        cleanup.enter_context(closing(chunks))
+        cleanup.enter_context(closing(begun))
+        matted = ((frames, *finish()) for frames, finish in begun)
+        with behind() as later:
+            for number, result in enumerate(corrector(matted) if corrector else matted, 1):
+                for layer, writer in writers.items():
+                    later(_write, writer, _render(layer, result, backdrop))
+                bar.update(len(result[0]))
+                if number % _CHUNKS_BETWEEN_RELEASES == 0:
+                    release_freed_memory()
+        for writer in writers.values():
+            writer.finish()
 
 
 def _refining_is_half_the_work(predictor: Predictor, source: Reader, ratio: float | None) -> bool:
-    if not (
-        isinstance(predictor, TorchPredictor)
-        and predictor.device.type == "cpu"
-        and source.length > 1
-    ):
-        return False
-    return (ratio or predictor.default_ratio(source.size)) <= 1 / 3
+    is_torch_on_cpu = isinstance(predictor, TorchPredictor) and predictor.device.type == "cpu"
+    return is_torch_on_cpu and (ratio or predictor.default_ratio(source.size)) <= 1 / 3
 
 
 def _begin(

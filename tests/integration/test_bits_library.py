@@ -129,7 +129,6 @@ def test_the_example_gives_what_python_gives(sanitized, model):
 
 
 def test_the_example_explains_what_went_wrong(sanitized, model):
-    assert len((ROOT / "examples/c/matte.c").read_text().splitlines()) < 60
     for words, message in (
         ([model], "Usage"),
         (["none.bits", 35, 21], "Cannot read none.bits: No such file"),

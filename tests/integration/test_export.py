@@ -12,8 +12,7 @@ from mattekd import MattekdError, cli
 from mattekd.dataset.sources.synthetic import example_clip
 from mattekd.export import onnx as export
 from mattekd.inference import MattingStream, export_onnx, matte_video
-from mattekd.inference.loading import load_predictor
-from mattekd.inference.predictors import to_floats
+from mattekd.inference.predictors import load_predictor, to_floats
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.blocks.ops import rescale
 from mattekd.storage.weights import write_weights

@@ -122,7 +122,7 @@ def test_only_the_frames_within_reach_are_held_back(clip):
     ("flags", "message"),
     [
         ("--keyframe=9=plain/0.png", "--keyframe 9: the clip's frames are 0 to 8"),
-        ("--keyframe=1=small.png", "small.png is 8×8, and the frames are 64×48"),
+        ("--keyframe=1=small.png", "small.png is 8×8, but the images that it goes with are 64×48"),
         ("--keyframe=plain/0.png", "takes N=FILE"),
         ("--keyframe=1=plain/0.png --keyframe=1=plain/1.png", "once for each N"),
         ("--fusion-checkpoint=fusion.safetensors", "needs a --keyframe"),

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from mattekd.errors import MattekdError
 from mattekd.export.timing import one_thread, onnx_predictor
-from mattekd.inference.loading import load_predictor
-from mattekd.inference.predictors import Predictor, TorchPredictor
+from mattekd.inference.predictors import Predictor, TorchPredictor, load_predictor
 from mattekd.media.images import Size
 from mattekd.paths import user_path
 

@@ -22,7 +22,7 @@ _WORST_CLIPS = 3
 def page(report: Report, timed: TimedEntries, scores: Scores, video: SideBySideVideo | None) -> str:
     pairs = [[timed.name(entry) for entry in pair] for pair in timed.shown_pairs]
     worst = [
-        [(frame, _panels(frame)) for frame in scores.results[ours].worst[:_WORST_CLIPS]]
+        [(frame, _panels(frame)) for frame in scores[ours].worst[:_WORST_CLIPS]]
         for ours, _ in timed.shown_pairs
     ]
     mp4 = video.finish() if video else b""

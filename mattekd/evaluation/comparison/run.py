@@ -14,11 +14,11 @@ from mattekd.evaluation.comparison.entries import Entry, TimedEntries, time_entr
 from mattekd.evaluation.comparison.models import open_models, required_size
 from mattekd.evaluation.comparison.page import page
 from mattekd.evaluation.comparison.report import Report, Row, ScoredClip, counted
-from mattekd.evaluation.comparison.scoring import CONSTANTS, Scored, Scores
+from mattekd.evaluation.comparison.scoring import CONSTANTS, Scored, Scores, score
 from mattekd.evaluation.comparison.selection import Limits, Selection, open_footage
 from mattekd.evaluation.comparison.side_by_side import SideBySideVideo
 from mattekd.evaluation.comparison.verdicts import infer_command, judge
-from mattekd.evaluation.scoring import means_by_frame
+from mattekd.evaluation.scoring import Result, means_by_frame
 from mattekd.export.timing import one_thread
 from mattekd.media.footage import Excerpt
 from mattekd.storage import atomic
@@ -66,9 +66,8 @@ def compare(
     except MattekdError as error:
         video = None
         chosen.notes.append(f"The page has no video. {error}")
-    scores = Scores(timed)
     with one_thread():
-        scores.score(chosen, video)
+        scores = score(timed, chosen, video)
     report = _report(timed, scores, chosen)
     atomic.write_file(json_file, f"{json.dumps(report.model_dump(), indent=1)}\n".encode())
     atomic.write_file(
@@ -78,11 +77,11 @@ def compare(
 
 
 def _report(timed: TimedEntries, scores: Scores, chosen: Selection) -> Report:
-    rows = {entry: _row(entry, timed, scores) for entry in timed.entries}
-    constant = min((_row(name, timed, scores) for name in CONSTANTS), key=lambda row: row.mad)
-    all_rows, notes = [*rows.values(), constant], list(chosen.notes)
-    example = max(scores.clips, key=lambda clip: clip.size == timed.size)
-    if len({clip.size for clip in scores.clips}) > 1:
+    rows = {key: _row(key, timed, result, chosen) for key, result in scores.items()}
+    constant = min((rows[name] for name in CONSTANTS), key=lambda row: row.mad)
+    all_rows, notes = [*(rows[entry] for entry in timed.entries), constant], list(chosen.notes)
+    example = max(chosen.clips, key=lambda clip: clip.size == timed.size)
+    if len({clip.size for clip in chosen.clips}) > 1:
         notes.append(
             "The footage differs in size. Times and ratios are for the commonest size, and at the "
             "others a rival's ratio changes in step with its model's. --size gives all one size."
@@ -92,7 +91,7 @@ def _report(timed: TimedEntries, scores: Scores, chosen: Selection) -> Report:
             f"The reference is close to {constant.name} throughout, so these scores say little. "
             "Use footage that shows people against a background."
         )
-    commands = {row.name: infer_command(entry, example) for entry, row in rows.items()}
+    commands = {rows[entry].name: infer_command(entry, example) for entry in timed.entries}
     return Report(
         verdicts=[
             judge(rows[model], rows[rival], all_rows, commands)
@@ -102,19 +101,19 @@ def _report(timed: TimedEntries, scores: Scores, chosen: Selection) -> Report:
         timed_size=timed.size,
         rows=all_rows,
         clips=[
-            ScoredClip(name=clip.name, size=clip.size, frames=clip.length) for clip in scores.clips
+            ScoredClip(name=clip.name, size=clip.size, frames=clip.length) for clip in chosen.clips
         ],
         notes=notes,
     )
 
 
-def _row(key: Scored, timed: TimedEntries, scores: Scores) -> Row:
-    clips = scores.results[key].clips
+def _row(key: Scored, timed: TimedEntries, result: Result, chosen: Selection) -> Row:
+    clips = result.clips
     mads = [fmean(each["pha_mad"]) for each in clips.values()]
     dtssds = [fmean(each["pha_dtssd"]) for each in clips.values() if "pha_dtssd" in each]
     runs = [
         run
-        for clip in scores.clips
+        for clip in chosen.clips
         if clip.length > 1
         for run in np.split(clips[clip.name]["pha_mad"], np.cumsum(list(map(len, clip.runs))))
     ]

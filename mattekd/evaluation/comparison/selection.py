@@ -1,11 +1,11 @@
 """Choosing among the footage, and reading it at the size at which it is scored."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from statistics import mode
 
 import numpy as np
 
@@ -44,8 +44,6 @@ class Limits:
     """Scale to cover this, and crop. By default, shrink to a long side of 512."""
 
     def __post_init__(self) -> None:
-        if min(self.frames, self.clips, self.photographs) < 0:
-            raise MattekdError("--max-frames, --max-clips and --max-photos must be at least 0.")
         if self.size and not SMALLEST_SIDE <= min(self.size) <= max(self.size) <= LONGEST_SIDE:
             raise MattekdError(f"--size takes sides from {SMALLEST_SIDE} to {LONGEST_SIDE} pixels.")
 
@@ -105,7 +103,7 @@ class Selection:
                     self.clips.append(Clip(footage, offered[clip], limits))
                 except MattekdError as error:
                     self.leave_out(footage.names[clip], error)
-        self.require_some(self.clips)
+        self.require_some()
         if cut := [clip.frames_left_out for clip in self.clips if clip.frames_left_out]:
             self.notes.append(
                 f"--max-frames left out {counted(sum(cut), 'frame')} of "
@@ -120,10 +118,7 @@ class Selection:
 
     @property
     def commonest_size(self) -> Size:
-        frames = Counter[Size]()
-        for clip in self.clips:
-            frames[clip.size] += clip.length
-        return frames.most_common(1)[0][0]
+        return mode(clip.size for clip in self.clips for _ in range(clip.length))
 
     def read(self, clip: Clip, run: range) -> Iterator[Layers]:
         """Yield each frame's `img` and, if there are true mattes, its `pha`."""
@@ -135,12 +130,11 @@ class Selection:
                 yield {role: clip.fitted(layers[role]) for role in ("img", "pha")}
 
     def leave_out(self, name: str, error: MattekdError) -> None:
-        self._fault = f"{name} is left out. {error}"
-        self.notes.append(self._fault)
+        self.notes.append(f"{name} is left out. {error}")
 
-    def require_some(self, usable: Sequence[Clip]) -> None:
-        if not usable:
-            raise MattekdError(f"None of the footage can be scored. {self._fault}")
+    def require_some(self) -> None:
+        if not self.clips:
+            raise MattekdError(f"None of the footage can be scored. {self.notes[-1]}")
 
 
 def open_footage(

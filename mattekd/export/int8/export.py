@@ -11,7 +11,6 @@ from mattekd.errors import MattekdError
 from mattekd.export.int8.footage import Clip, read_footage
 from mattekd.export.int8.graph import quantize
 from mattekd.export.int8.rounding import round_weights
-from mattekd.inference.onnx_session import OnnxSession
 from mattekd.inference.predictors import ExportPredictor, Predictor, TorchPredictor, to_floats
 from mattekd.inference.runners import OnnxModel
 from mattekd.media.footage import Excerpt
@@ -37,7 +36,7 @@ def export_int8(
     log.info("Calibrating on %d frames.", sum(map(len, calibrating)))
     rounded, observed = round_weights(network, calibrating, ratio)
     content = serialize(rounded)
-    session = OnnxSession(target, threads=1, content=content)
+    session = OnnxModel(target, threads=1, content=content)
     first = session.first_states()
     feeds = (
         # A clip's first states are zeros of any shape, and a fixed size needs the declared one.
