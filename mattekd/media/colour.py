@@ -2,6 +2,7 @@
 
 import functools
 import io
+import math
 import threading
 from typing import Any, NamedTuple
 
@@ -65,7 +66,7 @@ def convert_gamut(pixels: np.ndarray, source: ColourTags, target: ColourTags) ->
     """Take 16-bit RGB to other primaries and another transfer. HDR's reference white is white."""
     av, (reformatter, lock) = require("av", "video"), _reformatter(source.gamut, target.gamut)
     # FFmpeg takes seconds to build its table anew for each size, so it sees one size only.
-    blocks = np.pad(pixels.ravel(), (0, -pixels.size % np.prod(_BLOCK))).reshape(-1, *_BLOCK)
+    blocks = np.pad(pixels.ravel(), (0, -pixels.size % math.prod(_BLOCK))).reshape(-1, *_BLOCK)
     with lock:
         for block in blocks:
             frame = av.VideoFrame.from_ndarray(block, "rgb48le")

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,9 @@ from mattekd.model import load_network
 from tests.release import interface, program
 from tests.release.interface import FIRST, SECOND
 from tests.support.processes import ROOT, Ranks, metrics
+
+DROPPED_DEFAULTS = {"learning_rate_refiner": 0, "prefix": Path("data")}
+"""CHANGELOG.md has an upgrade step for each."""
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 since_the_first = pytest.mark.parametrize("release", [FIRST])
@@ -80,12 +84,19 @@ def test_every_flag_keeps_its_values_choices_and_default(released):
                 assert new["default"] == old["default"], where
 
 
-def test_every_flag_and_recipe_of_the_trainer_means_what_it_did(released, tmp_path):
+def test_every_flag_and_recipe_of_the_trainer_means_what_it_did(released, tmp_path, monkeypatch):
+    (tmp_path / "release").symlink_to(Path("release").resolve())
+    monkeypatch.chdir(tmp_path)
+    for name in ("ds.json", "something"):  # A DeepSpeed JSON is read with the flags.
+        Path(name).write_text("{}")
     (defaults,), (_, old_defaults) = parse_flags([]).values(), released["settings"][0]
     for words, recipes in released["settings"]:
         for settings, recipe in zip(parse_flags(words).values(), recipes, strict=True):
             (tmp_path / "resolved.yaml").write_text(recipe)
             (expected,) = parse_flags(["--config", str(tmp_path / "resolved.yaml")]).values()
+            for name, old in DROPPED_DEFAULTS.items():
+                if getattr(settings, name) is None and getattr(expected, name) == old:
+                    expected = replace(expected, **{name: None})
             assert settings == expected, words
             assert (settings == defaults) == ([recipe] == old_defaults), words
 
