@@ -24,7 +24,8 @@ Scores = dict[Scored, Result]
 
 def score(timed: TimedEntries, chosen: Selection, video: SideBySideVideo | None) -> Scores:
     """A clip that cannot be read to its end leaves the selection."""
-    scores: Scores = {key: Result() for key in (*timed.entries, *CONSTANTS)}
+    scored: list[Scored] = [*timed.entries, *CONSTANTS]
+    scores = {key: Result() for key in scored}
     total = sum(clip.length for clip in chosen.clips)
     with tqdm(total=total, desc="Scoring", unit="frame", disable=None, leave=False) as bar:
         for clip in list(chosen.clips):
