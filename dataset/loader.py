@@ -87,9 +87,10 @@ class Loader:
         streams: dict[Request, tuple[Batch, bool]] = {}
         for request in requests:
             whole, window = request._replace(window=None), request.window
-            batch, as_requested = streams.pop(whole, None) or self._accept(*next(batches))
+            taken = streams.pop(whole) if whole in streams else self._accept(*next(batches))
+            batch, as_requested = taken
             if _goes_on(request):
-                streams[whole] = batch, as_requested
+                streams[whole] = taken
             if window:
                 batch = {k: v[:, window.start : window.stop] for k, v in batch.items()}
             yield batch, as_requested
