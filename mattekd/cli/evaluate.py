@@ -1,6 +1,8 @@
 """`mattekd evaluate`."""
 
 import logging
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 from mattekd.config.sections import Section
@@ -78,10 +80,10 @@ def _check_outputs(options: Options) -> None:
     from mattekd.storage.outputs import check_outputs
 
     outputs = {"--json": options.json, "--csv": options.csv, "--worst": options.worst}
-    inputs = {"--checkpoint": options.checkpoint}
+    inputs: dict[str, Iterable[Path] | None] = {"--checkpoint": options.checkpoint}
     if any(path and path.exists() for path in outputs.values()):
         inputs["--true-dir"] = files_in(options.true_dir)
-        inputs["--pred-dir"] = options.pred_dir and files_in(options.pred_dir)
+        inputs["--pred-dir"] = files_in(options.pred_dir) if options.pred_dir else None
     check_outputs(outputs, inputs)
     if options.worst:
         picture_format(options.worst)

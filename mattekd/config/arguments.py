@@ -24,9 +24,8 @@ def add_flags(parser: argparse._ActionsContainer, section: type[Section]) -> Non
                 f"--no-{names[0][2:]}", dest=name, action=undo, help=argparse.SUPPRESS
             )
             continue
-        options.setdefault(
-            "metavar", "|".join(schema.get("enum", ())) or _METAVARS.get(kind, "TEXT")
-        )
+        choices = "|".join(schema.get("enum", ()))
+        options.setdefault("metavar", choices or _METAVARS.get(kind, "TEXT"))
         if options["metavar"] == "YAML":
             options["type"] = partial(read_mapping, where=flag(name))
         if options.get("nargs") == 2:

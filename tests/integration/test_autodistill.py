@@ -11,6 +11,7 @@ from PIL import Image
 
 from mattekd import cli
 from mattekd.dataset.sources.labels import Labelled
+from mattekd.export import timing
 from mattekd.model import MattingNetwork, load_network
 from mattekd.storage.weights import read_weights
 from mattekd.workflows.footage import recipe, run, shape
@@ -35,6 +36,7 @@ def fake_timer(request, monkeypatch):
     monkeypatch.setattr(shape, "onnx_predictor", weights)
     monkeypatch.setattr(shape, "bits_predictor", lambda network: weights(network) / 2)
     monkeypatch.setattr(shape, "frame_times", frame_times)
+    monkeypatch.setattr(timing, "_time", lambda case, _: 0.05 + (case[1] or 1) ** 2)
     monkeypatch.setattr(run, "seconds_beside_teacher", lambda footage: 0)
     for module in (recipe, run):
         monkeypatch.setattr(module, "seconds_a_frame", lambda *_: 0.01)

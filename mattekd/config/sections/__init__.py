@@ -1,6 +1,6 @@
 """The settings, one file for each section of `--help`."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, dataclass_transform
 
 from pydantic import ConfigDict, TypeAdapter
@@ -13,7 +13,7 @@ def flag(name: str) -> str:
     return "--deepspeed_config" if name == "deepspeed_config" else f"--{name.replace('_', '-')}"
 
 
-@dataclass_transform(kw_only_default=True, frozen_default=True)
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(field,))
 class Section:
     """A frozen dataclass of settings, whose docstring is their heading.
 
@@ -26,9 +26,9 @@ class Section:
         dataclass(cls, frozen=True, kw_only=True)
 
     def __post_init__(self) -> None:
-        for field in fields(self):  # type: ignore[arg-type]
-            value = convert(getattr(self, field.name), field.type, flag(field.name))
-            object.__setattr__(self, field.name, value)
+        for each in fields(self):  # type: ignore[arg-type]
+            value = convert(getattr(self, each.name), each.type, flag(each.name))
+            object.__setattr__(self, each.name, value)
 
     @classmethod
     def describe(cls) -> dict[str, dict[str, Any]]:
