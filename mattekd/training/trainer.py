@@ -123,7 +123,8 @@ class Trainer:
             if due(settings.log_train_loss_interval, 1):
                 scalars |= self._monitor.health(rates)
                 loss = scalars[self._plan.slots[0][0].tag("total")]
-                self._bar.set_postfix(epoch=progress.epoch, loss=f"{loss:.3f}", refresh=False)
+                where = f"epoch {progress.epoch}, step {progress.step}"
+                self._bar.set_postfix_str(f"{where}, loss {loss:.3f}", refresh=False)
             self._logs.scalars(progress.step, scalars)
             self._report(progress.step, scalars)
         self._bar.update()

@@ -1,5 +1,6 @@
 """`mattekd distill`."""
 
+import itertools
 import json
 import shutil
 
@@ -9,6 +10,7 @@ import pytest
 import yaml
 from PIL import Image
 
+import mattekd
 from mattekd import cli
 from mattekd.dataset.sources.labels import Labelled
 from mattekd.export import timing
@@ -71,6 +73,48 @@ def test_one_video_gives_a_student_a_report_and_a_recipe_that_repeats_it(distill
 
     with pytest.raises(SystemExit, match=r"holds a run with --speedup 1\.01, not 3"):
         distill(footage=footage, speedup=3)
+
+
+def test_a_folder_follows_its_command_and_keeps_its_finished_student(
+    distill, tmp_path, monkeypatch
+):
+    """Each start takes three steps, of an epoch each. Exports and reports have their own tests."""
+    real = mattekd.train
+
+    def three_steps(config, **own):
+        own |= {"schedule_minutes": None, "batch_size_per_gpu": 4, "resolution_lr": 64}
+        return real(config, **own | {"max_steps": next(steps)})
+
+    steps = itertools.count(3, 3)
+    monkeypatch.setattr(mattekd, "train", three_steps)
+    monkeypatch.setattr(run, "_export", lambda *_: None)
+    monkeypatch.setattr(run, "compare", lambda *_, **__: None)
+    footage, out = write_footage(tmp_path / "footage", 0, 4, (64, 48)), tmp_path / "renamed"
+    distill(footage=footage)
+    trial = yaml.safe_load((tmp_path / "out/recipe.yaml").read_text())
+
+    (tmp_path / "out").rename(out)
+    moved = {"footage": footage.rename(tmp_path / "moved"), "output": out, "minutes": 600}
+    distill(**moved, labels=tmp_path / "shared")
+    longer = yaml.safe_load((out / "recipe.yaml").read_text())
+    assert longer["max_labelled_frames"] > 100 * trial["max_labelled_frames"]
+    assert list((tmp_path / "shared").rglob("*.zip"))
+    assert not (tmp_path / "out").exists()
+    assert sorted(f.name for f in out.glob("checkpoint/epoch-*.pth")) == [
+        "epoch-4.pth",
+        "epoch-5.pth",
+    ]
+
+    student = (out / "student.pth").read_bytes()
+    shutil.rmtree(out / "checkpoint")
+    distill(**moved)
+    with pytest.raises(SystemExit, match="checkpoints are gone"):
+        distill(**moved | {"minutes": 700})
+    Image.new("RGB", (64, 48)).save(tmp_path / "moved/new.png")
+    with pytest.raises(SystemExit, match="the files of --footage have changed"):
+        distill(**moved)
+    assert (out / "student.pth").read_bytes() == student
+    assert not (out / "checkpoint").exists()
 
 
 @pytest.mark.slow

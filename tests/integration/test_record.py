@@ -1,5 +1,6 @@
 """A run knows what it is made from, and all that it reuses is checked against that."""
 
+import errno
 import json
 import resource
 import shutil
@@ -12,6 +13,7 @@ import yaml
 from mattekd import MattekdError
 from mattekd.console import show_messages
 from mattekd.model import MattingNetwork
+from mattekd.storage import atomic
 from mattekd.storage.checkpoint import checkpoints_in
 from mattekd.storage.weights import read_adapters, read_weights, write_weights
 from mattekd.training import schedule
@@ -215,3 +217,11 @@ def test_a_full_log_disk_blocks_no_resume_and_is_said_once(run, tmp_path, capsys
     starts = map(json.loads, (tmp_path / "log/starts.jsonl").read_text().splitlines())
     assert [start["step"] for start in starts] == [0, 2]
     assert [row["step"] for row in metrics(tmp_path)] == [0, 2]
+
+
+def test_logs_that_cannot_be_set_aside_are_left_whole(run, tmp_path):
+    run(max_steps=1)
+    before = {path: path.read_bytes() for path in (tmp_path / "log").iterdir()}
+    with mock.patch.object(atomic, "new_archive", side_effect=OSError(errno.ENOSPC, "Full")):
+        assert run(checkpoint_dir=tmp_path / "second").finished
+    assert {path: path.read_bytes() for path in (tmp_path / "log").iterdir()} == before

@@ -1,6 +1,8 @@
 """The monitors of the DeepSpeed JSON, which get what the run's own log gets."""
 
 import csv
+import errno
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -20,6 +22,8 @@ from mattekd.training.checkpoints.state import RUN_ID
 from mattekd.training.job import Job
 from mattekd.training.reporting.log_files import EventFile
 
+log = logging.getLogger(__name__)
+
 
 class Dashboard(Protocol):
     def scalars(self, step: int, values: Mapping[str, float]) -> None: ...
@@ -35,6 +39,9 @@ def open_dashboards(job: Job, cleanup: ExitStack) -> dict[str, Dashboard]:
         try:
             boards[f'"{name}"'] = _OPENERS[name](options, job, cleanup)
         except Exception as error:  # The libraries have many of their own.
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                log.warning('"%s" cannot start: %s. Training goes on.', name, first_line(error))
+                continue
             raise MattekdError(
                 f'{job.settings.deepspeed_config}: "{name}" cannot start: {first_line(error)}'
             ) from error

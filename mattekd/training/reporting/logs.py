@@ -15,9 +15,9 @@ from torch import Tensor
 
 from mattekd.config.ds_config import Json
 from mattekd.config.recipes import as_recipe
-from mattekd.errors import MattekdError, first_line
+from mattekd.errors import first_line
 from mattekd.storage import atomic
-from mattekd.storage.outputs import check_replaceable
+from mattekd.storage.outputs import MARK, check_ours, check_replaceable
 from mattekd.training.checkpoints.state import RUN_ID
 from mattekd.training.job import Job
 from mattekd.training.reporting.announcement import versions
@@ -38,20 +38,26 @@ class Logs:
         self._boards, self._failed = dict[str, Dashboard](), set[str]()
         with job.cluster.together("opening --log-dir"):
             if self._writes:
-                _set_other_logs_aside(job, self._folder)
                 check_replaceable("--log-dir", self._folder / _SETTINGS)
-                self._append(_STARTS, _start_of(job))
-                self._boards = {"--log-dir": EventFile(self._folder)} | open_dashboards(
-                    job, cleanup
-                )
+                if not (self._folder / _STARTS).exists():  # It vouches for the releases' files.
+                    check_ours("--log-dir", [self._folder / _SETTINGS])
+                self._open(cleanup)
         # A resumed run's weights are made by its old settings until it has saved new ones.
         if not job.state.progress.iterations or not job.schedule.remaining:
             self.record_settings()
 
+    def _open(self, cleanup: ExitStack) -> None:
+        self._writes = False  # Unless there is room to keep this run's logs apart from another's.
+        with self._writing("--log-dir"):
+            _set_other_logs_aside(self._job, self._folder)
+            self._writes, self._boards["--log-dir"] = True, EventFile(self._folder)
+        self._append(_STARTS, _start_of(self._job))
+        self._boards |= open_dashboards(self._job, cleanup)
+
     def record_settings(self) -> None:
         if self._writes:
             with self._writing("--log-dir"):
-                recipe = as_recipe(self._job.state.settings)
+                recipe = f"# {MARK}\n{as_recipe(self._job.state.settings)}"
                 atomic.write_file(self._folder / _SETTINGS, recipe.encode())
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
@@ -89,13 +95,7 @@ class Logs:
 
 
 def _set_other_logs_aside(job: Job, folder: Path) -> None:
-    if not (folder / _STARTS).exists():
-        if (folder / _SETTINGS).exists():
-            raise MattekdError(
-                f"{folder / _SETTINGS} was not written by a run, and would be overwritten. "
-                "Choose another --log-dir."
-            )
-    elif not _continues_log(job, folder):
+    if (folder / _STARTS).exists() and not _continues_log(job, folder):
         archive = atomic.new_archive(folder)
         for pattern in (f"{EVENTS}.*", _METRICS, _SETTINGS, _STARTS):
             for file in list(folder.glob(pattern)):
