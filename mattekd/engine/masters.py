@@ -4,7 +4,7 @@ DeepSpeed's own `safe_get_full_*` and `safe_set_full_*` do not cover ZeRO 0, tak
 each parameter, and cannot reach a group that has not stepped yet.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -46,8 +46,8 @@ class Masters:
     def gather(self, alongside: Mapping[Tensor, Tensor] | None = None) -> dict[str, Tensor]:
         sizes = [shape.numel() for shape in self._shapes.values()]
         flat = torch.zeros(sum(sizes), device=self._device)
-        for full, shard in zip(flat.split(sizes), self._shards.values(), strict=True):
-            full[shard.in_parameter : shard.in_parameter + shard.length] = _view(shard, alongside)
+        for full, (name, shard) in zip(flat.split(sizes), self._shards.items(), strict=True):
+            full[self.slice_of(name)] = _view(shard, alongside)
         if self._sharded:
             dist.all_reduce(flat.view(torch.int32))  # As integers, every bit survives the sum.
         pieces = zip(self._shapes.items(), flat.cpu().split(sizes), strict=True)
@@ -59,8 +59,16 @@ class Masters:
         """Set this rank's piece of each parameter that `values` names."""
         for name, shard in self._shards.items():
             if name in values:
-                piece = slice(shard.in_parameter, shard.in_parameter + shard.length)
-                _view(shard, alongside).copy_(values[name].flatten()[piece])
+                _view(shard, alongside).copy_(values[name].flatten()[self.slice_of(name)])
+
+    def slice_of(self, name: str) -> slice:
+        shard = self._shards[name]
+        return slice(shard.in_parameter, shard.in_parameter + shard.length)
+
+    def pieces(
+        self, names: Iterable[str], alongside: Mapping[Tensor, Tensor] | None = None
+    ) -> list[Tensor]:
+        return [_view(self._shards[name], alongside) for name in names]
 
 
 def _view(shard: _Shard, alongside: Mapping[Tensor, Tensor] | None) -> Tensor:

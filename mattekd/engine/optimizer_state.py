@@ -1,7 +1,7 @@
 """The optimizer's state by parameter name, as a checkpoint holds it: `<key>/<name>`."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -66,6 +66,11 @@ class OptimizerState:
         for key in self._cut_keys:
             whole = {name: state[key] for name, state in saved.items()}
             self._masters.scatter(whole, self._all(key))
+
+    def pieces(self, names: Sequence[str]) -> list[Tensor]:
+        """Return this rank's pieces of these parameters, and of their state."""
+        kinds = None, *map(self._all, self._cut_keys)
+        return [piece for kind in kinds for piece in self._masters.pieces(names, kind)]
 
     def _all(self, key: str) -> dict[Tensor, Tensor]:
         return {master: self._optimizer.state[master][key] for master in self._masters.tensors}

@@ -85,7 +85,7 @@ def frozen_engine(module: nn.Module, config: EngineConfig) -> Any:
 @torch.no_grad()
 def overwrite(module: nn.Module, values: Mapping[str, Tensor]) -> None:
     """Set the tensors that an engine's module computes with, and not its masters. A collective."""
-    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    tensors = module.state_dict(keep_vars=True)
     with deepspeed.zero.GatheredParameters([tensors[name] for name in values], modifier_rank=0):
         for name, value in values.items():
             tensors[name].copy_(value)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from mattekd.config.ds_config import EngineConfig
 from mattekd.engine.average import Average
+from mattekd.engine.foreign import ForeignParameters
 from mattekd.engine.masters import Masters
 from mattekd.engine.optimizer_state import OptimizerState
 from mattekd.engine.runtime import (
@@ -22,6 +24,7 @@ from mattekd.engine.runtime import (
 )
 from mattekd.engine.scaling import LossScale
 from mattekd.engine.transfers import copies_on_cpu
+from mattekd.errors import MattekdError
 from mattekd.optimizers import OPTIMIZERS
 
 _TRAINED = "trained/"
@@ -58,7 +61,11 @@ class Engine:
     ) -> None:
         self.module, self._config = module, config
         self.groups = {group.name: group for group in groups}
-        start = {name: value.clone() for name, value in module.state_dict().items()}
+        start = {}
+        for name, value in module.state_dict().items():
+            if not isinstance(value, Tensor):
+                raise MattekdError(f"A checkpoint holds only tensors, and {name} is not one.")
+            start[name] = value.clone()
         saved = dict(optimizer_state)
         weights = {name: saved.pop(_TRAINED + name, value) for name, value in start.items()}
         # Only floats are averaged. The rest, such as a changed frame size, is the module's own.
@@ -71,7 +78,6 @@ class Engine:
             parameter.requires_grad_(name in trained)
             if name not in trained:
                 self._frozen[name] = weights[name]
-        self._keys = list(weights)
 
         assert config.optimizer is not None
         spec = OPTIMIZERS[config.optimizer]
@@ -96,7 +102,17 @@ class Engine:
         self._state.load(saved)
         self._average = Average(ema_decay, module, self._masters, start) if ema_decay else None
 
+        self.foreign = ForeignParameters(self._engine, self._masters)
+        self._used: set[str] = set()
+        self._spoilers: list[Tensor] = []
+        for group in groups:
+            for index, (name, parameter) in enumerate(group.parameters.items()):
+                if index == 0 or name in self.foreign.all:  # Any other is used if the first is.
+                    parameter.register_hook(partial(self._note_gradient, name))
+
         self._active: Collection[str] = ()
+        self._unused: list[Tensor] = []
+        self._held: list[tuple[Tensor, Tensor]] = []
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
         self._optimizer.register_step_pre_hook(self._hide_idle_gradients)
         self._optimizer.register_step_post_hook(self._restore_idle_gradients)
@@ -113,14 +129,14 @@ class Engine:
     def learn(self, loss: Tensor, active: Sequence[str]) -> Update | None:
         """Add a loss's gradients; at the end of an accumulation, step the active groups."""
         # A non-finite loss can have finite gradients. Spoiling one gets it to all ranks for free.
-        witness = next(iter(self.groups[active[0]].parameters.values()))
-        zero_or_nan = loss.detach() * 0
-        with witness.register_hook(lambda gradient: gradient + zero_or_nan.to(gradient.dtype)):
-            self._engine.backward(self.loss_scale.apply(loss))
+        self._spoilers = [loss.detach() * 0]
+        self._engine.backward(self.loss_scale.apply(loss))
         self._active = active
         if not self._engine.is_gradient_accumulation_boundary():
             self._engine.step()
             return None
+        self._hold(self.foreign.settle(self._used))
+        self._used.clear()
         bare = self._engine.optimizer is self._optimizer
         return self._bare_step() if bare else self._wrapped_step()
 
@@ -130,12 +146,11 @@ class Engine:
 
     def weights(self) -> dict[str, Tensor]:
         """Return the module's state dict, on the CPU, with fp32 master weights. A collective."""
-        state = copies_on_cpu(dict(self.module.named_buffers())) | self.parameters()
-        return {key: state[key] for key in self._keys}
+        return self._state_dict({})
 
     def output_weights(self) -> dict[str, Tensor]:
         """Return what the user is given: `weights`, or their average. A collective."""
-        return self.weights() | (self._average.weights() if self._average else {})
+        return self._state_dict(self._average.weights() if self._average else {})
 
     def optimizer_state(self) -> dict[str, Tensor]:
         """Return what a resume needs beside `output_weights`, by parameter name. A collective."""
@@ -156,10 +171,29 @@ class Engine:
         trained = self.weights()
         overwrite(self.module, used)
         yield  # After an error the job ends, and the other ranks would not join in a collective.
-        overwrite(self.module, {name: trained[name] for name in used})
+        overwrite(self.module, trained)  # All of them: a layer may write in eval mode too.
 
     def close(self) -> None:
         self._engine.destroy()
+
+    def _state_dict(self, averages: dict[str, Tensor]) -> dict[str, Tensor]:
+        self.foreign.update_frozen(self._frozen)
+        live = self.module.state_dict(keep_vars=True)
+        first = {tensor: key for key, tensor in reversed(live.items())}  # Of a shared one's names.
+        buffers = {key: each for key, each in live.items() if not isinstance(each, nn.Parameter)}
+        state = copies_on_cpu(buffers) | self.parameters() | averages
+        return {key: state[first[each]].clone() for key, each in live.items()}
+
+    def _note_gradient(self, name: str, gradient: Tensor) -> Tensor:
+        self._used.add(name)
+        return gradient + self._spoilers.pop().to(gradient.dtype) if self._spoilers else gradient
+
+    def _hold(self, unused: list[str]) -> None:
+        """Keep the step from moving these. Under ZeRO they share their tensors with others."""
+        if self._config.zero_stage:
+            self._held = [(piece, piece.clone()) for piece in self._state.pieces(unused)]
+        else:
+            self._unused = [self._masters.holders[name] for name in unused]
 
     def _wrapped_step(self) -> Update:
         # Without ZeRO, DeepSpeed reports the norm of the gradients as they were scaled.
@@ -190,7 +224,8 @@ class Engine:
         idle = (
             group for group in self._optimizer.param_groups if group["name"] not in self._active
         )
-        self._hidden = [(master, master.grad) for group in idle for master in group["params"]]
+        masters = [*self._unused, *(master for group in idle for master in group["params"])]
+        self._hidden = [(master, master.grad) for master in masters]
         for master, _gradient in self._hidden:
             master.grad = None
 
@@ -198,3 +233,5 @@ class Engine:
         while self._hidden:
             master, gradient = self._hidden.pop()
             master.grad = gradient
+        for piece, before in self._held:
+            piece.copy_(before)

@@ -62,6 +62,11 @@ def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
 
 def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], complaint: str) -> None:
     """Load a state dict, or raise `complaint` followed by the keys that do not fit."""
+    failure = ""
+    try:  # Before the shapes are compared, since a quantiser resizes its buffers as it loads.
+        module.load_state_dict(weights, strict=False)
+    except RuntimeError as error:
+        failure = str(error)
     own = module.state_dict()
     misfits = {
         "Missing": [key for key in own if key not in weights],
@@ -72,10 +77,9 @@ def load_strictly(module: nn.Module, weights: Mapping[str, Tensor], complaint: s
             if key in own and value.shape != own[key].shape
         ],
     }
-    if any(misfits.values()):
+    if failure or any(misfits.values()):
         details = " ".join(f"{kind}: {listing(keys)}." for kind, keys in misfits.items() if keys)
-        raise MattekdError(f"{complaint}. {details}")
-    module.load_state_dict(weights)
+        raise MattekdError(f"{complaint}. {details or failure}")
 
 
 def adapters_path(weights_path: Path) -> Path:

@@ -1,19 +1,23 @@
 """One optimizer step of one pass: batches → teachers and student → losses → engine."""
 
 import itertools
+import random
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mattekd.dataset.loader import Batch
+from mattekd.dataset.sampling import seeded
 from mattekd.distill.teachers.failures import Failures
 from mattekd.distill.teachers.opaque import OpaqueTeacher
-from mattekd.model import MattingNetwork, Prediction
+from mattekd.model import Prediction
 from mattekd.model.parts import Call
-from mattekd.model.transforms.batchnorm import BatchNormPolicy, RunningStatistics, convert_batchnorm
+from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
+from mattekd.model.transforms.buffers import Buffers, mix_precisions
 from mattekd.model.transforms.quantize import simulate_int8
 from mattekd.model.transforms.recompute import recompute_blocks
 from mattekd.storage.checkpoint import Checkpoint
@@ -48,18 +52,19 @@ class Learner:
         self, task: Task, inputs: Inputs, cluster: Cluster, resumed: Checkpoint | None
     ) -> None:
         settings, teachers, config = task.settings, inputs.teachers, inputs.config
-        self.task, self._accumulation = task, config.accumulation
+        self.task, self._accumulation, self._cluster = task, config.accumulation, cluster
         frozen = settings.freeze_bn or not task.trains_network
         group = cluster.batchnorm_group(settings.sync_bn)
-        policy = BatchNormPolicy(group, frozen, settings.bn_momentum)
-        convert_batchnorm(task, policy)
+        convert_batchnorm(task, BatchNormPolicy(group, frozen, settings.bn_momentum))
+        mix_precisions(task, config.precision)
         if settings.quantize and task.has_network:
             simulate_int8(task.network)
         if settings.activation_checkpointing and task.has_network:
-            recompute_blocks(task.network, policy)
+            recompute_blocks(task.network)
         for network in teachers.values():
             if not isinstance(network, OpaqueTeacher):
                 convert_batchnorm(network, BatchNormPolicy())
+                mix_precisions(network, inputs.teacher_config.precision)
         if settings.compile and isinstance(task, MattingTask):
             for tap in task.side_taps:
                 task.side_reader.hook_for_good(tap)
@@ -67,7 +72,7 @@ class Learner:
         state = _state_that_fits(task, resumed) if resumed else {}
         self.engine, engines = build_engines(task, teachers, config, inputs.teacher_config, state)
         self.teachers = Teachers(engines, inputs.sources, inputs.teacher_config)
-        self.statistics = RunningStatistics(task)
+        self.statistics = Buffers(task)
         self.carried = CarriedStates(cluster)
 
     def step(
@@ -81,9 +86,12 @@ class Learner:
         result, info = StepResult(), info or StepInfo()
         trained = [name for name, g in self.engine.groups.items() if current.name in g.passes]
         self.task.train()
+        if self.engine.foreign.all and self._cluster.world_size > 1:
+            self.statistics.take_from_first_rank()  # As DDP does, since the step may read them.
         self.statistics.remember()
         failures = []
         for turn, batch in enumerate(batches):
+            self._seed(info.iteration, current.name, turn)
             self.teachers.failures = Failures()
             states = self.carried.of(current.name, turn)
             labelled = current.label(batch, self._labeller(states))
@@ -113,11 +121,19 @@ class Learner:
     def predict(self, src: Tensor, call: Call) -> Prediction:
         """Run the student alone, in eval mode and not compiled."""
         self.task.eval()
-        return self.engine(partial(MattingNetwork.run, self.task.network, src, call))
+        return self.engine(partial(type(self.task.network).run, self.task.network, src, call))
 
     def close(self) -> None:
         self.engine.close()
         self.teachers.close()
+
+    def _seed(self, *place: int | str) -> None:
+        """Give each batch of each rank its own random numbers, so that a resume needs no state."""
+        seed = int(seeded(self.task.settings.seed or 0, self._cluster.rank, *place).integers(2**32))
+        for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            set_seed(seed)
+        if self._cluster.on_gpu:  # Not `torch.manual_seed`, which takes long over other devices.
+            torch.cuda.manual_seed_all(seed)
 
     def _labeller(self, states: States) -> Callable[[Tensor], Tensor]:
         """A pass may have several clips labelled, and each has states of its own."""

@@ -267,7 +267,7 @@ def test_a_non_finite_loss_with_finite_gradients_is_skipped(
     job = make_job(config=zero(stage, precision))
     engine, (current, (batch,)) = job.learner.engine, next(steps(job, 1))
     before = engine.optimizer_state()
-    prediction = engine(current.source(batch), current.call).prediction
+    prediction = engine(lambda: job.learner.task.network.run(current.source(batch), current.call))
     loss = current.loss(prediction, batch)["total"] + math.inf
     assert not engine.learn(loss, ["backbone", "decoder"]).applied
     assert not changed(before, engine.optimizer_state())

@@ -2,12 +2,14 @@
 
 import gc
 import os
+import random
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import cv2
+import numpy as np
 import torch
 
 from mattekd.console import showing_messages
@@ -44,6 +46,8 @@ def borrowed_process(rank: int) -> Iterator[None]:
         if torch.cuda.is_initialized():
             undo.callback(torch.cuda.set_device, torch.cuda.current_device())
         gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
         undo.enter_context(torch.random.fork_rng(range(gpus)))
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
