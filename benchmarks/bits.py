@@ -12,13 +12,14 @@ import numpy as np
 import torch
 
 from mattekd.inference import export_bits, export_onnx
-from mattekd.inference.onnx_session import STATES
 from mattekd.inference.predictors import load_predictor, to_floats
 from mattekd.inference.sources import open_source
 from mattekd.memory import reuse_freed_memory
 
 SIZE = 512, 288
 Runner = Callable[[torch.Tensor], object]
+
+STATES = ("r1", "r2", "r3", "r4")
 
 
 def with_matter(path: Path) -> Runner:

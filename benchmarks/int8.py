@@ -14,13 +14,15 @@ import numpy as np
 
 from mattekd.export.onnx import serialize_onnx
 from mattekd.inference import export_onnx
-from mattekd.inference.onnx_session import STATES, OnnxSession
+from mattekd.inference.onnx_session import OnnxSession
 from mattekd.inference.predictors import load_for_use
 from mattekd.inference.sources import open_source
 from mattekd.media.readers import resized
 
 SIZE = 512, 288
 LONG_CLIP = 300
+
+STATES = ("r1", "r2", "r3", "r4")
 
 
 def read(video: Path, count: int) -> list[np.ndarray]:

@@ -1,13 +1,17 @@
 """`mattekd taps`: a table of a network's taps."""
 
+import torch
+
 from mattekd.distill.pairs import matches
 from mattekd.distill.survey import TappedNetwork
 from mattekd.distill.teachers.foundation import Foundation, fetch_foundation, is_foundation
-from mattekd.distill.teachers.kinds import TEACHER_KINDS, kind_of_teacher
+from mattekd.distill.teachers.kinds import kind_of_teacher
+from mattekd.distill.teachers.plugged import TEACHERS, PluggedTeacher
 from mattekd.errors import MattekdError, suggestion
-from mattekd.model import MattingNetwork, load_network
+from mattekd.model import load_network
 from mattekd.model.architectures import ARCHITECTURES
 from mattekd.model.parts import Tappable
+from mattekd.model.plugged import build_network
 from mattekd.paths import user_path
 
 
@@ -15,7 +19,9 @@ def list_taps(source: str, pattern: str, resolution: int) -> str:
     if not 16 <= resolution <= 2048:
         raise MattekdError(f"--resolution must be 16 to 2048, not {resolution}.")
     network = _network(source)
-    kinds = {path: type(module).__name__.lstrip("_") for path, module in network.named_modules()}
+    kinds = {
+        path: type(module).__name__.lstrip("_") for path, module in network.root.named_modules()
+    }
     tapped = TappedNetwork(network, size=resolution)
     rows = [
         (name, kinds.get(name, ""), " × ".join(map(str, tapped.taps[name])))
@@ -32,10 +38,12 @@ def list_taps(source: str, pattern: str, resolution: int) -> str:
 def _network(source: str) -> Tappable:
     path = user_path(source)
     if source in ARCHITECTURES or (source.startswith("timm/") and not path.exists()):
-        return MattingNetwork(source)
+        return build_network(source)
     if is_foundation(path) or (not path.exists() and "dinov2" in source.lower()):
         return Foundation(fetch_foundation(source))
-    if not TEACHER_KINDS[kind_of_teacher(path)].has_features:
+    if source in TEACHERS:
+        return PluggedTeacher(source, torch.device("cpu")).try_out()
+    if kind_of_teacher(path) == "onnx":
         raise MattekdError(f"{source} has no features. As a teacher, it gives only its mattes.")
     if not path.exists():
         raise MattekdError(

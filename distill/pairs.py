@@ -4,18 +4,18 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from mattekd.config.terms import TermSpec
 from mattekd.distill.survey import TappedNetwork
-from mattekd.distill.taps import OUTPUT
+from mattekd.distill.taps import OUTPUT, root_of
 from mattekd.distill.terms import builtin  # noqa: F401  (It registers the terms.)
 from mattekd.distill.terms.base import Term, build_term
 from mattekd.errors import MattekdError, blaming, listing
 from mattekd.model import MattingNetwork
-from mattekd.model.parts import Tappable
+from mattekd.model.parts import PREDICTED, Mode, Tappable
 
 
 class Pair(NamedTuple):
@@ -110,9 +110,9 @@ def _are_twins(student: TappedNetwork, teacher: TappedNetwork) -> bool:
 
 
 def _is_output(network: nn.Module, tap: str) -> bool:
-    if not isinstance(network, MattingNetwork):
-        return tap == OUTPUT
-    return tap in (*network.outputs, "refiner") or tap.startswith("project_")
+    if isinstance(network, MattingNetwork) and (tap == "refiner" or tap.startswith("project_")):
+        return True
+    return tap in PREDICTED if isinstance(network, Tappable) else tap == OUTPUT
 
 
 def _resolve(
@@ -123,23 +123,46 @@ def _resolve(
     if entry == "convolutions":
         teacher.require_features(entry)
         for owner, side in (("student", student), ("teacher", teacher)):
-            if not _convolutions(side):
+            if not layers_to_pair(side):
                 raise MattekdError(
                     f"the {owner} has no convolutions to pair. Its taps are {listing(side.names)}."
                 )
         if twins:
             return [(path, path) for path in _convolutions(student) if path in teacher.taps]
         return list(_by_role(student, teacher)) or _by_stage(student, teacher)
+    if entry in Tappable.aliases:
+        return [(_feature(student, entry), _feature(teacher, entry))]
     found = [tap for tap in student.names if matches(tap, entry)]
     # With nothing in common, the name that is returned is then reported as missing.
     common = [tap for tap in found if tap in teacher.taps] or found or [entry]
     return [(tap, tap) for tap in common]
 
 
-def _convolutions(side: TappedNetwork) -> list[str]:
+def _feature(side: TappedNetwork, name: str) -> str:
+    """Of a user's module, f1 to f4 end its first stages that are nearest to strides 2 to 16."""
+    if name in side.taps or root_of(side.network) is side.network or not layers_to_pair(side):
+        return name
+    stages = _stages(side, side.size)
+    return stages[min(stages, key=lambda stage: abs(stage[0] + int(name[1])))]
+
+
+def _convolutions(side: TappedNetwork, kinds: Any = nn.Conv2d | nn.Conv3d) -> list[str]:
     """Return those that run."""
-    modules = ((path or OUTPUT, module) for path, module in side.network.named_modules())
-    return [p for p, each in modules if isinstance(each, nn.Conv2d | nn.Conv3d) and p in side.taps]
+    modules = ((path or OUTPUT, module) for path, module in root_of(side.network).named_modules())
+    return [path for path, each in modules if isinstance(each, kinds) and path in side.taps]
+
+
+def layers_to_pair(side: TappedNetwork) -> list[str]:
+    """Return, as they run, the convolutions and, where tokens have places, the LayerNorms."""
+    network, found = side.network, set(_convolutions(side))
+    if isinstance(network, Tappable):
+        found |= {path for path in _convolutions(side, nn.LayerNorm) if side.taps[path][2] > 1}
+        # Neither a matte is a feature, nor what runs in only some of the passes.
+        found = {path for path in found if side.taps[path][0] > 4} or found
+        found = {
+            path for path in found if {Mode.MATTING, Mode.SEGMENTATION} <= network.modes_of(path)
+        }
+    return [path for path in side.taps if path in found]
 
 
 def _by_role(student: TappedNetwork, teacher: TappedNetwork) -> Iterator[tuple[str, str]]:
@@ -159,17 +182,27 @@ def _by_role(student: TappedNetwork, teacher: TappedNetwork) -> Iterator[tuple[s
 
 
 def _by_stage(student: TappedNetwork, teacher: TappedNetwork) -> list[tuple[str, str]]:
-    """Pair the last convolutions of each size of map: on the way down, and on the way up again."""
-    unit = max(student.taps[path][1] for path in _convolutions(student))
+    """Pair the last layers of each size of map: on the way down, and on the way up again."""
+    unit = max(student.taps[path][1] for path in layers_to_pair(student))
     ours, theirs = _stages(student, unit), _stages(teacher, unit)
+    if isinstance(student.network, Tappable) and 1 in (len(ours), len(theirs)):
+        # A plain transformer has maps of one size, so its depth stands for the way down.
+        sides = [
+            layers_to_pair(side)
+            if len(stages) == 1
+            else [p for (_, up), p in stages.items() if not up]
+            for side, stages in ((student, ours), (teacher, theirs))
+        ]
+        count = min(*map(len, sides), 4)
+        spread = ([side[len(side) * n // count - 1] for n in range(1, count + 1)] for side in sides)
+        return list(zip(*spread, strict=True))
     pairs = [(path, theirs[stage]) for stage, path in ours.items() if stage in theirs]
     return pairs or [([*ours.values()][-1], [*theirs.values()][-1])]
 
 
 def _stages(side: TappedNetwork, unit: int) -> dict[tuple[int, bool], str]:
     """Key a stage by log2 of its height in `unit`s, and by whether it follows the smallest."""
-    convolutions = set(_convolutions(side))
-    paths = [path for path in side.taps if path in convolutions]
+    paths = layers_to_pair(side)
     # A squeeze-and-excitation's maps of one place are no stage.
     paths = [path for path in paths if side.taps[path][1:] != (1, 1)] or paths
     sizes = [round(math.log2(side.taps[path][1] / unit)) for path in paths]

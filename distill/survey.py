@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from mattekd.distill.taps import TapReader, tap_names
 from mattekd.distill.teachers.opaque import OpaqueTeacher
 from mattekd.errors import MattekdError, first_line, suggestion
-from mattekd.model.parts import Call, Mode, Tappable
+from mattekd.model.parts import PREDICTED, Call, Mode, Tappable
 
 
 class TappedNetwork:
     """A network with its taps. One of ours needs no example, and is tried on a frame of `size`."""
 
     def __init__(self, network: nn.Module, example: Any = None, size: int = 64) -> None:
-        self.network, self._size = network, size
+        self.network, self.size = network, size
         self._arguments = example if example is None or type(example) is tuple else (example,)
 
     @cached_property
@@ -31,11 +31,18 @@ class TappedNetwork:
                 with reader.reading(names):
                     self._run_example()
                 features = reader.features()
-            elif isinstance(network, Tappable):  # The refiner doubles the frame.
-                for scale, call in ((2, Call.matting(0.5)), (1, Call(Mode.SEGMENTATION))):
+            elif isinstance(network, Tappable):
+                # Two clips tell a user's features from such a thing as a rounded weight.
+                clips = 1 if network.root is network else 2
+                # The refiner doubles the frame, but a plugin's teacher takes no ratio.
+                refined = 1 if isinstance(network, OpaqueTeacher) else 2
+                for scale, call in (
+                    (refined, Call.matting(1 / refined)),
+                    (1, Call(Mode.SEGMENTATION)),
+                ):
                     if unseen := [name for name in names if name not in features]:
-                        with reader.reading(unseen, clips=(1, 1)):
-                            network.run(torch.zeros(1, 1, 3, *[scale * self._size] * 2), call)
+                        with reader.reading(unseen, clips=(clips, 1)):
+                            network.run(torch.zeros(clips, 1, 3, *[scale * self.size] * 2), call)
                         features |= reader.features()
             else:
                 raise MattekdError("give an input of the networks as `example`.")
@@ -47,7 +54,7 @@ class TappedNetwork:
         return [name for name in dict.fromkeys(tap_names(self.network)) if name in self.taps]
 
     def require_features(self, wanted: str) -> None:
-        if isinstance(self.network, OpaqueTeacher):
+        if isinstance(self.network, OpaqueTeacher) and self.taps.keys() <= PREDICTED.keys():
             terms = "terms alpha and foreground" if "rgba" in self.taps else "term alpha"
             raise MattekdError(
                 f"{self.network.name} has no features, and so no '{wanted}'. It gives only labels "

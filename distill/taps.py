@@ -1,8 +1,10 @@
 """Taps: the places in a network whose outputs distillation can read, and the hooks that do it."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,6 +18,9 @@ Features = dict[str, Tensor]
 """Clips (B, T, C, H, W) by tap. Pictures are clips of one frame."""
 OUTPUT = "output"
 """The tap of what a plain module returns."""
+_STRIDES = (1, 2, 4, 8, 14, 16, 32)
+_EXTRA_TOKENS = (0, 1, 2, 5)
+"""Those before the patches: a class token, and DeiT's second one or DINOv2's registers."""
 
 
 class TapReader:
@@ -26,7 +31,7 @@ class TapReader:
         self.taps: tuple[str, ...] = ()
         """Those that are being read."""
         self._aliases: Aliases = network.aliases if isinstance(network, Tappable) else {}
-        if OUTPUT not in dict(network.named_children()):
+        if OUTPUT not in dict(root_of(network).named_children()):
             self._aliases = {**self._aliases, OUTPUT: ("", _main_output)}
         self._channels_first = any(isinstance(each, nn.Conv3d) for each in network.modules())
         self._lasting: set[str] = set()
@@ -55,7 +60,8 @@ class TapReader:
 
     def features(self) -> Features:
         """Return the taps that have run, in the order in which they first did."""
-        found = {tap: _as_clips(outputs, self._clips) for tap, outputs in self._outputs.items()}
+        size = self.network.seen_size if isinstance(self.network, Tappable) else None
+        found = {tap: _as_clips(each, self._clips, size) for tap, each in self._outputs.items()}
         features = {tap: clips for tap, clips in found.items() if clips is not None}
         self._outputs = {tap: [clips] for tap, clips in features.items()}
         return features
@@ -65,7 +71,9 @@ class TapReader:
 
     def _hook(self, tap: str) -> RemovableHandle:
         path, pick = self._aliases.get(tap, (tap, _main_output))
-        module = self.network.get_submodule(path)
+        module = (self.network if tap in self._aliases else root_of(self.network)).get_submodule(
+            path
+        )
         return module.register_forward_hook(partial(self._keep, tap, pick))
 
     def _begin(self, _network: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -90,13 +98,16 @@ def read_taps(
         return network.run(src, call), reader.features()
 
 
+def root_of(network: nn.Module) -> nn.Module:
+    return network.root if isinstance(network, Tappable) else network
+
+
 def tap_names(network: nn.Module) -> list[str]:
+    modules = root_of(network).named_modules()
+    paths = [path for path, each in modules if not isinstance(each, torch.jit.ScriptModule)]
     if isinstance(network, Tappable):
-        return network.tap_names()
-    modules = network.named_modules()
-    return [
-        path or OUTPUT for path, each in modules if not isinstance(each, torch.jit.ScriptModule)
-    ]
+        return network.tap_names([path for path in paths if path not in ("", "prediction")])
+    return [path or OUTPUT for path in paths]
 
 
 def _main_output(output: Any) -> Tensor | None:
@@ -112,22 +123,40 @@ def _main_output(output: Any) -> Tensor | None:
     return None
 
 
-def _as_clips(outputs: list[Tensor], shape: Sequence[int] | None) -> Tensor | None:
+def _as_clips(
+    outputs: list[Tensor], shape: Sequence[int] | None, size: Sequence[int] | None
+) -> Tensor | None:
     """A GRU's layers run frame by frame. One that runs twice on a frame gives its last output."""
     if (last := outputs[-1]).ndim == 5:
         return last
     clips, frames = shape or (len(last), 1)
     if len(last) == clips * frames:
-        return _as_maps(last).unflatten(0, (clips, frames))
+        return _as_maps(last, size).unflatten(0, (clips, frames))
     if len(last) != clips:  # It is no feature, but such a thing as a rounded weight.
         return None
     calls_a_frame = max(len(outputs) // frames, 1)
-    maps = [_as_maps(each) for each in outputs[calls_a_frame - 1 :: calls_a_frame][-frames:]]
+    maps = [_as_maps(each, size) for each in outputs[calls_a_frame - 1 :: calls_a_frame][-frames:]]
     return join_frames(maps).unflatten(0, (clips, len(maps)))
 
 
-def _as_maps(output: Tensor) -> Tensor:
-    """Vectors (N, C) are maps of one place, and tokens (N, L, C) of L × 1."""
+def _as_maps(output: Tensor, size: Sequence[int] | None) -> Tensor:
+    """Put channels first. Vectors (N, C) are maps of one place, and tokens (N, L, C) of L × 1.
+
+    The frame's `size` tells the grid that tokens lie on, and maps that have their channels last.
+    """
+    if size and output.ndim > 2:
+        height, width = size
+        grids = [(height // n, width // n) for n in _STRIDES]
+        grids += [(-(-height // n), -(-width // n)) for n in _STRIDES]
+        first, second, *third = output.shape[1:]
+        if not third:  # The square is for a module that resizes its frames.
+            for extra, grid in product(_EXTRA_TOKENS, [*grids, (math.isqrt(first),) * 2]):
+                if 0 < math.prod(grid) == first - extra:
+                    return output[:, extra:].unflatten(1, grid).movedim(-1, 1)
+        elif (second, *third) not in grids and (
+            (first, second) in grids or first == second != third[0]
+        ):
+            return output.movedim(-1, 1)
     if output.ndim == 4:
         return output
     return output.reshape(len(output), -1, 1, output.shape[-1]).movedim(-1, 1)

@@ -44,11 +44,14 @@ class Description(NamedTuple):
 
 
 def description_of(weights: Mapping[str, Tensor]) -> Description | None:
-    """Read a state dict's description, or recognise a published variant by its keys."""
+    """Read a state dict's description, or recognise a published variant by its keys and shapes."""
     if KEY in weights:
         return Description.decode(weights[KEY])
     bits = tuple(weights["bits"].flatten().tolist()) if "bits" in weights else None
     for variant, architecture in ARCHITECTURES.items():
         if architecture.published_key in weights and architecture.bits == bits:
-            return Description(variant, {})
+            layers = architecture.width_layers.items()
+            found = {name: weights.get(f"{path}.weight") for name, path in layers}
+            widths = {name: len(x) for name, x in found.items() if x is not None and x.ndim}
+            return Description(variant, dict(widths.items() - architecture.all_widths({}).items()))
     return None

@@ -1,5 +1,6 @@
-"""MattingNetwork: backbone, ASPP, recurrent decoder, projections and refiner."""
+"""Any network, and ours: backbone, ASPP, recurrent decoder, projections and refiner."""
 
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from os import PathLike
@@ -21,6 +22,8 @@ from mattekd.model.parts import PARTS, PREDICTED, Aliases, Call, Mode, Predictio
 
 _REFINERS = ("deep_guided_filter", "fast_guided_filter")
 _NO_STATE = (None, None, None, None)
+Decoded = tuple[Tensor, Tensor | None, list[Tensor]]
+"""What the projections read, the coarse residual‖alpha if there is one, and the new states."""
 
 
 def _recurrent_half(output: tuple[Tensor, Tensor]) -> Tensor:
@@ -37,7 +40,106 @@ def foreground_and_alpha(output: Tensor, src: Tensor) -> tuple[Tensor, Tensor]:
     return (residual + src).clamp(0, 1), alpha.clamp(0, 1)
 
 
-class MattingNetwork(Tappable):
+class Network(Tappable, ABC):
+    """What is trained, saved, exported and run. A subclass says how frames are decoded."""
+
+    aliases: ClassVar[Aliases] = PREDICTED
+    lean = False
+    """Whether it decodes to half the size, so that the refiner always runs."""
+    has_other_widths = False
+    """Whether another tool has pruned layers that `widths` does not name."""
+    project_mat: nn.Module
+    project_seg: nn.Module
+    refiner: DeepGuidedFilter | FastGuidedFilter
+
+    def __init__(
+        self,
+        variant: str,
+        widths: dict[str, int],
+        frame_size: int | None,
+        is_published: bool = False,
+    ) -> None:
+        """A published variant at its published widths, or a twin of one, needs no description."""
+        super().__init__()
+        self.variant, self.widths, self.is_published = variant, widths, is_published
+        self.frame_size = frame_size
+
+    @abstractmethod
+    def decode(self, base: Tensor, rec: Sequence[Tensor | None], frames: int) -> Decoded:
+        """Run all that comes before the projections, on (B·T, 3, h, w). See `Decoder.forward`."""
+
+    @abstractmethod
+    def blocks(self) -> list[nn.Module]:
+        """Return the modules that activation checkpointing runs again."""
+
+    @property
+    def frame_size(self) -> int | None:
+        encoded = self.markers().get(description.KEY)
+        return None if encoded is None else Description.decode(encoded).frame_size
+
+    @frame_size.setter
+    def frame_size(self, size: int | None) -> None:
+        encoded = None
+        if size is not None or not self.is_published:
+            encoded = Description(self.variant, self.widths, size).encode()
+        self.register_buffer(description.KEY, encoded)
+
+    def markers(self) -> dict[str, Tensor]:
+        """Return the entries of the state dict that say what the network is."""
+        return dict(self.named_buffers(recurse=False))
+
+    def with_own_keys(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Rename the keys of weights that were saved without mattekd."""
+        return dict(weights)
+
+    def run(self, src: Tensor, call: Call) -> Prediction:
+        return self.predict(src, call.rec, call.downsample_ratio, call.mode is Mode.SEGMENTATION)
+
+    def forward(
+        self,
+        src: Tensor,
+        *rec: Tensor | None,
+        downsample_ratio: float = 1,
+        segmentation_pass: bool = False,
+    ) -> list[Tensor]:
+        """Return `fgr, pha, *rec`, or `seg, *rec` for a segmentation pass. See `predict`."""
+        result = self.predict(src, rec, downsample_ratio, segmentation_pass)
+        images = (result.fgr, result.pha, result.seg)
+        return [*(image for image in images if image is not None), *result.rec]
+
+    def predict(
+        self,
+        src: Tensor,
+        rec: Sequence[Tensor | None] = (),
+        downsample_ratio: float = 1,
+        segmentation_pass: bool = False,
+    ) -> Prediction:
+        """Run on `src`: RGB in [0, 1], (B, T, 3, H, W) or one frame (B, 3, H, W).
+
+        `rec` holds the states that the call before returned. With a ratio other than 1 the
+        network sees a resized `src`, and the refiner lifts the matte back to full size.
+        """
+        if src.ndim not in (4, 5) or src.shape[-3] != 3:
+            raise ValueError(f"src must be (B, T, 3, H, W) or (B, 3, H, W), not {tuple(src.shape)}")
+        frames = src.shape[1] if src.ndim == 5 else 1
+        full = src.flatten(0, -4)
+        base = full if downsample_ratio == 1 else rescale(full, downsample_ratio)
+        hidden, coarse, states = self.decode(base, rec, frames)
+
+        images = {}
+        if segmentation_pass:
+            logits = self.project_seg(hidden).to(src.dtype)
+            images["seg"] = resize(logits, base.shape[-2:]) if self.lean else logits
+        else:
+            images["fgr"], images["pha"] = matte(self, full, base, hidden)
+            if coarse is not None:
+                small = resize(full, coarse.shape[-2:])
+                images["coarse_fgr"], images["coarse_pha"] = foreground_and_alpha(coarse, small)
+        images = {name: image.unflatten(0, src.shape[:-3]) for name, image in images.items()}
+        return self.prediction(Prediction(states, **images))
+
+
+class MattingNetwork(Network):
     """A recurrent matting network, with the state-dict keys of RobustVideoMatting and BiMatting.
 
     Args:
@@ -57,8 +159,6 @@ class MattingNetwork(Tappable):
         **{f"r{n}": (f"decoder.decode{n}.gru", _recurrent_half) for n in (1, 2, 3, 4)},
         **PREDICTED,
     }
-    outputs: ClassVar = {"pha": "project_mat", "rgba": "project_mat", "seg": "project_seg"}
-    """The taps that are a prediction, with the module that makes it."""
     # The binary 1x1 branches are left out, since a float network has no partner for them.
     common_blocks = (
         "aspp.aspp1",
@@ -79,19 +179,21 @@ class MattingNetwork(Tappable):
         widths: Mapping[str, int] | None = None,
         frame_size: int | None = None,
     ) -> None:
-        super().__init__()
         if refiner not in _REFINERS:
             nearest = suggestion(refiner, _REFINERS)
             raise BadValueError(f"'{refiner}' is none of {', '.join(_REFINERS)}.{nearest}")
         architecture = architecture_of(variant)
-        self.variant, binary_refiner = variant, architecture.binary and not architecture.lean
-        self.widths = widths = architecture.all_widths(widths or {})
-        self.is_published = bool(architecture.published_key) and widths == architecture.all_widths(
-            {}
-        )
-        """Whether it is a published variant, or a twin of one, at its published widths."""
+        if architecture.is_whole:
+            raise BadValueError(
+                f"'{variant}' is a whole network, and has no backbone for this one."
+            )
+        widths = architecture.all_widths(widths or {})
+        is_published = bool(architecture.published_key) and widths == architecture.all_widths({})
+        super().__init__(variant, widths, frame_size, is_published)
+        binary_refiner = architecture.binary and not architecture.lean
         self.backbone = architecture.build_backbone(widths)
         self.aspp, self.decoder = architecture.build_head(self.backbone.channels, widths)
+        self.lean = bool(self.decoder.lean)
         self.project_mat = _projection(widths["hidden"], 4)
         self.project_seg = _projection(widths["hidden"], 1)
         self.refiner = (
@@ -101,46 +203,22 @@ class MattingNetwork(Tappable):
         )
         if architecture.bits is not None:
             make_twin(self, *architecture.bits)
-        self.frame_size = frame_size
         if pretrained_backbone:
             file = None if pretrained_backbone is True else pretrained_backbone
             self.backbone.load_pretrained(variant.removesuffix(LEAN_SUFFIX), file)
 
-    @property
-    def frame_size(self) -> int | None:
-        encoded = self.markers().get(description.KEY)
-        return None if encoded is None else Description.decode(encoded).frame_size
-
-    @frame_size.setter
-    def frame_size(self, size: int | None) -> None:
-        encoded = None
-        if size is not None or not self.is_published:
-            encoded = Description(self.variant, self.widths, size).encode()
-        self.register_buffer(description.KEY, encoded)
-
-    def markers(self) -> dict[str, Tensor]:
-        """Return the entries of the state dict that say what the network is."""
-        return dict(self.named_buffers(recurse=False))
-
     def blocks(self) -> list[nn.Module]:
-        """Return the modules that activation checkpointing runs again."""
         return [*self.backbone.blocks(), *self.decoder.children(), self.refiner]
 
-    def tap_names(self) -> list[str]:
-        layers = (path for path, _ in self.named_modules() if path not in ("", "prediction"))
-        return [*self.aliases, *layers]
+    def run(self, src: Tensor, call: Call) -> Prediction:
+        return (Tappable if call.mode is Mode.BACKBONE else Network).run(self, src, call)
 
     def modes_of(self, tap: str) -> frozenset[Mode]:
-        path = self.outputs.get(tap) or (self.aliases[tap][0] if tap in self.aliases else tap)
-        return PARTS[part_of(path)]
+        if tap in PREDICTED:
+            return super().modes_of(tap)
+        return PARTS[part_of(self.aliases[tap][0] if tap in self.aliases else tap)]
 
-    def run(self, src: Tensor, call: Call) -> Prediction:
-        if call.mode is Mode.BACKBONE:
-            return super().run(src, call)
-        rec = call.rec or _NO_STATE
-        return self.predict(src, rec, call.downsample_ratio, call.mode is Mode.SEGMENTATION)
-
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         src: Tensor,
         r1: Tensor | None = None,
@@ -150,65 +228,43 @@ class MattingNetwork(Tappable):
         downsample_ratio: float = 1,
         segmentation_pass: bool = False,
     ) -> list[Tensor]:
-        """Return `fgr, pha, *rec`, or `seg, *rec` for a segmentation pass. See `predict`."""
-        result = self.predict(src, (r1, r2, r3, r4), downsample_ratio, segmentation_pass)
-        images = (result.fgr, result.pha, result.seg)
-        return [*(image for image in images if image is not None), *result.rec]
+        """With the arguments of RobustVideoMatting's."""
+        return super().forward(
+            src,
+            r1,
+            r2,
+            r3,
+            r4,
+            downsample_ratio=downsample_ratio,
+            segmentation_pass=segmentation_pass,
+        )
 
-    def predict(
-        self,
-        src: Tensor,
-        rec: Sequence[Tensor | None] = _NO_STATE,
-        downsample_ratio: float = 1,
-        segmentation_pass: bool = False,
-    ) -> Prediction:
-        """Run on `src`: RGB in [0, 1], (B, T, 3, H, W) or one frame (B, 3, H, W).
-
-        `rec` holds the states that the call before returned. With a ratio other than 1 the
-        network sees a resized `src`, and the refiner lifts the matte back to full size.
-        """
-        if src.ndim not in (4, 5) or src.shape[-3] != 3:
-            raise ValueError(f"src must be (B, T, 3, H, W) or (B, 3, H, W), not {tuple(src.shape)}")
-        frames = src.shape[1] if src.ndim == 5 else 1
-        full = src.flatten(0, -4)
-        base = full if downsample_ratio == 1 else rescale(full, downsample_ratio)
-        hidden, coarse, states = decode(self, base, rec, frames)
-
-        images = {}
-        if segmentation_pass:
-            logits = self.project_seg(hidden).to(src.dtype)
-            images["seg"] = resize(logits, base.shape[-2:]) if self.decoder.lean else logits
-        else:
-            images["fgr"], images["pha"] = matte(self, full, base, hidden)
-            if coarse is not None:
-                small = resize(full, coarse.shape[-2:])
-                images["coarse_fgr"], images["coarse_pha"] = foreground_and_alpha(coarse, small)
-        images = {name: image.unflatten(0, src.shape[:-3]) for name, image in images.items()}
-        return self.prediction(Prediction(states, **images))
+    def decode(self, base: Tensor, rec: Sequence[Tensor | None], frames: int) -> Decoded:
+        # A 16-bit network may be given fp32 frames, which the refiner and the residual then keep.
+        image = base.to(next(self.project_mat.parameters()).dtype)
+        features = [*self.backbone(image)]
+        if not self.backbone.rounds_up:
+            for index, stride in enumerate((2, 4, 8, 16)):
+                size = [(side + stride - 1) // stride for side in image.shape[-2:]]
+                if torch.jit.is_tracing() or list(features[index].shape[-2:]) != size:
+                    features[index] = resize(features[index], size)
+        features[-1] = self.aspp(features[-1])
+        return self.decoder(image, features, rec or _NO_STATE, frames, self.project_mat)
 
 
-def decode(
-    network: MattingNetwork, base: Tensor, rec: Sequence[Tensor | None], frames: int
-) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-    """Run all that comes before the projections, on (B·T, 3, h, w). See `Decoder.forward`."""
-    # A 16-bit network may be given fp32 frames, which the refiner and the residual then keep.
-    image = base.to(next(network.project_mat.parameters()).dtype)
-    features = [*network.backbone(image)]
-    if not network.backbone.rounds_up:
-        for index, stride in enumerate((2, 4, 8, 16)):
-            size = [(side + stride - 1) // stride for side in image.shape[-2:]]
-            if torch.jit.is_tracing() or list(features[index].shape[-2:]) != size:
-                features[index] = resize(features[index], size)
-    features[-1] = network.aspp(features[-1])
-    return network.decoder(image, features, rec, frames, network.project_mat)
+def with_our_decoder(network: Tappable, user: str) -> MattingNetwork:
+    """Refuse a network that lacks the layers which a feature reads."""
+    if not isinstance(network, MattingNetwork):
+        raise BadValueError(
+            f"{user} reads the layers of mattekd's own networks, which a plugin's whole one lacks."
+        )
+    return network
 
 
-def matte(
-    network: MattingNetwork, full: Tensor, base: Tensor, hidden: Tensor
-) -> tuple[Tensor, Tensor]:
+def matte(network: Network, full: Tensor, base: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
     """Return the foreground and the alpha of `full`, refined unless that is `base` itself."""
     output = network.project_mat(hidden)
-    if network.decoder.lean:
+    if network.lean:
         return _lean_matte(network, full, halve(base), output, hidden)
     if base is not full:
         output = network.refiner(full, base, output, hidden)
@@ -217,7 +273,7 @@ def matte(
 
 
 def _lean_matte(
-    network: MattingNetwork, full: Tensor, small: Tensor, output: Tensor, hidden: Tensor
+    network: Network, full: Tensor, small: Tensor, output: Tensor, hidden: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Only the alpha is refined. Where it is solid, the frame itself is the foreground."""
     unclamped = network.refiner.alpha(full, small, output, hidden).to(full.dtype)

@@ -1,6 +1,6 @@
 """How a network is called and read, and which of its parts each kind of call trains."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -44,7 +44,7 @@ class Prediction(NamedTuple):
     """
 
     rec: list[Tensor]
-    """The last frame's four states, (B, C, h, w) at strides 2, 4, 8 and 16."""
+    """The last frame's states. Ours are four, (B, C, h, w) at strides 2, 4, 8 and 16."""
     fgr: Tensor | Any = None
     pha: Tensor | Any = None
     seg: Tensor | Any = None
@@ -74,18 +74,28 @@ class Tappable(nn.Module):
 
     aliases: ClassVar[Aliases] = {f"f{n}": ("backbone", partial(_nth, n)) for n in (1, 2, 3, 4)}
     """Taps that are a piece of a module's output: its path, and what picks the piece."""
+    seen_size: Sequence[int] | None = None
+    """The height and width that a user's module was last given. They tell its tokens' places."""
 
     def __init__(self) -> None:
         super().__init__()
         self.prediction = nn.Identity()
         """A `Prediction` goes through it, so that a hook can read that as it does any layer."""
 
-    def tap_names(self) -> list[str]:
-        return list(self.aliases)
+    @property
+    def root(self) -> nn.Module:
+        """The module whose layers are taps, by their paths."""
+        return self
+
+    def tap_names(self, layers: list[str]) -> list[str]:
+        """Return the taps, given the paths of the layers that can be hooked."""
+        return [*self.aliases, *layers]
 
     def modes_of(self, tap: str) -> frozenset[Mode]:
         """Return the kinds of call that give a tap a gradient."""
-        return frozenset(Mode)
+        if tap not in PREDICTED:
+            return frozenset(Mode)
+        return PARTS["project_seg" if tap == "seg" else "project_mat"]
 
     def run(self, src: Tensor, call: Call) -> Prediction:
         """Run on clips."""
@@ -100,6 +110,7 @@ _MATTING = frozenset({Mode.MATTING, Mode.REFINED_MATTING})
 _WHOLE = _MATTING | {Mode.SEGMENTATION}
 
 PARTS: dict[str, frozenset[Mode]] = {
+    "net": frozenset(Mode),  # A user's whole module.
     "backbone": frozenset(Mode),
     "aspp": _WHOLE,
     "decoder": _WHOLE,
@@ -112,5 +123,5 @@ PARTS: dict[str, frozenset[Mode]] = {
 
 
 def part_of(path: str) -> str:
-    """Return the part that a module or parameter of a MattingNetwork belongs to."""
+    """Return the part that a module or parameter of a network belongs to."""
     return "coarse" if f"{path}.".startswith("decoder.decode4.conv.") else path.partition(".")[0]

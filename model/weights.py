@@ -1,18 +1,23 @@
 """Building the network that a weights file belongs to."""
 
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from mattekd.errors import MattekdError, blaming, listing
-from mattekd.model.architectures import ARCHITECTURES
-from mattekd.model.description import description_of
-from mattekd.model.network import MattingNetwork
+from mattekd.model.architectures import ARCHITECTURES, architecture_of
+from mattekd.model.architectures.base import set_widths
+from mattekd.model.blocks.refiners import FastGuidedFilter
+from mattekd.model.description import KEY, description_of
+from mattekd.model.network import Network
+from mattekd.model.plugged import build_network
 from mattekd.storage.weights import load_strictly, read_weights, without_wrappers
 
 
-def load_network(path: str | PathLike[str], *, key_prefix: str | None = None) -> MattingNetwork:
+def load_network(path: str | PathLike[str], *, key_prefix: str | None = None) -> Network:
     """Return the network stored in a weights file or a checkpoint, in eval mode.
 
     Of several networks that were saved in one module, `key_prefix` names one, such as "student".
@@ -25,13 +30,34 @@ def load_network(path: str | PathLike[str], *, key_prefix: str | None = None) ->
             f"{path} holds none of the networks {', '.join(ARCHITECTURES)}. "
             f"Its keys are {listing(weights, limit=4)}."
         )
-    variant, widths, frame_size = described
-    deep = any(key.startswith("refiner.") for key in weights)
-    refiner = "deep_guided_filter" if deep else "fast_guided_filter"
     with blaming(f"{path}: "):
-        network = MattingNetwork(variant, refiner, widths=widths, frame_size=frame_size)
-    load_strictly(network, weights | network.markers(), f"{path} does not fit {variant}")
+        network = build_network(*described)
+    if not any(key.startswith("refiner.") for key in weights):
+        network.refiner = FastGuidedFilter()
+    load_pruned(network, weights | network.markers(), f"{path} does not fit {network.variant}")
     return network.eval()
+
+
+@torch.no_grad()
+def load_pruned(network: Network, weights: Mapping[str, Tensor], complaint: str) -> None:
+    """Load strictly. A published variant may have lost channels where it has no named width."""
+    try:
+        load_strictly(network, weights, complaint)
+    except MattekdError as misfit:
+        if not architecture_of(network.variant).width_layers:
+            raise
+        try:
+            for path, layer in network.named_modules():
+                if isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
+                    outputs, *inputs = weights[f"{path}.weight"].shape
+                    is_dense = getattr(layer, "groups", None) == 1
+                    set_widths(layer, inputs[0] if is_dense else outputs, outputs)
+            network.load_state_dict(weights)
+            for segmenting in (False, True):  # Do the layers still fit each other?
+                network.eval().predict(torch.zeros(1, 3, 64, 64), (), 0.5, segmenting)
+        except (LookupError, RuntimeError, ValueError):
+            raise misfit from None
+        network.train().has_other_widths = True
 
 
 def read_network(path: Path, key_prefix: str | None = None) -> dict[str, Tensor]:
@@ -44,7 +70,7 @@ def read_network(path: Path, key_prefix: str | None = None) -> dict[str, Tensor]
         inside = [prefix for prefix in prefixes if prefix.startswith(wanted)]
         if not (prefixes := [wanted] if wanted in inside else inside):
             raise MattekdError(f"{path} holds no network under '{key_prefix}'. It has {names}.")
-    elif prefixes in ([], [""]):
+    elif prefixes in ([], [""]) or (KEY in weights and "" not in prefixes):
         return weights
     if len(prefixes) > 1:
         raise MattekdError(

@@ -1,6 +1,6 @@
 """The clips of a batch on which a teacher has failed, found with no wait for the device."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -14,9 +14,9 @@ FAILED = "gave a NaN, an overflow or a matte far outside 0 to 1"
 class Failures(dict[str, Tensor]):
     """By teacher, whether it has failed on each clip of one batch."""
 
-    def screen(self, teacher: str, outputs: Collection[Tensor]) -> None:
+    def screen(self, teacher: str, outputs: Sequence[Tensor]) -> None:
         """Note the clips that have a NaN or an overflow, and zero all their outputs in place."""
-        failed = not_finite(outputs)
+        failed = not_finite(outputs := _by_clip(outputs))
         if failed.is_cpu and not failed.any():  # Here looking costs no wait, and saves the masks.
             return
         for output in outputs:
@@ -27,9 +27,11 @@ class Failures(dict[str, Tensor]):
         return reduce(torch.logical_or, self.values()) if self else None
 
 
-def not_finite(outputs: Collection[Tensor]) -> Tensor:
+def not_finite(outputs: Sequence[Tensor]) -> Tensor:
     """Return, for each clip, whether any value or its square is not finite in fp32."""
-    norms = [vector_norm(x, dim=[*range(1, x.ndim)], dtype=torch.float32) for x in outputs]
+    norms = [
+        vector_norm(x, dim=[*range(1, x.ndim)], dtype=torch.float32) for x in _by_clip(outputs)
+    ]
     return ~torch.stack(norms).isfinite().all(0)
 
 
@@ -38,6 +40,13 @@ def without_gradient(clips: Any, failed: Tensor | None) -> Any:
     if failed is None or clips is None:
         return clips
     return torch.where(_for_each_clip(failed, clips), clips.detach(), clips)
+
+
+def _by_clip(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The first has a row for each clip. A state of a user's network may not, as nn.GRU's."""
+    return [
+        x for x in outputs if x.ndim > 1 and len(x) == len(outputs[0]) and x.is_floating_point()
+    ]
 
 
 def _for_each_clip(flags: Tensor, clips: Tensor) -> Tensor:

@@ -61,6 +61,9 @@ class Foundation(Tappable):
             ) from error
         self.backbone = _TokenMaps(model.float(), model.config.patch_size)
 
+    def tap_names(self, layers: list[str]) -> list[str]:
+        return list(self.aliases)
+
 
 def fetch_foundation(source: str) -> Path:
     """Return the folder itself, or that of a model of the hub, downloading it if need be."""

@@ -22,9 +22,6 @@ from mattekd.registry import Registry
 class TeacherKind:
     recognise: Callable[[Path], bool]
     load: Callable[[Path, DistillationSettings, torch.device], Tappable]
-    default_terms: str
-    """The shipped recipe whose terms a bare --distill takes."""
-    has_features: bool = True
     can_label: bool = True
     """Whether it gives mattes, which can be the labels of unlabelled footage."""
     fetch: Callable[[str], Path] = user_path
@@ -44,27 +41,19 @@ def _load_weights(path: Path, *_: object) -> Tappable:
 
 
 TEACHER_KINDS = Registry[TeacherKind]("kind of teacher")
-TEACHER_KINDS["matting"] = TeacherKind(
-    recognise=lambda path: True, load=_load_weights, default_terms="recipes/distill/matting.yaml"
-)
+TEACHER_KINDS["matting"] = TeacherKind(recognise=lambda path: True, load=_load_weights)
 TEACHER_KINDS["foundation"] = TeacherKind(
     recognise=is_foundation,
     load=lambda path, *_: Foundation(path),
-    default_terms="recipes/distill/foundation.yaml",
     can_label=False,
     fetch=fetch_foundation,
 )
 TEACHER_KINDS["onnx"] = TeacherKind(
-    recognise=lambda path: path.suffix.lower() == ".onnx",
-    load=load_onnx,
-    default_terms="recipes/distill/outputs.yaml",
-    has_features=False,
+    recognise=lambda path: path.suffix.lower() == ".onnx", load=load_onnx
 )
 TEACHER_KINDS["plugin"] = TeacherKind(
     recognise=lambda path: str(path) in TEACHERS,
     load=lambda path, _, device: PluggedTeacher(str(path), device).try_out(),
-    default_terms="recipes/distill/outputs.yaml",
-    has_features=False,
 )
 
 

@@ -25,13 +25,19 @@ _MULTIPLE = 32
 def load_onnx(path: Path, settings: DistillationSettings, device: torch.device) -> OpaqueTeacher:
     session = open_session(path, str(device), torch.get_num_threads())
     inputs = session.get_inputs()
-    if any(each.name == "r1i" for each in inputs):
+    is_ours = "mattekd_format" in session.get_modelmeta().custom_metadata_map
+    if is_ours or any(each.name == "r1i" for each in inputs):
         return RecurrentTeacher(path, device).try_out()
-    if len(inputs) != 1 or len(inputs[0].shape) != 4 or _fixed(inputs[0].shape[1]) not in (3, None):
+    if (
+        len(inputs) != 1
+        or len(shape := inputs[0].shape) != 4
+        or not (shape[3] == 3 or _fixed(shape[1]) in (3, None))
+    ):
         takes = ", ".join(f"{each.name} {each.shape}" for each in inputs)
         raise MattekdError(
-            f"{path} takes {takes}. An ONNX teacher takes one picture (N, 3, H, W), or the inputs "
-            "of RobustVideoMatting's files. A --plugin can wrap any other."
+            f"{path} takes {takes}. An ONNX teacher takes one picture (N, 3, H, W) or "
+            "(N, H, W, 3), or the inputs of RobustVideoMatting's files. "
+            "A --plugin can wrap any other."
         )
     return PictureTeacher(path, session, settings, device).try_out()
 
@@ -81,7 +87,9 @@ class PictureTeacher(OpaqueTeacher):
         self._statistics = [(x * 3)[:3] for x in (settings.teacher_mean, settings.teacher_std)]
         self._session, (self._input,) = session, session.get_inputs()
         self._size, self._logits = settings.teacher_size, settings.teacher_logits
-        height, width = map(_fixed, self._input.shape[2:])
+        shape = self._input.shape
+        self._channels_last = shape[3] == 3 != shape[1]
+        height, width = map(_fixed, shape[1:3] if self._channels_last else shape[2:])
         if height and width:
             if self._size not in (None, (width, height), (max(width, height),)):
                 raise MattekdError(f"{path} takes only {width}×{height}. Leave --teacher-size out.")
@@ -97,7 +105,9 @@ class PictureTeacher(OpaqueTeacher):
         if self._logits and self._is_first_call and 0 <= pha.min() <= pha.max() <= 1:
             raise MattekdError(f"{self.name} gives values from 0 to 1. Leave --teacher-logits out.")
         self._is_first_call = False
-        return Mattes(None, (pha.sigmoid() if self._logits else pha).unflatten(0, src.shape[:2]))
+        if self._logits:  # Of two classes, the second is the person.
+            pha = pha.sigmoid() if pha.shape[1] == 1 else pha.softmax(1)
+        return Mattes(None, pha[:, -1:].unflatten(0, src.shape[:2]))
 
     def _size_for(self, height: int, width: int, ratio: float) -> list[int]:
         if self._size and len(self._size) == 2:
@@ -107,29 +117,40 @@ class PictureTeacher(OpaqueTeacher):
 
     def _matte_picture(self, picture: Tensor) -> Tensor:
         dtype = np.float16 if "float16" in self._input.type else np.float32
-        pixels = np.ascontiguousarray(normalize(picture, *self._statistics).cpu().numpy(), dtype)
+        values = normalize(picture, *self._statistics).movedim(1, 3 if self._channels_last else 1)
+        pixels = np.ascontiguousarray(values.cpu().numpy(), dtype)
         try:
             outputs = self._session.run(self._outputs, {self._input.name: pixels})
         except Exception as error:  # ONNX Runtime's errors share no base.
             if is_out_of_memory(error):
                 raise
             raise MattekdError(
-                f"{self.name} fails on a picture of {pixels.shape[3]}×{pixels.shape[2]}, and may "
+                f"{self.name} fails on a picture of {picture.shape[3]}×{picture.shape[2]}, and may "
                 f"need another --teacher-size: {first_line(error)}"
             ) from error
-        return torch.from_numpy(self._choose(outputs)).float()[None]
+        return torch.from_numpy(self._choose(outputs)).float()
 
     def _choose(self, outputs: list[Any]) -> np.ndarray:
         """Of several mattes, take the largest: BiRefNet and MODNet give coarse ones first."""
-        squeezed = dict(zip(self._outputs, map(np.squeeze, outputs), strict=True))
-        if not (sizes := {name: x.size for name, x in squeezed.items() if x.ndim == 2}):
+        classes = dict(zip(self._outputs, map(_classes_first, outputs), strict=True))
+        if not (
+            sizes := {name: x[0].size for name, x in classes.items() if x.ndim == 3 and len(x) <= 2}
+        ):
             shapes = ", ".join(str(np.shape(x)) for x in outputs)
             raise MattekdError(f"{self.name} gives {shapes}, which is not one matte.")
         best = max(sizes, key=lambda name: (sizes[name], bool(re.search("matte|pha", name))))
         if len(sizes) > 1:
             log.info("The matte of %s is its output '%s'.", self.name, best)
         self._outputs = [best]
-        return squeezed[best]
+        return classes[best]
+
+
+def _classes_first(output: np.ndarray) -> np.ndarray:
+    """Turn one picture's map, or its two classes' maps in either layout, into (C, H, W)."""
+    maps = np.squeeze(output)
+    if maps.ndim == 2:
+        return maps[None]
+    return np.moveaxis(maps, 2, 0) if maps.ndim == 3 and maps.shape[2] == 2 else maps
 
 
 def _fixed(side: object) -> int | None:

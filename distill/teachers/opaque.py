@@ -1,4 +1,4 @@
-"""Teachers that give mattes, and whose features cannot be read."""
+"""Teachers that give mattes, and that run outside an engine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -52,11 +52,8 @@ class OpaqueTeacher(Tappable, ABC):
         self._has_foreground = mattes.fgr is not None
         return self
 
-    def tap_names(self) -> list[str]:
-        return ["pha", "rgba"] if self._has_foreground else ["pha"]
-
-    def modes_of(self, tap: str) -> frozenset[Mode]:
-        return frozenset({Mode.MATTING, Mode.REFINED_MATTING})
+    def tap_names(self, layers: list[str]) -> list[str]:
+        return ["pha", *["rgba"] * self._has_foreground, *layers]
 
     def run(self, src: Tensor, call: Call) -> Prediction:
         """A clip whose matte is out of range is all NaN."""

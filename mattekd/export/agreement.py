@@ -7,15 +7,15 @@ from mattekd.dataset.sources import synthetic
 from mattekd.errors import MattekdError
 from mattekd.inference.predictors import Predictor, TorchPredictor, to_floats
 from mattekd.media.images import Size
-from mattekd.model import MattingNetwork
 from mattekd.model.blocks.layers import Sign
+from mattekd.model.network import Network
 
 _FRAMES = 5
 _CASES = (((160, 96), 1.0), ((203, 301), 0.5))
 
 
 def check_agreement(
-    network: MattingNetwork,
+    network: Network,
     exported: Predictor,
     fixed: tuple[Size, float] | None = None,
     half: bool = False,

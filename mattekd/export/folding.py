@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from mattekd.errors import MattekdError, listing
-from mattekd.model import MattingNetwork
 from mattekd.model.architectures import PACKED_VARIANTS, architecture_of
 from mattekd.model.blocks.binary import centre
 from mattekd.model.blocks.layers import BinaryConv2d, LastReLU, Shift
 from mattekd.model.blocks.ops import IMAGENET_MEAN, IMAGENET_STD
 from mattekd.model.blocks.refiners import DeepGuidedFilter
+from mattekd.model.network import MattingNetwork, Network
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +23,9 @@ Layers = dict[str, Layer]
 
 
 @torch.no_grad()
-def fold(network: MattingNetwork) -> Layers:
+def fold(network: Network) -> Layers:
     """Return each convolution with its shifts, BatchNorm and activation folded into it."""
-    if network.variant not in PACKED_VARIANTS:
+    if not isinstance(network, MattingNetwork) or network.variant not in PACKED_VARIANTS:
         raise MattekdError(
             f"Only {' and '.join(PACKED_VARIANTS)} pack into bits, and this is a {network.variant}."
         )

@@ -4,6 +4,9 @@ import copy
 import io
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -11,9 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from mattekd import __version__
-from mattekd.errors import MattekdError, blaming, require
+from mattekd.errors import MattekdError, blaming, first_line, require
 from mattekd.export.agreement import check_agreement
-from mattekd.inference.onnx_session import STATES
 from mattekd.inference.predictors import ExportPredictor, load_for_use
 from mattekd.inference.runners import OnnxModel
 from mattekd.media.footage import Excerpt, Footage
@@ -23,7 +25,7 @@ from mattekd.model.architectures import PACKED_VARIANTS
 from mattekd.model.blocks.layers import BinaryConv2d, bake_binary_weights
 from mattekd.model.blocks.ops import halve, rescale, resize
 from mattekd.model.blocks.refiners import lift_alpha
-from mattekd.model.network import decode, matte
+from mattekd.model.network import Network, matte
 from mattekd.paths import user_path
 from mattekd.ratios import RATIO_NUDGE, default_ratio
 from mattekd.storage import atomic
@@ -31,8 +33,8 @@ from mattekd.storage.outputs import check_outputs
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-_OPSET = 17
+_OPSETS = {1: 17, 2: 18}
+"""By format. 1 has four states. 2, of a user's whole network, has any number, of any shape."""
 _LONGEST_SIDE = 8192
 _USE_BITS = "An --output that ends in .bits packs a binary network into real bits."
 
@@ -63,23 +65,39 @@ class _Rescale(torch.autograd.Function):
         )
 
 
+def _antialiased(mode: str, graph: Any, x: Any, size: Any, *_: Any) -> Any:
+    """The tracer lacks this resize, with which timm fits a transformer's positions to a frame."""
+    kept = graph.op("Gather", graph.op("Shape", x), graph.op("Constant", value_t=torch.arange(2)))
+    absent = graph.op("Constant", value_t=torch.empty(0))
+    sizes = graph.op("Concat", kept, size, axis_i=0)
+    as_torch = {"antialias_i": 1, "cubic_coeff_a_f": -0.5, "exclude_outside_i": 1}
+    return graph.op("Resize", x, absent, absent, sizes, mode_s=mode, **as_torch)
+
+
+for _mode in ("linear", "cubic"):
+    torch.onnx.register_custom_op_symbolic(
+        f"aten::_upsample_bi{_mode}2d_aa", partial(_antialiased, _mode), _OPSETS[2]
+    )
+
+
 class _OneFrame(nn.Module):
-    def __init__(self, network: MattingNetwork, fixed_ratio: float | None) -> None:
+    def __init__(self, network: Network, fixed_ratio: float | None) -> None:
         super().__init__()
         self.network, self._fixed_ratio = network, fixed_ratio
 
     def forward(self, src: Tensor, *more: Tensor) -> list[Tensor]:
-        network, states = self.network, more[:4]
+        """Take the states and, unless it is fixed, the ratio."""
+        network = self.network
         if self._fixed_ratio is not None:
-            return network(src, *states, self._fixed_ratio)
-        base = _Rescale.apply(src, more[4])
-        hidden, _, new_states = decode(network, base, states, 1)
-        if network.decoder.lean:
+            return network(src, *more, downsample_ratio=self._fixed_ratio)
+        base = _Rescale.apply(src, more[-1])
+        hidden, _, new_states = network.decode(base, more[:-1], 1)
+        if network.lean:
             return [*matte(network, src, base, hidden), *new_states]
         # At a ratio of 1 the network does not use its refiner, and the graph has to hold both ways.
         plain, refined = matte(network, base, base, hidden), matte(network, src, base, hidden)
         images = (
-            torch.where(more[4] == 1, resize(small, src.shape[-2:]), large)
+            torch.where(more[-1] == 1, resize(small, src.shape[-2:]), large)
             for small, large in zip(plain, refined, strict=True)
         )
         return [*images, *new_states]
@@ -91,17 +109,17 @@ class _OneAlpha(_OneFrame):
     def forward(self, src: Tensor, *more: Tensor) -> list[Tensor]:
         network, ratio = self.network, self._fixed_ratio
         if ratio is None:
-            base = _Rescale.apply(src, more[4])
+            base = _Rescale.apply(src, more[-1])
         else:
             base = src if ratio == 1 else rescale(src, ratio)
-        hidden, _, states = decode(network, base, more[:4], 1)
+        hidden, _, states = network.decode(base, more if ratio else more[:-1], 1)
         output = network.project_mat(hidden)
-        alpha, lean = output[:, 3:], network.decoder.lean
+        alpha, lean = output[:, 3:], network.lean
         if ratio != 1 or lean:
             guide = halve(base) if lean else base
             slope, offset = (x[:, 3:] for x in network.refiner.coefficients(guide, output, hidden))
             if ratio is None and not lean:
-                slope, offset = slope * (more[4] != 1), torch.where(more[4] == 1, alpha, offset)
+                slope, offset = slope * (more[-1] != 1), torch.where(more[-1] == 1, alpha, offset)
             alpha = lift_alpha(src, slope, offset)
         return [alpha.to(src.dtype).clamp(0, 1), *states]
 
@@ -144,7 +162,7 @@ def export_onnx(
     if size is not None and ratio is not None and not (0 < ratio <= 1 and min(size) * ratio >= 16):
         raise MattekdError("--size times a --downsample-ratio of at most 1 must be at least 16.")
 
-    def serialize(network: MattingNetwork) -> bytes:
+    def serialize(network: Network) -> bytes:
         return serialize_onnx(network, size, ratio, precision == "fp16", outputs == "alpha")
 
     if footage is not None:
@@ -155,18 +173,34 @@ def export_onnx(
         if not isinstance(footage, Excerpt):
             with blaming("--footage: "):
                 footage = Footage(user_path(footage)).whole()
-        return export_int8(network, serialize, footage, target, size, ratio)
+        with tracing_users_code(network, size):
+            return export_int8(network, serialize, footage, target, size, ratio)
     if network.variant in PACKED_VARIANTS:
         log.warning("In ONNX, 1-bit weights are floats: large and slow. %s", _USE_BITS)
-    with atomic.staged(target) as partial:
-        partial.write_bytes(serialize(network))
+    with atomic.staged(target) as staged, tracing_users_code(network, size):
+        staged.write_bytes(serialize(network))
         fixed = (size, ratio) if size and ratio else None
-        exported = ExportPredictor(OnnxModel(partial, threads=torch.get_num_threads()))
+        exported = ExportPredictor(OnnxModel(staged, threads=torch.get_num_threads()))
         return check_agreement(network, exported, fixed, precision == "fp16")
 
 
+@contextmanager
+def tracing_users_code(network: Network, size: Size | None = None) -> Iterator[None]:
+    """Say what may be wrong if a plugin's whole network fails to export, or its export to run."""
+    try:
+        yield
+    except Exception as error:  # The tracer's and ONNX Runtime's errors share no base.
+        if isinstance(network, MattingNetwork):
+            raise
+        advice = "" if size else " If they or a layer need the frame's size, give --size."
+        raise MattekdError(
+            f"Cannot export '{network.variant}': {first_line(error).rstrip('.')}. "
+            f"In ONNX, states start as zeros.{advice}"
+        ) from error
+
+
 def serialize_onnx(
-    network: MattingNetwork,
+    network: Network,
     size: Size | None = None,
     ratio: float | None = None,
     half: bool = False,
@@ -177,16 +211,24 @@ def serialize_onnx(
     model = onnx.load_from_string(_trace(network, size, ratio, half, alpha_only))
     if size is not None:
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    about = {"mattekd_format": FORMAT_VERSION, "mattekd": __version__, "variant": network.variant}
+    about = {
+        "mattekd_format": _format_of(network),
+        "mattekd": __version__,
+        "variant": network.variant,
+    }
     if network.frame_size:
         about["frame_size"] = network.frame_size
     onnx.helper.set_model_props(model, {key: str(value) for key, value in about.items()})
     return model.SerializeToString()
 
 
+def _format_of(network: Network) -> int:
+    return 1 if isinstance(network, MattingNetwork) else 2
+
+
 @torch.no_grad()
 def _trace(
-    network: MattingNetwork, size: Size | None, ratio: float | None, half: bool, alpha_only: bool
+    network: Network, size: Size | None, ratio: float | None, half: bool, alpha_only: bool
 ) -> bytes:
     width, height = size or (134, 70)
     src = torch.rand(1, 3, height, width)
@@ -194,11 +236,14 @@ def _trace(
     baked = bake_binary_weights(copy.deepcopy(network)).to(torch.half if half else torch.float)
     inputs = [x.half() if half else x for x in (src, *states)]
     wrapper, images = (_OneAlpha, ["pha"]) if alpha_only else (_OneFrame, ["fgr", "pha"])
-    names = ["src", *(f"{state}i" for state in STATES)], [*images, *(f"{s}o" for s in STATES)]
+    ranks = {f"r{n}": state.ndim for n, state in enumerate(states, start=1)}
+    names = ["src", *(f"{state}i" for state in ranks)], [*images, *(f"{s}o" for s in ranks)]
     axes = None
     if size is None:
         axes = {
-            name: {n: f"{name}_{'nchw'[n]}" for n in range(4)} for side in names for name in side
+            state + end: {n: f"{state}{end}_{'nchw'[n] if rank == 4 else n}" for n in range(rank)}
+            for state, rank in ranks.items()
+            for end in "io"
         }
         axes |= {name: {0: "batch", 2: "height", 3: "width"} for name in ("src", *images)}
         inputs.append(torch.tensor([0.5]))
@@ -211,7 +256,7 @@ def _trace(
             input_names=names[0],
             output_names=names[1],
             dynamic_axes=axes,
-            opset_version=_OPSET,
+            opset_version=_OPSETS[_format_of(network)],
             dynamo=False,
         )
     return file.getvalue()

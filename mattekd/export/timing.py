@@ -19,7 +19,7 @@ from mattekd.inference.pipeline import sharing_threads
 from mattekd.inference.predictors import ExportPredictor, Predictor, to_floats
 from mattekd.inference.runners import OnnxModel
 from mattekd.media.images import Size
-from mattekd.model import MattingNetwork
+from mattekd.model.network import Network
 
 ROUNDS = 9
 
@@ -32,13 +32,13 @@ def one_thread() -> AbstractContextManager[None]:
     return sharing_threads(torch.get_num_threads())
 
 
-def onnx_predictor(network: MattingNetwork) -> Predictor:
+def onnx_predictor(network: Network) -> Predictor:
     """Return a network in eval mode as ONNX Runtime runs its export, on one thread."""
     content = serialize_onnx(network)
     return ExportPredictor(OnnxModel(Path(network.variant), threads=1, content=content))
 
 
-def bits_predictor(network: MattingNetwork) -> Predictor:
+def bits_predictor(network: Network) -> Predictor:
     """Return a binary network as the 1-bit kernels run it. It need not have been trained.
 
     Its file is gone once it is open, so the predictor cannot be copied.

@@ -18,6 +18,7 @@ from mattekd.model import MattingNetwork
 from mattekd.model.blocks.ops import rescale, resize
 from mattekd.model.keyframes.carrying import Appearance, carry, plain_change
 from mattekd.model.keyframes.fusion import FusionNetwork, load_fusion
+from mattekd.model.network import with_our_decoder
 from mattekd.ratios import default_ratio
 
 Matted = tuple[list[TimedFrame], Tensor, Tensor]
@@ -36,6 +37,7 @@ def corrector_for(predictor: Predictor, source: Reader, options: InferOptions) -
         raise MattekdError("--fusion-checkpoint needs a --keyframe.")
     if not isinstance(predictor, TorchPredictor):
         raise MattekdError("--keyframe reads the network's features: give weights, not an export.")
+    network = with_our_decoder(predictor.network, "--keyframe")
     if not source.related:
         raise MattekdError("--keyframe needs a video or a folder of frames, not photographs.")
     for number, path in options.keyframes.items():
@@ -47,7 +49,7 @@ def corrector_for(predictor: Predictor, source: Reader, options: InferOptions) -
         file = options.fusion_checkpoint
         fusion = load_fusion(file).to(predictor.device) if file else None
     reach, ratio = options.keyframe_reach, options.downsample_ratio
-    return Corrector(predictor.network, options.keyframes, reach, ratio, fusion)
+    return Corrector(network, options.keyframes, reach, ratio, fusion)
 
 
 @dataclass(frozen=True)

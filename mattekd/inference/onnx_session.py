@@ -10,7 +10,6 @@ import numpy as np
 from mattekd.errors import MattekdError, first_line, require
 from mattekd.ratios import default_ratio, safe_ratio
 
-STATES = ("r1", "r2", "r3", "r4")
 Feed = dict[str, np.ndarray]
 
 
@@ -23,11 +22,16 @@ class OnnxSession:
         """With `content`, the path is only the name that messages use. 0 threads means all."""
         self._session = open_session(path, device, threads, content)
         self.path, self._inputs = path, {each.name: each for each in self._session.get_inputs()}
-        if not {"src", *(f"{state}i" for state in STATES)} <= self._inputs.keys():
+        self.state_names = [name[:-1] for name in self._inputs if re.fullmatch(r"r\d+i", name)]
+        outputs = {each.name for each in self._session.get_outputs()}
+        if (
+            "src" not in self._inputs
+            or not {"pha", *(f"{s}o" for s in self.state_names)} <= outputs
+        ):
             raise MattekdError(
                 f"{path} is not a matting network: it takes {', '.join(self._inputs)}."
             )
-        self.has_foreground = any(each.name == "fgr" for each in self._session.get_outputs())
+        self.has_foreground = "fgr" in outputs
         self._dtype = np.float16 if "16" in self._inputs["src"].type else np.float32
         height, width = self._inputs["src"].shape[2:]
         self.fixed_size = (width, height) if isinstance(height, int) else None
@@ -35,15 +39,17 @@ class OnnxSession:
         self.frame_size = int(stated) if stated.isdecimal() else None
 
     def first_states(self) -> list[np.ndarray]:
-        shapes = (self._inputs[f"{state}i"].shape for state in STATES)
+        shapes = (self._inputs[f"{state}i"].shape for state in self.state_names)
         return [
-            np.zeros(shape if all(isinstance(n, int) for n in shape) else (1,) * 4, self._dtype)
+            np.zeros(
+                shape if all(isinstance(n, int) for n in shape) else [1] * len(shape), self._dtype
+            )
             for shape in shapes
         ]
 
     def feed(self, src: np.ndarray, states: list[np.ndarray], ratio: float | None) -> Feed:
         """Return the graph's inputs for a frame (1, 3, H, W)."""
-        feed = {f"{name}i": state for name, state in zip(STATES, states, strict=True)}
+        feed = {f"{name}i": state for name, state in zip(self.state_names, states, strict=True)}
         if "downsample_ratio" in self._inputs:
             ratio = ratio or default_ratio((src.shape[3], src.shape[2]), self.frame_size)
             feed["downsample_ratio"] = np.array([safe_ratio(src.shape[2:], ratio)], np.float32)
@@ -53,7 +59,10 @@ class OnnxSession:
 
     def run(self, feed: Feed) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
         """Return the foreground, or the frame if the file has none; the alpha; and the states."""
-        names = ["fgr"] * self.has_foreground + ["pha", *(f"{state}o" for state in STATES)]
+        names = ["fgr"] * self.has_foreground + [
+            "pha",
+            *(f"{state}o" for state in self.state_names),
+        ]
         outputs = self._session.run(names, feed)
         fgr, pha, *states = outputs if self.has_foreground else [feed["src"], *outputs]
         return fgr, pha, states

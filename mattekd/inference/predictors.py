@@ -17,10 +17,10 @@ from mattekd.errors import MattekdError, first_line
 from mattekd.inference.bits.native import BitsModel
 from mattekd.inference.runners import EXPORT_SUFFIXES, OnnxModel, open_export, planes_to_bytes
 from mattekd.media.images import Size
-from mattekd.model import MattingNetwork, load_network
+from mattekd.model import load_network
 from mattekd.model.blocks.ops import rescale
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
-from mattekd.model.network import decode, matte
+from mattekd.model.network import Network, matte
 from mattekd.ratios import default_ratio
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ class Predictor(ABC):
 
 class TorchPredictor(Predictor):
     def __init__(
-        self, network: MattingNetwork, device: torch.device = CPU, half: torch.dtype | None = None
+        self, network: Network, device: torch.device = CPU, half: torch.dtype | None = None
     ) -> None:
         """With `half`, the network but for its refiner computes in that type."""
         self.network, self.device, self._half = network.to(device), device, half
@@ -95,7 +95,7 @@ class TorchPredictor(Predictor):
         self.reset()
 
     def reset(self) -> None:
-        self._states: Sequence[Tensor | None] = [None] * 4
+        self._states: Sequence[Tensor | None] = ()
 
     def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
         return self.begin(src, ratio)()
@@ -105,7 +105,7 @@ class TorchPredictor(Predictor):
         ratio = ratio or self.default_ratio((src.shape[3], src.shape[2]))
         base = src if ratio == 1 else rescale(src, ratio)
         with torch.autocast(self.device.type, self._half) if self._half else nullcontext():
-            hidden, _, self._states = decode(self.network, base, self._states, len(src))
+            hidden, _, self._states = self.network.decode(base, self._states, len(src))
         return partial(torch.inference_mode()(matte), self.network, src, base, hidden.float())
 
 
@@ -140,7 +140,7 @@ def load_predictor(
     return TorchPredictor(network, _choose_device(device), _HALVES[precision])
 
 
-def load_for_use(checkpoint: Path, variant: str | None = None) -> MattingNetwork:
+def load_for_use(checkpoint: Path, variant: str | None = None) -> Network:
     """Load a network. A refiner that was never trained gives way to one that needs no training."""
     network = load_network(checkpoint).requires_grad_(False)
     if variant not in (None, network.variant):

@@ -52,7 +52,9 @@ def matte_video(checkpoint: File, input_source: File, **flags: Any) -> list[Path
 
     The arguments are the flags of `mattekd infer`, which docs/inference.md describes.
     """
-    options = InferOptions(user_path(checkpoint), user_path(input_source), **flags)
+    options = InferOptions(
+        checkpoint=user_path(checkpoint), input_source=user_path(input_source), **flags
+    )
     weights, outputs, background = options.checkpoint, options.outputs, options.background
     if background is not None and outputs and "composition" not in outputs:
         raise MattekdError("--background needs --output-composition.")

@@ -65,7 +65,8 @@ def read_inputs(settings: Settings, cluster: Cluster, resumed: Resumed | None) -
     state = RunState(Progress(0, 0, settings.epoch_start, {}), 0, settings=settings.as_json())
     with cluster.together("taking the checksums of what the run is made from"):
         if cluster.rank == 0:
-            state.made_from = made_from(settings, sources, teachers, resumed is not None)
+            saved = resumed.checkpoint if resumed else None
+            state.made_from = made_from(settings, sources, teachers, saved)
             state.layout = _layout(config, cluster, sets, resumed)
     state = cluster.broadcast(state)
     state.held_out = split.record

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from mattekd.config.terms import TermSpec
-from mattekd.distill.pairs import Link, find_links
+from mattekd.distill.pairs import Link, find_links, layers_to_pair
 from mattekd.distill.survey import TappedNetwork
 from mattekd.errors import MattekdError
 from mattekd.model.parts import Tappable
@@ -22,11 +22,15 @@ def links_with_passes(
     teachers: Mapping[str, Tappable],
     passes: Sequence[Pass],
     kept: Mapping[str, Tensor],
+    are_defaults: bool = False,
 ) -> dict[Link, list[str]]:
     """`kept` has, by tap, the channels that the student has inherited of the first teacher's."""
     ours, found = TappedNetwork(student), dict[Link, list[str]]()
     theirs = {name: TappedNetwork(network) for name, network in teachers.items()}
     for spec in specs:
+        sides = ours, theirs[spec.teacher or next(iter(theirs))]
+        if are_defaults and "convolutions" in spec.taps and not all(map(layers_to_pair, sides)):
+            continue  # The mattes still teach.
         count = len(found)
         for link in find_links(spec, ours, theirs):
             pair, from_parent = link.pair, link.teacher == next(iter(teachers))

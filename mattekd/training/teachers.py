@@ -24,13 +24,19 @@ from mattekd.distill.teachers.onnx import PictureTeacher
 from mattekd.distill.teachers.opaque import OpaqueTeacher
 from mattekd.distill.teachers.plugged import TEACHERS
 from mattekd.errors import blaming, require
+from mattekd.model import MattingNetwork
+from mattekd.model.architectures import architecture_of
 from mattekd.model.parts import Call, Mode, Prediction, Tappable
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
 from mattekd.registry import code_of
+from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.digests import digest_of_file, digest_of_text
 from mattekd.training.streams import States, carrying_on, remember
 
 log = logging.getLogger(__name__)
+
+DEFAULT_TERMS = "the default of --distill-terms"
+"""Their name in a run's `made_from`."""
 
 
 class TeacherSource(NamedTuple):
@@ -121,15 +127,39 @@ def labeller_of(sources: Mapping[str, TeacherSource]) -> str | None:
     return next((name for name, source in sources.items() if source.kind.can_label), None)
 
 
-def terms_of(settings: Settings) -> list[TermSpec]:
+def terms_of(
+    settings: Settings, teachers: Mapping[str, Tappable], resumed: Checkpoint | None
+) -> list[TermSpec]:
     """Return the recipe's terms or, with none, the shipped ones for each teacher."""
     if settings.distill_terms is not None:
         return parse_terms(settings.distill_terms)
+    stored = resumed.state.get("settings", {}) if resumed else {}
+    if resumed and stored.get("distill") and stored.get("distill_terms") is None:
+        # A run that began when a plugin's teacher gave only mattes keeps those terms.
+        earlier = _default_terms(settings, teachers, for_plugins="outputs")
+        record = resumed.state.get("made_from", {}).get(DEFAULT_TERMS)
+        if record is None or record["checksum"] == checksum_of_terms(earlier):
+            return earlier
+    return _default_terms(settings, teachers)
+
+
+def checksum_of_terms(terms: list[TermSpec]) -> str:
+    return digest_of_text(*(vars(term) | {"passes": sorted(term.passes or ())} for term in terms))
+
+
+def _default_terms(
+    settings: Settings, teachers: Mapping[str, Tappable], for_plugins: str = "any"
+) -> list[TermSpec]:
     terms = []
     for teacher, source in teacher_sources(settings).items():
-        recipe = read_recipe(shipped(source.kind.default_terms))
+        by_kind = {"foundation": "foundation", "onnx": "outputs", "plugin": for_plugins}
+        is_whole = architecture_of(settings.model_variant).is_whole
+        are_ours = isinstance(teachers[teacher], MattingNetwork) and not is_whole
+        name = by_kind.get(source.kind_name, "matting" if are_ours else "any")
         suffix = "" if teacher in ("matting", "foundation") else f"_{teacher}"
-        for term in parse_terms(recipe["distill_terms"]):
+        for term in parse_terms(
+            read_recipe(shipped(f"recipes/distill/{name}.yaml"))["distill_terms"]
+        ):
             terms.append(replace(term, name=term.name + suffix, teacher=teacher))
     return terms
 
@@ -180,6 +210,6 @@ class Teachers:
     ) -> Prediction:
         rec, *images = prediction = self.engines[name](src, carrying_on(call, states, role))
         features = reader.features().values() if reader else ()
-        self.failures.screen(name, [*features, *rec, *(x for x in images if x is not None)])
+        self.failures.screen(name, [*features, *(x for x in images if x is not None), *rec])
         remember(prediction, states, role)
         return prediction

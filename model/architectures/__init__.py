@@ -25,9 +25,9 @@ def architecture_of(variant: str) -> Architecture:
     """Any float variant's name may end in `_lean`, for its backbone under the lean decoder."""
     if variant.endswith(LEAN_SUFFIX) and variant not in ARCHITECTURES:
         full = architecture_of(variant.removesuffix(LEAN_SUFFIX))
-        if not (full.binary or full.lean):
+        if not (full.binary or full.lean or full.is_whole):
             widths = {**full.widths, **SQUEEZE_WIDTHS}
-            return replace(full, widths=widths, lean=True, published_key=None)
+            return replace(full, widths=widths, lean=True, published_key=None, width_layers={})
     if variant.startswith("timm/"):
         return timm_architecture(variant.removeprefix("timm/"))
     return ARCHITECTURES[variant]

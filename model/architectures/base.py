@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,11 @@ DECODER_WIDTHS = {
     "decode0": 16,
     "hidden": 16,
     "refiner": 16,
+}
+DECODER_LAYERS = {f"decode{n}": f"decoder.decode{n}.conv.0" for n in range(4)} | {
+    "decode4": "aspp.aspp1.0",
+    "hidden": "decoder.decode0.conv.3",
+    "refiner": "refiner.conv.0",
 }
 SQUEEZE_WIDTHS = {"squeeze3": 24, "squeeze2": 24, "squeeze1": 16}
 """The widths that only the lean decoder has."""
@@ -76,7 +81,7 @@ class Backbone(nn.Module):
 
 @dataclass(frozen=True)
 class Architecture:
-    backbone: Callable[..., Backbone]
+    backbone: Callable[..., Any]
     """Takes the widths of its own layers as keywords."""
     widths: Mapping[str, int] = field(default_factory=dict)
     """The backbone's default widths, and those of the decoder that are not `decoder_widths`."""
@@ -92,6 +97,10 @@ class Architecture:
     head: Callable[[Sequence[int], Mapping[str, int]], tuple[nn.Module, nn.Module]] | None = None
     """Makes an ASPP and a decoder of its own, from the features' widths and the layers'."""
     decoder_widths: Mapping[str, int] = field(default_factory=DECODER_WIDTHS.copy)
+    is_whole: bool = False
+    """Whether `backbone` makes a user's whole network, which has no decoder of ours."""
+    width_layers: Mapping[str, str] = field(default_factory=dict)
+    """By width, the convolution that has it as outputs, if files pruned elsewhere can be read."""
 
     def all_widths(self, chosen: Mapping[str, int]) -> dict[str, int]:
         """Check the chosen widths, and add the defaults of the other layers."""

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from mattekd.model.architectures.base import (
     ARCHITECTURES,
+    DECODER_LAYERS,
     Architecture,
     Backbone,
     ChannelGroup,
@@ -96,6 +97,8 @@ ARCHITECTURES["mobilenetv3"] = Architecture(
     {f"block{index}": width for index, width in enumerate(_LARGE, start=2)},
     published_key="backbone.features.0.0.weight",
     download=lambda: IMAGENET["mobilenetv3"].fetch(),
+    width_layers={f"block{n}": f"backbone.features.{n}.block.0.0" for n in range(2, 16)}
+    | {"block16": "backbone.features.16.0", **DECODER_LAYERS},
 )
 ARCHITECTURES["mobilenetv3_small"] = Architecture(
     MobileNetV3Small,

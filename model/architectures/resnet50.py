@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from mattekd.model.architectures.base import (
     ARCHITECTURES,
+    DECODER_LAYERS,
     Architecture,
     Backbone,
     ChannelGroup,
@@ -13,6 +14,7 @@ from mattekd.model.blocks.ops import channels_last
 from mattekd.model.pretrained import IMAGENET
 
 _INNER_WIDTHS = 3 * [64] + 4 * [128] + 6 * [256] + 3 * [512]
+_BLOCKS = [f"layer{n}.{i}" for n, count in enumerate((3, 4, 6, 3), start=1) for i in range(count)]
 
 
 class ResNet50(Backbone):
@@ -41,11 +43,9 @@ class ResNet50(Backbone):
         return [*self.layer1, *self.layer2, *self.layer3, *self.layer4]
 
     def channel_groups(self) -> list[ChannelGroup]:
-        blocks = set(self.blocks())
-        paths = [path for path, module in self.named_modules() if module in blocks]
         return [
             ChannelGroup([f"{path}.conv{n}"], [f"{path}.conv{n + 1}"])
-            for path in paths
+            for path in _BLOCKS
             for n in (1, 2)
         ]
 
@@ -62,4 +62,6 @@ ARCHITECTURES["resnet50"] = Architecture(
     | {f"block{index}": width for index, width in enumerate(_INNER_WIDTHS, start=1)},
     published_key="backbone.conv1.weight",
     download=lambda: IMAGENET["resnet50"].fetch(),
+    width_layers={f"block{n}": f"backbone.{path}.conv1" for n, path in enumerate(_BLOCKS, start=1)}
+    | DECODER_LAYERS,
 )

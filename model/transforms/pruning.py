@@ -42,6 +42,10 @@ def check_can_inherit(student: MattingNetwork, teacher: MattingNetwork) -> None:
         )
     if architecture_of(teacher.variant).binary:
         raise BadValueError("A 1-bit network cannot be pruned.")
+    if teacher.has_other_widths:
+        raise BadValueError(
+            "The teacher was pruned where --widths cannot follow. Give it as --checkpoint."
+        )
     for layer, width in student.widths.items():
         if width > teacher.widths.get(layer, width):
             raise BadValueError(

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mattekd.model import MattingNetwork
+from mattekd.model.network import Network
 
 LARGEST = 127
 """The largest level of a weight."""
@@ -29,12 +29,12 @@ def evening_gains(peaks: Tensor) -> Tensor:
     return 1 / peaks.maximum((peaks.max() / _LARGEST_GAIN).clamp(min=1))
 
 
-def simulate_int8(network: MattingNetwork) -> None:
+def simulate_int8(network: Network) -> None:
     """Round the decoder's weights and values in each forward pass. The state dict is unchanged.
 
     Each grid spans the values at hand, so there are no ranges to save or to share among ranks.
     """
-    for path, layer in network.decoder.named_modules(prefix="decoder"):
+    for path, layer in network.get_submodule("decoder").named_modules(prefix="decoder"):
         if isinstance(layer, nn.Conv2d):
             layer.forward = partial(_convolve, layer, reads_joined_maps(path))  # type: ignore[method-assign]
         elif isinstance(layer, nn.ReLU):

@@ -7,11 +7,11 @@ from functools import partial
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mattekd.model import MattingNetwork
+from mattekd.model.network import Network
 from mattekd.model.transforms.buffers import Place, buffers_of
 
 
-def recompute_blocks(network: MattingNetwork) -> None:
+def recompute_blocks(network: Network) -> None:
     """Keep only each block's input for the backward pass, which runs the block again."""
     for block in network.blocks():
         block.forward = partial(

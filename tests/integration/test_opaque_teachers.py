@@ -131,6 +131,23 @@ def test_a_picture_teacher_is_fed_as_the_settings_say(exported, function, fixed,
     assert (result[:, :, 3] - src[:, :, 0]).abs().max() < 0.01
 
 
+@pytest.mark.parametrize("logits", [False, True])
+@pytest.mark.parametrize("classes", [1, 2])
+@pytest.mark.parametrize("axis", [1, 3])
+def test_channels_may_be_last_and_classes_two(exported, axis, classes, logits):
+    def segment(pictures):
+        person = pictures.narrow(axis, 1, 1)
+        if classes == 1:
+            return person.logit(1e-6) if logits else person
+        both = torch.cat([1 - person, person], axis)
+        return both.log() if logits else both
+
+    path = exported(segment, torch.rand(1, 3, 32, 64).movedim(1, axis), fixed=True)
+    src = smooth_clips(32, 64)
+    result = labels(load(path, teacher_logits=logits, **UNIT), src)
+    torch.testing.assert_close(result[:, :, 3], src[:, :, 1])
+
+
 @pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)])
 def test_of_several_outputs_the_largest_matte_is_taken(exported, order):
     path = exported(lambda x: (1 - x[:, :1, ::8, ::8], x + 0, x[:, 1:2])[order])
@@ -171,7 +188,7 @@ def test_weights_in_a_second_file_are_found(exported):
         (red, [(1, 3, 32, 64)], {"teacher_size": 512, **UNIT}, "takes only 64×32"),
         (lambda x: x + 1, [], UNIT, r"\(1, 3, 64, 96\), which is not one matte"),
         (lambda x: red(x) + torch.zeros(32, 64), [], UNIT, "of 96×64, and may need another"),
-        (lambda x: x + 1, [(1, 32, 32, 3)], UNIT, r"takes one picture \(N, 3, H, W\)"),
+        (lambda x: x + 1, [(1, 32, 32, 4)], UNIT, r"takes one picture \(N, 3, H, W\)"),
         (torch.add, [(1, 3, 8, 8)] * 2, UNIT, "A --plugin can wrap any other"),
     ],
 )
@@ -194,8 +211,8 @@ def test_other_files_and_names_are_called_what_they_are(plugged, tmp_path):
     ]:
         with pytest.raises(MattekdError, match=f"^--teacher-checkpoint: .*{message}"):
             load(teacher)
-    with pytest.raises(MattekdError, match="mine has no features"):
-        list_taps("mine", "**", 64)
+    with pytest.raises(MattekdError, match=r"cut\.onnx has no features"):
+        list_taps(str(tmp_path / "cut.onnx"), "**", 64)
 
 
 @pytest.mark.slow

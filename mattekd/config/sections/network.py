@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from mattekd.config.sections import Section
-from mattekd.config.values import Count, Share, UserPath
+from mattekd.config.values import Count, Several, Share, UserPath
 
 
 class NetworkSettings(Section):
@@ -31,6 +31,9 @@ class NetworkSettings(Section):
     By default a backbone starts from ImageNet weights if it has any."""
     sync_bn: Literal["global", "node", "off"] = "global"
     """Share BatchNorm's statistics among all ranks, among the ranks of a node, or not at all."""
+    freeze: Several[str] | None = None
+    """Do not train the layers or parameters that match these patterns, as in `backbone,**.gru`.
+    `*` stands for one part of a dotted name, and `**` for any number. See also --freeze-bn."""
     freeze_bn: bool = False
     """Normalise with BatchNorm's stored statistics, and never update them."""
     bn_momentum: Share | None = None

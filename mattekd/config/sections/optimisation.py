@@ -26,7 +26,7 @@ class OptimisationSettings(Section):
     learning_rate_aspp: Amount = 2e-4
     """The learning rate of the ASPP, which lies between the backbone and the decoder."""
     learning_rate_decoder: Amount = 2e-4
-    """The learning rate of the decoder and its output layers."""
+    """The learning rate of the decoder and its output layers, or of a plugin's whole network."""
     learning_rate_refiner: Amount | None = None
     """The learning rate of the refiner, which runs with --train-hr, with --frame-size, and in a
     lean network. By default it is the decoder's."""

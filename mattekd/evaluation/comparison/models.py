@@ -1,15 +1,21 @@
 """Opening the models that are compared, each as it would be deployed on one thread."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from mattekd.errors import MattekdError
+from mattekd.export.agreement import check_agreement
+from mattekd.export.onnx import tracing_users_code
 from mattekd.export.timing import one_thread, onnx_predictor
 from mattekd.inference.predictors import Predictor, TorchPredictor, load_predictor
 from mattekd.media.images import Size
+from mattekd.model import MattingNetwork
 from mattekd.paths import user_path
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -75,4 +81,14 @@ def _parse(spec: str) -> tuple[Path, float | None]:
 def _open(path: Path) -> Predictor:
     with one_thread():
         predictor = load_predictor(path, "cpu")
-    return onnx_predictor(predictor.network) if isinstance(predictor, TorchPredictor) else predictor
+    if not isinstance(predictor, TorchPredictor):
+        return predictor
+    if isinstance(network := predictor.network, MattingNetwork):
+        return onnx_predictor(network)
+    try:
+        with tracing_users_code(network):
+            check_agreement(network, exported := onnx_predictor(network))
+    except MattekdError:
+        log.warning("%s has no export for all sizes, so it is timed in PyTorch.", path)
+        return predictor
+    return exported

@@ -15,7 +15,7 @@ from mattekd.inference.predictors import ExportPredictor, Predictor, TorchPredic
 from mattekd.inference.runners import OnnxModel
 from mattekd.media.footage import Excerpt
 from mattekd.media.images import Size
-from mattekd.model import MattingNetwork
+from mattekd.model.network import Network
 from mattekd.storage import atomic
 
 log = logging.getLogger(__name__)
@@ -24,8 +24,8 @@ _ALLOWED = 0.05
 
 
 def export_int8(
-    network: MattingNetwork,
-    serialize: Callable[[MattingNetwork], bytes],
+    network: Network,
+    serialize: Callable[[Network], bytes],
     footage: Excerpt,
     target: Path,
     size: Size | None,
@@ -39,10 +39,9 @@ def export_int8(
     session = OnnxModel(target, threads=1, content=content)
     first = session.first_states()
     feeds = (
-        # A clip's first states are zeros of any shape, and a fixed size needs the declared one.
         session.feed(
             to_floats([frame]).numpy(),
-            [state + zeros for state, zeros in zip(states, first, strict=True)],
+            states or first,
             None,
         )
         for frame, states in observed

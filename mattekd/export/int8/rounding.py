@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from mattekd.export.int8.footage import Clip
 from mattekd.inference.predictors import to_floats
-from mattekd.model import MattingNetwork
 from mattekd.model.blocks.ops import rescale
-from mattekd.model.network import decode
+from mattekd.model.network import Network
 from mattekd.model.transforms.quantize import LARGEST, evening_gains, reads_joined_maps
 from mattekd.ratios import default_ratio
 
@@ -67,8 +66,8 @@ class _Inputs:
 
 @torch.no_grad()
 def round_weights(
-    network: MattingNetwork, clips: Sequence[Clip], ratio: float | None
-) -> tuple[MattingNetwork, list[Observed]]:
+    network: Network, clips: Sequence[Clip], ratio: float | None
+) -> tuple[Network, list[Observed]]:
     """Return a rounded copy, which is fit only for export, and the frames that it is based on.
 
     Each output channel has its own grid, so folding a BatchNorm in keeps the weights on it.
@@ -99,17 +98,17 @@ def round_weights(
 
 
 def _play(
-    network: MattingNetwork, clip: Clip, ratio: float | None, watched: dict[nn.Conv2d, _Inputs]
+    network: Network, clip: Clip, ratio: float | None, watched: dict[nn.Conv2d, _Inputs]
 ) -> list[Observed]:
     height, width = clip[0].shape[:2]
     ratio = ratio or default_ratio((width, height), network.frame_size)
-    observed, states = [], [torch.zeros(1, 1, 1, 1)] * 4
+    observed, states = [], list[Tensor]()
     for number, frame in enumerate(clip):
         hooks = []
         if number % _FRAMES_APART == 0 or number == len(clip) - 1:
             observed.append(Observed(frame, [state.numpy() for state in states]))
             hooks = [conv.register_forward_pre_hook(each.observe) for conv, each in watched.items()]
-        states = decode(network, rescale(to_floats([frame]), ratio), states, 1)[2]
+        states = network.decode(rescale(to_floats([frame]), ratio), states, 1)[2]
         for hook in hooks:
             hook.remove()
     return observed

@@ -1,4 +1,4 @@
-# What bare --distill does with an ONNX teacher or a plugin's, which have no features.
+# What bare --distill does with an ONNX teacher, which has no features.
 version: 1
 distill: true
 distill_terms:

@@ -11,17 +11,19 @@ from mattekd.config.sections.output import OutputSettings
 from mattekd.config.sections.paths import PathSettings
 from mattekd.config.sections.run import RunSettings
 from mattekd.config.settings import Settings, as_stored_today, flag
+from mattekd.config.terms import TermSpec
 from mattekd.distill.terms.base import TERMS
 from mattekd.errors import MattekdError, blaming
 from mattekd.model.parts import Tappable
 from mattekd.paths import user_path
 from mattekd.registry import PLUGINS, code_of
+from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.digests import digest_of_file, digest_of_text, digest_of_weights
 from mattekd.storage.weights import TEACHER, read_weights
 from mattekd.training.checkpoints.state import START, Input, RunState
 from mattekd.training.setup.networks import backbone_start
 from mattekd.training.tasks import task_of
-from mattekd.training.teachers import TeacherSource, terms_of
+from mattekd.training.teachers import DEFAULT_TERMS, TeacherSource, checksum_of_terms, terms_of
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ def made_from(
     settings: Settings,
     sources: Mapping[str, TeacherSource],
     teachers: Mapping[str, Tappable],
-    resuming: bool,
+    resumed: Checkpoint | None,
 ) -> dict[str, Input]:
     """Return what the settings name only by a path or not at all, by its content."""
     inputs = {
@@ -56,14 +58,13 @@ def made_from(
     if PLUGINS:
         checksum = digest_of_text(*sorted(map(code_of, PLUGINS.values())))
         inputs["the code of --plugin"] = Input(checksum=checksum, source=", ".join(PLUGINS))
-    return inputs | dict(_terms(settings)) | dict(_starts(settings, resuming))
+    terms = terms_of(settings, teachers, resumed) if settings.distill else []
+    return inputs | dict(_terms(settings, terms)) | dict(_starts(settings, resumed is not None))
 
 
-def _terms(settings: Settings) -> Iterator[tuple[str, Input]]:
-    terms = terms_of(settings) if settings.distill else []
+def _terms(settings: Settings, terms: list[TermSpec]) -> Iterator[tuple[str, Input]]:
     if terms and settings.distill_terms is None:
-        listed = [(vars(term) | {"passes": sorted(term.passes or ())}) for term in terms]
-        yield "the default of --distill-terms", Input(checksum=digest_of_text(*listed), source="")
+        yield DEFAULT_TERMS, Input(checksum=checksum_of_terms(terms), source="")
     for term in terms:
         name = term.options.get("file", getattr(TERMS.get(term.kind), "file", None))
         if isinstance(name, str) and (file := user_path(name)).is_file():

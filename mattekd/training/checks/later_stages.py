@@ -13,7 +13,7 @@ from mattekd.config.settings import Settings
 from mattekd.console import silenced
 from mattekd.dataset.checks import spot_check
 from mattekd.errors import MattekdError
-from mattekd.model import MattingNetwork
+from mattekd.model.plugged import build_network
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import write_with_adapters
 from mattekd.training.checks.data import sets_of
@@ -63,9 +63,7 @@ def try_stages(
                 if trained and not settings.inherit:  # That makes its own stand-in.
                     with cluster.together("writing stand-in weights"):
                         last = trained[-1]
-                        weights = MattingNetwork(
-                            last.model_variant, widths=last.widths
-                        ).state_dict()
+                        weights = build_network(last.model_variant, widths=last.widths).state_dict()
                         write_with_adapters(stand_in, Checkpoint(weights, adapters, {}, {}))
                     settings = replace(settings, checkpoint=stand_in, backbone_weights=None)
                 if any(cluster.gather(any(_waits_for(settings, each) for each in unfinished))):

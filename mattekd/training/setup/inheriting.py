@@ -47,7 +47,9 @@ def parent_of(teachers: Mapping[str, Tappable]) -> tuple[str, MattingNetwork]:
     """Return the teacher that hands its weights on, and its name."""
     name, teacher = next(iter(teachers.items()))
     if not isinstance(teacher, MattingNetwork):
-        raise MattekdError("--inherit needs a weights file as --teacher-checkpoint.")
+        raise MattekdError(
+            "--inherit needs a weights file as --teacher-checkpoint, of a network with our decoder."
+        )
     return name, teacher
 
 

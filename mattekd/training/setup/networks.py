@@ -1,27 +1,31 @@
 """Building the student from a run's settings."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor, nn
 
-from mattekd.config.settings import Settings
+from mattekd.config.settings import Settings, flag
+from mattekd.distill.pairs import matches
 from mattekd.errors import MattekdError, blaming
 from mattekd.model import MattingNetwork, description
 from mattekd.model.architectures import DEFAULT_VARIANT, architecture_of
 from mattekd.model.architectures.base import LEAN_SUFFIX, backbone_widths
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
-from mattekd.model.description import Description, description_of
+from mattekd.model.description import description_of
+from mattekd.model.network import Network
+from mattekd.model.plugged import build_network
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
-from mattekd.model.weights import read_network
+from mattekd.model.weights import load_pruned, read_network
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import TEACHER, load_strictly, read_adapters
 
 log = logging.getLogger(__name__)
 
 _PUBLISHED = "published"
+_NEED_OUR_LAYERS = ("widths", "inherit", "backbone_weights", "quantize", "auxiliary_weights")
 
 
 def resolve_network(settings: Settings, resumed: Checkpoint | None) -> Settings:
@@ -31,9 +35,8 @@ def resolve_network(settings: Settings, resumed: Checkpoint | None) -> Settings:
         with blaming("--checkpoint: "):
             weights = read_network(settings.checkpoint)
     variant, widths = settings.model_variant, settings.widths or {}
-    if description.KEY in weights:
-        saved = Description.decode(weights[description.KEY])
-        if variant == DEFAULT_VARIANT != saved.variant:
+    if saved := description_of(weights):
+        if description.KEY in weights and variant == DEFAULT_VARIANT != saved.variant:
             log.info("The checkpoint holds a %s, so that is the variant.", saved.variant)
             variant = saved.variant
         if variant == saved.variant:
@@ -42,6 +45,11 @@ def resolve_network(settings: Settings, resumed: Checkpoint | None) -> Settings:
         architecture = architecture_of(variant)
     if settings.quantize and architecture.binary:
         raise MattekdError(f"--quantize is for float networks, and {variant} is a binary one.")
+    for name in _NEED_OUR_LAYERS if architecture.is_whole else ():
+        if getattr(settings, name) not in (None, False, "none"):
+            raise MattekdError(
+                f"{flag(name)} is for our decoder, and '{variant}' is a whole network."
+            )
     with blaming("--widths: "):
         widths, defaults = architecture.all_widths(widths), architecture.all_widths({})
     changed = {layer: width for layer, width in widths.items() if width != defaults[layer]}
@@ -66,18 +74,16 @@ def download_start(settings: Settings) -> None:
             download()
 
 
-def start_network(
-    settings: Settings, resumed: Checkpoint | None, frozen: bool = False
-) -> MattingNetwork:
+def start_network(settings: Settings, resumed: Checkpoint | None, frozen: bool = False) -> Network:
     """Return the student with the weights that training starts from."""
-    network = MattingNetwork(
-        settings.model_variant, widths=settings.widths, frame_size=settings.frame_size
-    )
+    network = build_network(settings.model_variant, settings.widths, settings.frame_size)
     if resumed is not None:
         _load(network, resumed.weights, "--resume: the checkpoint", twins_fit=False)
     elif (path := _checkpoint(settings)) is not None:
         with blaming("--checkpoint: "):
             _load(network, read_network(path), str(path), twins_fit=True)
+    elif not isinstance(network, MattingNetwork):
+        pass  # A user's module loads its own first weights.
     elif (source := backbone_start(settings)) != "none":
         with blaming("--backbone-weights: "):
             file = None if source == "imagenet" else source
@@ -87,7 +93,9 @@ def start_network(
             "The backbone starts from random weights, since no hub has ImageNet ones that fit it. "
             "Pre-train it with recipes/pretrain.yaml, or give a classifier as --backbone-weights."
         )
-    stays = _refines(settings) and (frozen or not refiner_rate(settings))
+    _freeze(network, settings.freeze or ())
+    learns = refiner_rate(settings) and any(p.requires_grad for p in network.refiner.parameters())
+    stays = _refines(settings) and (frozen or not learns)
     if stays and isinstance(deep := network.refiner, DeepGuidedFilter) and deep.is_untrained():
         # The network will be run with the plain filter, so it learns with that. The keys stay.
         network.refiner = FastGuidedFilter()
@@ -127,6 +135,20 @@ def split_weights(state: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[
     return network, {key: v for key, v in state.items() if not key.startswith("network.")}
 
 
+def _freeze(network: Network, patterns: Sequence[str]) -> None:
+    """A pattern names parameters, or layers with all that is in them."""
+    parameters = dict(network.root.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        names = [n for n in parameters if matches(n, pattern) or matches(n, f"{pattern}.**")]
+        if not names:
+            raise MattekdError(
+                f"--freeze: '{pattern}' matches no parameter of {network.variant}, and no layer "
+                "that has any. `mattekd taps` lists the layers."
+            )
+        for name in names:
+            parameters[name].requires_grad_(False)
+
+
 def _refines(settings: Settings) -> bool:
     shrinks = settings.low_ratio < 1 or settings.train_hr
     return shrinks or architecture_of(settings.model_variant).lean
@@ -145,9 +167,7 @@ def backbone_start(settings: Settings) -> str | Path:
     )
 
 
-def _load(
-    network: MattingNetwork, weights: Mapping[str, Tensor], source: str, twins_fit: bool
-) -> None:
+def _load(network: Network, weights: Mapping[str, Tensor], source: str, twins_fit: bool) -> None:
     saved = description_of(weights)
     complaint = f"{source} does not fit --model-variant {network.variant}"
     if saved is not None and saved.variant != network.variant:
@@ -159,4 +179,11 @@ def _load(
         complaint += " at these --widths"
     network.frame_size = network.frame_size or (saved.frame_size if saved else None)
     layers = {key: value for key, value in weights.items() if key not in ("bits", description.KEY)}
-    load_strictly(network, layers | network.markers(), complaint)
+    if description.KEY not in weights:
+        layers = network.with_own_keys(layers)
+    is_same = (
+        saved
+        and saved.variant == network.variant
+        and architecture_of(saved.variant).all_widths(saved.widths) == network.widths
+    )
+    (load_pruned if is_same else load_strictly)(network, layers | network.markers(), complaint)

@@ -11,7 +11,7 @@ from mattekd.config.settings import Settings
 from mattekd.dataset.loader import Batch
 from mattekd.engine import Engine, ParameterGroup
 from mattekd.errors import MattekdError
-from mattekd.model import MattingNetwork
+from mattekd.model.network import Network
 from mattekd.model.parts import Tappable
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.runs import RUN_FILE
@@ -68,7 +68,7 @@ class Task(nn.Module, ABC):
     families: ClassVar[Families]
     has_network: ClassVar[bool] = True
     """Whether it holds the student, as `network`."""
-    network: MattingNetwork
+    network: Network
     trains_network: ClassVar[bool] = False
     """If not, BatchNorm is frozen, and the next stage does not start from this one."""
     output_files: ClassVar[tuple[str, ...]] = ()
@@ -127,7 +127,7 @@ class Task(nn.Module, ABC):
                 group = groups.setdefault(name, ParameterGroup(name, rate, passes, {}))
                 group.parameters[names[parameter]] = parameter
         if not groups:
-            raise MattekdError("The rate of every part that the passes use is 0.")
+            raise MattekdError("Every part that the passes use is frozen, or its rate is 0.")
         return list(groups.values())
 
     def describe(self) -> str:

@@ -13,6 +13,7 @@ from mattekd.engine import Engine
 from mattekd.errors import MattekdError
 from mattekd.model.keyframes.carrying import Appearance, carry
 from mattekd.model.keyframes.fusion import FusionNetwork
+from mattekd.model.network import with_our_decoder
 from mattekd.model.parts import Call, Mode, Tappable
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import write_beside
@@ -54,7 +55,9 @@ class FusionTask(Task):
         extras: Mapping[str, Tensor] | None,
     ) -> None:
         super().__init__(settings, passes, teachers, resumed, extras)
-        self.network = start_network(settings, resumed, frozen=True)
+        self.network = with_our_decoder(
+            start_network(settings, resumed, frozen=True), "--passes fusion"
+        )
         self.fusion = FusionNetwork()
         load_extras(self, extras)
 

@@ -58,8 +58,8 @@ class MattingTask(Task):
             kept = self.kept.by_tap()
         self.passes_of: dict[Link, list[str]] = {}
         if settings.distill:
-            terms = terms_of(settings)
-            self.passes_of = links_with_passes(terms, self.network, teachers, passes, kept)
+            terms, bare = terms_of(settings, teachers, resumed), settings.distill_terms is None
+            self.passes_of = links_with_passes(terms, self.network, teachers, passes, kept, bare)
         self.distiller = Distiller(self.network, teachers, list(self.passes_of))
         self.loss_weights = {"total": 1.0}
         """Of the terms on the labels: their own sum, and that of each auxiliary head."""
@@ -94,7 +94,7 @@ class MattingTask(Task):
         for path, parameter in self.network.named_parameters():
             part = part_of(path)
             rate = rates.get(part, settings.learning_rate_decoder)
-            always_refines = part == "refiner" and self.network.decoder.lean
+            always_refines = part == "refiner" and self.network.lean
             modes = PARTS["project_mat" if always_refines else part]
             yield Trainable(parameter, part, rate, self._passes_in(modes))
         rate = settings.learning_rate_adapters

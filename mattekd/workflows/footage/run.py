@@ -17,6 +17,7 @@ from mattekd.evaluation.comparison import Limits, Report, compare
 from mattekd.inference import export_bits, export_onnx
 from mattekd.media.footage import Excerpt
 from mattekd.model import MattingNetwork, load_network
+from mattekd.model.network import with_our_decoder
 from mattekd.model.transforms.pruning import check_can_inherit
 from mattekd.ratios import default_ratio
 from mattekd.storage import atomic
@@ -130,7 +131,7 @@ def _load_teacher(path: Path, inherits: bool) -> MattingNetwork:
             "The trainer can also learn from an export: see docs/distillation.md."
         )
     with blaming("--teacher: "):
-        teacher = load_network(path)
+        teacher = with_our_decoder(load_network(path), "`mattekd distill`")
         if inherits:
             check_can_inherit(teacher, teacher)
     return teacher
