@@ -86,9 +86,9 @@ class Learner:
         result, info = StepResult(), info or StepInfo()
         trained = [name for name, g in self.engine.groups.items() if current.name in g.passes]
         self.task.train()
+        self.statistics.remember()
         if self.engine.foreign.all and self._cluster.world_size > 1:
             self.statistics.take_from_first_rank()  # As DDP does, since the step may read them.
-        self.statistics.remember()
         failures = []
         for turn, batch in enumerate(batches):
             self._seed(info.iteration, current.name, turn)
