@@ -3,6 +3,7 @@ NEWEST_PYTHON ?= python3.13
 LOWEST_PYTHON ?= python3.11
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+ON_TWO_CORES := --numprocesses 2 --dist worksteal
 LIBRARY_TESTS := export extending hdr opaque_teachers own_segmentation teachers
 
 .PHONY: install demo test test-slow test-newest test-lowest lint lock
@@ -18,10 +19,10 @@ demo: install
 	$(BIN)/mattekd demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest $(ON_TWO_CORES)
 
 test-slow: install
-	$(BIN)/pytest -m slow --capture no
+	$(BIN)/pytest $(ON_TWO_CORES) -m slow --durations 20
 	$(MAKE) test-lowest
 
 # The main job, on what pip gives a new user.
@@ -36,7 +37,7 @@ test-lowest:
 	grep -ohE '[a-z0-9_-]+>=[0-9.]+' requirements.txt pyproject.toml | sed 's/>=/==/' > .venv-lowest/pins
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/pins --editable ".[dev]"
 	.venv-lowest/bin/pytest -m slow tests/integration/test_main_job.py
-	.venv-lowest/bin/pytest $(LIBRARY_TESTS:%=tests/integration/test_%.py)
+	.venv-lowest/bin/pytest $(ON_TWO_CORES) $(LIBRARY_TESTS:%=tests/integration/test_%.py)
 
 lint: install
 	$(BIN)/ruff check .

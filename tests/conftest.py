@@ -45,6 +45,12 @@ from mattekd.training.job import build_job
 from tests.support import processes, tiny, videos
 
 
+def pytest_configure(config):
+    """Keep the compiled bit kernels between runs. A library is named after its sources."""
+    if "PYTEST_XDIST_WORKER" not in os.environ and hasattr(config, "cache"):
+        Path(os.environ["XDG_CACHE_HOME"], "mattekd").symlink_to(config.cache.mkdir("kernels"))
+
+
 def pytest_collection_finish():
     gc.collect()
     gc.freeze()  # Otherwise each full collection visits every object of the imports.

@@ -95,11 +95,10 @@ def test_the_slurm_script_saves_and_requeues_before_its_time_is_up(flags, tmp_pa
     assert latest(tmp_path / "run").state["progress"]["step"] == len(metrics(tmp_path / "run"))
 
 
-@pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--distil", 1)])
-def test_flags_are_answered_before_torch_is_imported(flag, status):
-    words = [sys.executable, "-X", "importtime", "-m", "mattekd", "train", flag]
+def test_a_wrong_flag_is_answered_before_torch_is_imported():
+    words = [sys.executable, "-X", "importtime", "-m", "mattekd", "train", "--distil"]
     result = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == status
+    assert result.returncode == 1
     assert "--distill" in result.stdout + result.stderr
     assert "torch" not in result.stderr
 

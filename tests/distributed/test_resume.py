@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from mattekd.config.flags import parse_flags
+from mattekd.storage import atomic
 from mattekd.storage.checkpoint import Checkpoint, checkpoints_in, read_checkpoint, write_checkpoint
 from mattekd.storage.weights import read_weights
 from mattekd.training import command
@@ -18,6 +19,7 @@ from mattekd.training.distributed.launch import read_launch
 from mattekd.training.job import build_job
 from mattekd.training.setup.networks import split_weights
 from tests.support.jobs import assert_same_training, changed, latest, relative_error, section
+from tests.support.marks import slow
 from tests.support.processes import Ranks, metrics, running, train, wait_until, zero
 
 
@@ -33,12 +35,12 @@ def names(folder):
 @pytest.mark.parametrize(
     ("stage", "precision", "ranks"),
     [
-        (0, "fp32", 2),
+        slow(0, "fp32", 2),
         (1, "fp32", 2),
-        (2, "fp32", 2),
+        slow(2, "fp32", 2),
         (3, "fp32", 2),
         (0, "fp16", 1),
-        pytest.param(2, "bf16", 1, marks=pytest.mark.slow),
+        slow(2, "bf16", 1),
     ],
 )
 @pytest.mark.tiny
@@ -197,16 +199,34 @@ def test_two_jobs_cannot_share_a_folder(flags, tmp_path):
     assert "Another running job" in train(flags(resume="auto")).fail()
 
 
+def train_into_a_save(flags, folder, name):
+    """Stand still in a save that is not the first, once its file of this name is written."""
+    write = atomic._write_through
+
+    def write_and_stand_still(path, content):
+        write(path, content)
+        if path.name == name and checkpoints_in(folder):
+            signal.raise_signal(signal.SIGSTOP)
+
+    atomic._write_through = write_and_stand_still
+    command.main(flags)
+
+
 @pytest.mark.parametrize(
-    ("kills", "ranks"), [(3, 1), pytest.param(20, 2, marks=pytest.mark.slow)], ids=["short", "long"]
+    ("variant", "teacher", "steps", "kills", "ranks"),
+    [("tiny_binary", "tiny", 8, 2, 1), slow("bimobilenet", "full", 24, 20, 2)],
+    ids=["short", "long"],
+    indirect=["teacher"],
 )
-def test_sigkills_at_random_moments_change_nothing(flags, distilling, tmp_path, kills, ranks):
+def test_sigkills_at_random_moments_change_nothing(
+    flags, distilling, tmp_path, variant, steps, kills, ranks
+):
     """Every other kill lands in a save; the rest anywhere from start-up on."""
     settings = {
-        "model_variant": "bimobilenet",
+        "model_variant": variant,
         "config": zero(2),
         "num_workers": 1,
-        "max_steps": kills + 1,
+        "max_steps": steps,
         "checkpoint_save_interval": 1,
         "keep_checkpoints": 2,
         "resume": "auto",
@@ -214,36 +234,37 @@ def test_sigkills_at_random_moments_change_nothing(flags, distilling, tmp_path, 
     }
     started = time.monotonic()
     train(flags("whole", **settings), ranks=ranks).succeed()
-    iteration = (time.monotonic() - started) / (kills + 1)
+    iteration = (time.monotonic() - started) / steps
 
-    rng, folder, torn = random.Random(0), tmp_path / "killed/ckpt", 0
+    rng, folder = random.Random(0), tmp_path / "killed/ckpt"
+    killed = flags("killed", **settings)
     for kill in range(kills):
-        rows = len(metrics(tmp_path / "killed"))
-        job = train(flags("killed", **settings), ranks=ranks)
-        if kill % 4 == 3:
-            time.sleep(rng.uniform(0.2, 2) * iteration)
-        else:
+        rows, in_a_save = len(metrics(tmp_path / "killed")), kill % 2 == 0
+        if in_a_save:
+            name = rng.choice(["weights.safetensors", "optimizer.safetensors"])
+            job = Ranks(train_into_a_save, killed, folder, name, ranks=ranks)
+            saver = psutil.Process(job.processes[0].pid)
+            job.wait_for(lambda saver=saver: saver.status() == psutil.STATUS_STOPPED)
+        elif kill % 4 == 1:
+            job = train(killed, ranks=ranks)
             job.wait_for(lambda rows=rows: len(metrics(tmp_path / "killed")) > rows)
-            if kill % 2 == 0:
-                part = rng.choice([".partial-*", ".partial-*/weights.safetensors"])
-                job.wait_for(lambda part=part: any(folder.glob(part)))
-            else:
-                time.sleep(rng.uniform(0.3, 1) * iteration)
+            time.sleep(rng.uniform(0.3, 1) * iteration)
+        else:
+            job = train(killed, ranks=ranks)
+            time.sleep(rng.uniform(0.2, 2) * iteration)
         victims = [psutil.Process(p.pid) for p in job.processes.values() if p.is_alive()]
         workers = [child for victim in victims for child in victim.children()]
         for victim in victims:
             victim.send_signal(signal.SIGKILL)
         wait_until(lambda gone=victims + workers: not any(map(running, gone)))
-        torn += any(folder.glob(".partial-*"))
+        if in_a_save:
+            assert any(folder.glob(f".partial-*/{name}"))
         for checkpoint in checkpoints_in(folder):
             read_checkpoint(checkpoint)
 
-    train(flags("killed", **settings), ranks=ranks).succeed()
-    print(f"{kills} kills, of which {torn} left a save unfinished")
+    train(killed, ranks=ranks).succeed()
     assert_same_training(tmp_path / "whole", tmp_path / "killed")
-    # A kill in the very first save leaves a plain file with no checkpoint, which is set aside.
-    assert set(names(folder)) - {"earlier-1"} == set(names(tmp_path / "whole/ckpt"))
+    assert names(folder) == names(tmp_path / "whole/ckpt")
     assert not any(folder.glob(".partial-*"))
-    assert torn > 0
     for plain in folder.glob("*.pth"):
         assert not changed(read_weights(plain), read_weights(tmp_path / "whole/ckpt" / plain.name))

@@ -9,6 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from mattekd.config.settings import Settings
+from mattekd.training.distributed import watchdog
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.failures import explain
 from mattekd.training.distributed.launch import read_launch
@@ -30,6 +31,8 @@ def _join(timeout):
 def _stall(rank, how):
     cluster = _join(timeout=2)
     if cluster.rank == rank:
+        # Its own watchdog would end it in the same moment, and break the other rank's collective.
+        watchdog.abort = lambda *_: time.sleep(PATIENCE)
         os.kill(os.getpid(), signal.SIGSTOP) if how == "stopped" else time.sleep(PATIENCE)
     cluster.watchdog.note("waiting")
     cluster.any(False)

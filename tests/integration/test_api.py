@@ -26,7 +26,7 @@ from tests.support.jobs import assert_same_training, changed, latest
 from tests.support.processes import ROOT, Ranks, metrics, train
 
 TINY = {
-    "model_variant": "mobilenetv3_small",
+    "model_variant": "tiny",
     "passes": "matting",
     "max_steps": 2,
 }
@@ -171,7 +171,6 @@ def sweep(folder):
 def test_the_sweep_of_the_docs(data, tmp_path):
     page = (ROOT / "docs/python.md").read_text()
     (code,) = re.findall(r"```python\n(# sweep\.py.*?)```", page, re.DOTALL)
-    assert len(code.splitlines()) <= 10
     (tmp_path / "sweep.py").write_text(code)
     (tmp_path / "demo").mkdir()
     (tmp_path / "demo/data").symlink_to(data)

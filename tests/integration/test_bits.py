@@ -24,7 +24,7 @@ from mattekd.model import MattingNetwork, load_network
 from mattekd.model.blocks.layers import Sign
 from mattekd.model.blocks.ops import rescale
 from mattekd.model.blocks.refiners import FastGuidedFilter
-from tests.integration.test_export import CPU, calibrated
+from tests.support.networks import CPU, calibrated
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
 

@@ -1,4 +1,4 @@
-"""The C library and its example, built by CMake, in processes that have no Python."""
+"""The C library and its example, in processes that have no Python."""
 
 import os
 import platform
@@ -14,11 +14,12 @@ from mattekd.export.agreement import check_agreement
 from mattekd.export.bits import encode
 from mattekd.export.folding import fold
 from mattekd.inference import export_bits
-from mattekd.inference.bits.building import FLAGS, SOURCES
+from mattekd.inference.bits.building import FLAGS, SOURCES, built_library
 from mattekd.inference.bits.native import BitsModel
 from mattekd.inference.predictors import Predictor, to_bytes
 from mattekd.model import load_network
-from tests.integration.test_export import calibrated
+from tests.support.marks import slow
+from tests.support.networks import calibrated
 from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.skipif(
@@ -102,6 +103,17 @@ def sanitized(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module", params=["plain", slow("sanitized")])
+def example(request, tmp_path_factory):
+    """The example's command. The plain one links to the library that Python compiles."""
+    if request.param == "sanitized":
+        return [request.getfixturevalue("sanitized") / "matte"]
+    program = tmp_path_factory.mktemp("example") / "matte"
+    call("cc", f"-I{SOURCES}", ROOT / "examples/c/matte.c", built_library(), "-o", program)
+    return [program]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["portable", "avx2", "avx512", "neon"])
 def test_the_kernels_are_exact_and_stay_in_their_buffers(sanitized, model, small_model, kernels):
     refusal = run([sanitized / "matte"], model, 35, 21, kernels=kernels).stderr.decode()
@@ -121,21 +133,21 @@ def test_the_example_passes_the_check_of_an_export(weights, model, tmp_path):
     assert b"python" not in subprocess.check_output(["ldd", tmp_path / "matte"])
 
 
-def test_the_example_gives_what_python_gives(sanitized, model):
+def test_the_example_gives_what_python_gives(example, model):
     from_python = BitsModel(model)
     expected = np.stack([from_python.matte(frame, 0.8)[1] for frame in CLIP]).astype(int)
-    assert abs(alphas_of([sanitized / "matte"], model, CLIP, 0.8) - expected).max() <= 1
+    assert abs(alphas_of(example, model, CLIP, 0.8) - expected).max() <= 1
     assert expected.std() > 5
 
 
-def test_the_example_explains_what_went_wrong(sanitized, model):
+def test_the_example_explains_what_went_wrong(example, model):
     for words, message in (
         ([model], "Usage"),
         (["none.bits", 35, 21], "Cannot read none.bits: No such file"),
         ([model, 34, 21], "ends inside a frame"),
         ([model, 35, 21, 2], "between 0 and 1"),
     ):
-        result = run([sanitized / "matte"], *words)
+        result = run(example, *words)
         assert result.returncode in (1, 2)
         assert message in result.stderr.decode()
 
@@ -153,18 +165,20 @@ def damaged(content, rng):
     return changed
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(2000, marks=pytest.mark.slow)])
-def test_damaged_files_are_refused_cleanly(sanitized, model, tmp_path, count):
+@pytest.mark.parametrize(
+    ("example", "count"), [("plain", 40), slow("sanitized", 2000)], indirect=["example"]
+)
+def test_damaged_files_are_refused_cleanly(example, model, tmp_path, count):
     content, path = model.read_bytes(), tmp_path / "bad.bits"
     for seed in range(count):
         path.write_bytes(damaged(content, np.random.default_rng(seed)))
-        result = run([sanitized / "matte"], path, 35, 21)
+        result = run(example, path, 35, 21)
         (line,) = result.stderr.decode().splitlines()
         assert (result.returncode, result.stdout) == (1, b""), seed
         assert line.startswith(f"{path} "), seed
 
 
-def test_weights_of_any_value_are_safe_to_run(sanitized, weights, tmp_path):
+def test_weights_of_any_value_are_safe_to_run(example, weights, tmp_path):
     rng, layers = np.random.default_rng(0), fold(load_network(weights))
     scrambled = {
         name: {
@@ -174,7 +188,7 @@ def test_weights_of_any_value_are_safe_to_run(sanitized, weights, tmp_path):
         for name, parts in layers.items()
     }
     (tmp_path / "noise.bits").write_bytes(encode(scrambled))
-    assert alphas_of([sanitized / "matte"], tmp_path / "noise.bits", CLIP, 0.8).shape == (2, 21, 35)
+    assert alphas_of(example, tmp_path / "noise.bits", CLIP, 0.8).shape == (2, 21, 35)
 
 
 @pytest.mark.slow

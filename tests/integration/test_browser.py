@@ -17,7 +17,7 @@ from mattekd import cli
 from mattekd.dataset.sources.synthetic import example_clip
 from mattekd.model import load_network
 from mattekd.storage.weights import write_weights
-from tests.integration.test_export import calibrated
+from tests.support.networks import calibrated
 from tests.support.processes import ROOT
 from tests.support.videos import write_video
 

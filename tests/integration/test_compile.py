@@ -80,6 +80,15 @@ def assert_same_step(found, expected, tolerance):
     )
 
 
+def test_one_graph_gives_the_eager_losses(make_job, graphs):
+    found, expected = (
+        step(make_job(compile=flag, passes="matting")).scalars for flag in (True, False)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("teacher", ["tiny"], indirect=True)
 def test_one_graph_for_each_network_gives_the_eager_step(make_job, distilling, untied, graphs):
     settings = {"disable_validation": False, **untied, **distilling}

@@ -26,7 +26,7 @@ def run(flags, cluster, capsys):
 
     def run(*words, **settings):
         show_messages()
-        own = {"passes": "matting", "max_steps": 1, "model_variant": "mobilenetv3_small"}
+        own = {"passes": "matting", "max_steps": 1, "model_variant": "tiny"}
         run_here(cluster, [*flags(**own | settings), *words])
         return capsys.readouterr().out
 

@@ -54,7 +54,7 @@ def run(data, teacher, tmp_path_factory):
         "wandb": {"enabled": INSTALLED["wandb"], "project": "matting"},
         "comet": {"enabled": INSTALLED["comet"], "online": False, "api_key": SECRET},
     }
-    settings = {"model_variant": "mobilenetv3_small", "passes": "matting", "resume": "auto"}
+    settings = {"model_variant": "tiny", "passes": "matting", "resume": "auto"}
     settings |= {"distill": True, "teacher_checkpoint": teacher, "disable_validation": False}
     for steps in (1, 2):
         flags = tiny_flags(data, run, config, max_steps=steps, **settings)
@@ -116,7 +116,7 @@ def test_wandb_holds_all_of_the_log_in_one_run(run, logged):
     starts = [record.run for record in records if record.HasField("run")]
     assert len(list(run.glob("log/wandb/offline-*"))) == 2
     assert len({(start.run_id, start.project) for start in starts}) == 1
-    assert as_dict(starts[0].config.update)["model_variant"] == "mobilenetv3_small"
+    assert as_dict(starts[0].config.update)["model_variant"] == "tiny"
     rows = [as_dict(record.history.item) for record in records if record.HasField("history")]
     found = {(row["_step"], tag): value for row in rows for tag, value in row.items()}
     assert {key: found[key] for key in logged} == logged
@@ -170,7 +170,7 @@ def test_two_runs_with_one_json_do_not_share_a_folder(make_job, tmp_path, monito
 def test_a_monitor_must_start_and_may_then_fail(make_job, tmp_path):
     folder = tmp_path / "csv"
     config = {"csv_monitor": {"enabled": True, "output_path": str(tmp_path), "job_name": "csv"}}
-    job = make_job(config=config, model_variant="mobilenetv3_small", passes="matting")
+    job = make_job(config=config, model_variant="tiny", passes="matting")
     folder.touch()
     with ExitStack() as cleanup:
         with pytest.raises(MattekdError, match='"csv_monitor" cannot start'):

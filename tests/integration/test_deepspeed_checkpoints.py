@@ -160,9 +160,12 @@ def test_a_run_starts_from_one_and_learns_from_one(cluster, make_job, tmp_path):
     train_and_save(folder, MattingNetwork("mobilenetv3_small"), 1, "fp32")
     job = make_job(checkpoint=folder, teacher_checkpoint=folder, distill=True, passes="matting")
     teacher = job.learner.teachers.engines["matting"].module.network
-    for network in (job.learner.task.network, teacher, load_network(folder)):
-        weights = {key: value.cpu() for key, value in network.state_dict().items()}
-        assert not changed(weights, expected_of(folder))
+    whole = expected_of(folder)
+    # A teacher's untrained refiner gives way to the plain filter, which has no weights.
+    unrefined = {key: value for key, value in whole.items() if not key.startswith("refiner.")}
+    cases = (job.learner.task.network, whole), (load_network(folder), whole), (teacher, unrefined)
+    for network, expected in cases:
+        assert not changed({k: v.cpu() for k, v in network.state_dict().items()}, expected)
 
 
 @pytest.mark.parametrize(

@@ -16,12 +16,12 @@ from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnor
 from mattekd.storage.weights import read_weights, write_weights
 from mattekd.training.setup.networks import split_weights
 from tests.support.jobs import changed, iterate, relative_error, section, steps
+from tests.support.marks import slow
 from tests.support.processes import zero
 
 IS_BATCHED = deepspeed.__version__ in trainable.TESTED_RELEASES
 EVERY_PASS = {"train_hr": True, "learning_rate_refiner": 2e-4}
 HALF = [(0, "fp16"), (2, "fp16"), (3, "fp16"), (0, "autocast"), (1, "autocast"), (3, "autocast")]
-BRAIN = [(0, "bf16"), (1, "bf16"), (3, "bf16")]
 # The binary decoder's coarse matte gives a segmentation pass only a mask, which has no gradient.
 MATTING_ONLY = ("refiner.", "project_mat.", "decoder.decode4.conv.")
 UNUSED = {
@@ -85,8 +85,13 @@ def plain_loop(job, iterations, clipping=None):
     return {key: value.cpu() for key, value in network.state_dict().items()}
 
 
-@pytest.mark.parametrize("clipping", [None, 0.25])  # A power of two: dividing by it is exact.
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize(
+    ("stage", "clipping"),  # A power of two: dividing by it is exact.
+    [
+        *((0, 0.25), (1, None), (2, 0.25), (3, None)),
+        *(slow(0, None), slow(1, 0.25), slow(2, None), slow(3, 0.25)),
+    ],
+)
 @pytest.mark.tiny
 def test_five_iterations_match_a_plain_loop(make_job, stage, clipping):
     stated = {"gradient_clipping": clipping} if clipping else {}
@@ -132,7 +137,7 @@ def test_offload_matches_a_plain_loop(make_job, stage, more):
 
 @pytest.mark.parametrize(
     ("variant", "stage"),
-    [("bimobilenet", 2), ("mobilenetv3", 0), pytest.param("resnet50", 1, marks=pytest.mark.slow)],
+    [("bimobilenet", 2), ("tiny", 0), slow("mobilenetv3", 0), slow("resnet50", 1)],
 )
 def test_a_pass_moves_just_what_it_uses(make_job, distilling, teacher, tmp_path, variant, stage):
     weights = MattingNetwork(variant).state_dict()
@@ -177,7 +182,13 @@ def test_a_rate_of_zero_keeps_the_fp32_weights(make_job, teacher, stage, precisi
     assert trained == {f"refiner.{name}" for name, _ in MattingNetwork().refiner.named_parameters()}
 
 
-@pytest.mark.parametrize(("stage", "precision"), HALF + BRAIN)
+@pytest.mark.parametrize(
+    ("stage", "precision"),
+    [
+        *((0, "fp16"), (3, "fp16"), (1, "autocast"), (0, "bf16"), (1, "bf16")),
+        *(slow(2, "fp16"), slow(0, "autocast"), slow(3, "autocast"), slow(3, "bf16")),
+    ],
+)
 @pytest.mark.tiny
 def test_16_bits_give_the_gradients_of_fp32(make_job, teacher, distilling, stage, precision):
     # With frozen statistics: on so few pixels, batch statistics would amplify every rounding.
@@ -207,7 +218,7 @@ def test_16_bits_give_the_gradients_of_fp32(make_job, teacher, distilling, stage
     assert {b.dtype for b in job.learner.task.buffers() if b.is_floating_point()} == {torch.float32}
 
 
-@pytest.mark.parametrize(("stage", "precision"), [(2, "fp16"), (1, "bf16"), (0, "autocast")])
+@pytest.mark.parametrize(("stage", "precision"), [(2, "fp16"), (1, "bf16"), slow(0, "autocast")])
 def test_the_binary_network_learns_in_16_bits(make_job, distilling, stage, precision):
     config = zero(stage, precision)
     config.get("fp16", {})["initial_scale_power"] = 1
@@ -273,11 +284,13 @@ def test_a_non_finite_loss_with_finite_gradients_is_skipped(
     assert not changed(before, engine.optimizer_state())
 
 
-@pytest.mark.parametrize("stage", [pytest.param(0, marks=pytest.mark.slow), 3])
-def test_activation_checkpointing_changes_nothing_but_memory(make_job, distilling, stage):
+@pytest.mark.parametrize(
+    ("stage", "passes"), [(3, {"passes": "matting"}), slow(0, EVERY_PASS), slow(3, EVERY_PASS)]
+)
+def test_activation_checkpointing_changes_nothing_but_memory(make_job, distilling, stage, passes):
     def train(**settings):
         job = make_job(
-            model_variant="bimobilenet", config=zero(stage), **distilling, **EVERY_PASS, **settings
+            model_variant="bimobilenet", config=zero(stage), **distilling, **passes, **settings
         )
         kept = []
         with torch.autograd.graph.saved_tensors_hooks(

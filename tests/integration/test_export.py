@@ -13,43 +13,9 @@ from mattekd.dataset.sources.synthetic import example_clip
 from mattekd.export import onnx as export
 from mattekd.inference import MattingStream, export_onnx, matte_video
 from mattekd.inference.predictors import load_predictor, to_floats
-from mattekd.model import MattingNetwork, load_network
 from mattekd.model.blocks.ops import rescale
-from mattekd.storage.weights import write_weights
-
-CPU = torch.device("cpu")
-
-
-def calibrated(variant, folder, gain=1):
-    """A file whose statistics fit its random weights, and whose alpha is not clamped away."""
-    network = MattingNetwork(variant)
-    for name, module in network.named_modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1
-            if gain != 1 and name.startswith("backbone."):
-                module.weight.data.fill_(gain)
-                module.bias.data.fill_(1 - gain)
-            if name.endswith("bn3"):
-                module.weight.data.fill_(0.1)  # Or a random ResNet amplifies every rounding.
-    with torch.no_grad():
-        for name, parameter in network.named_parameters():
-            if parameter.ndim == 4 and name.endswith("bias"):
-                parameter.normal_(0, 0.1)
-        network.refiner.box_filter.weight.mul_(0.99)
-        network.project_mat.conv.bias[3] = 0.5
-        clips = [to_floats(example_clip((128, 128), 2, seed), CPU) for seed in range(4)]
-        network(torch.stack(clips), downsample_ratio=0.5)
-    write_weights(folder / f"{variant}.pth", network.state_dict())
-    return folder / f"{variant}.pth"
-
-
-@torch.no_grad()
-def in_pytorch(weights, src, ratio, dtype=torch.float32):
-    network, rec, images = load_network(weights).to(dtype), [None] * 4, []
-    for frame in src.to(dtype):
-        fgr, pha, *rec = network(frame[None], *rec, ratio)
-        images.append(torch.cat([fgr, pha], dim=1))
-    return torch.cat(images)
+from tests.support.marks import slow
+from tests.support.networks import CPU, calibrated, in_pytorch
 
 
 def as_rvms_players_do(path, src, ratio):
@@ -89,7 +55,7 @@ def test_an_export_matches_pytorch_over_ten_frames_at_two_sizes(tmp_path, capsys
             assert difference.max() < 1e-4
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", [slow("fp32"), "fp16"])
 def test_a_fixed_export_has_only_static_shapes_and_mattes_a_file(tmp_path, precision):
     weights, output = calibrated("mobilenetv3", tmp_path), tmp_path / "fixed.onnx"
     export_onnx(weights, output, size=(96, 64), downsample_ratio=0.5, precision=precision)
@@ -143,7 +109,7 @@ def test_an_export_that_differs_is_not_written(tmp_path, monkeypatch):
         network.project_mat.conv.bias += 0.01
         return network
 
-    weights = calibrated("mobilenetv3", tmp_path)
+    weights = calibrated("tiny", tmp_path)
     monkeypatch.setattr(export, "bake_binary_weights", baked_wrongly)
     with pytest.raises(MattekdError, match=r"differs from PyTorch by 0\.01"):
         export_onnx(weights, tmp_path / "model.onnx", size=(64, 64))
@@ -152,7 +118,7 @@ def test_an_export_that_differs_is_not_written(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("ratio", "precision"), [(1, "fp32"), (0.5, "fp16")])
 def test_a_fixed_export_can_leave_out_the_foreground(tmp_path, ratio, precision):
-    weights, output = calibrated("mobilenetv3", tmp_path), tmp_path / "alpha.onnx"
+    weights, output = calibrated("tiny", tmp_path), tmp_path / "alpha.onnx"
     fixed = ["--size", "96", "64", f"--downsample-ratio={ratio}", f"--precision={precision}"]
     cli.main(["export", f"--checkpoint={weights}", f"--output={output}", "--outputs=alpha", *fixed])
     assert " ".join(each.name for each in onnx.load(output).graph.output) == "pha r1o r2o r3o r4o"

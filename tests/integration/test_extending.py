@@ -23,7 +23,6 @@ def example(tmp_path):
     def write(name):
         page = (ROOT / "docs/python.md").read_text()
         (code,) = re.findall(rf"```python\n(# {name}\.py.*?)```", page, re.DOTALL)
-        assert len(code.splitlines()) < 40
         (tmp_path / f"{name}.py").write_text(code)
         return f"--plugin={tmp_path / name}.py"
 

@@ -1,7 +1,6 @@
 """The pieces that `mattekd distill` is made of, as settings of the trainer."""
 
 import shutil
-from itertools import count
 
 import numpy as np
 import pytest
@@ -16,38 +15,16 @@ from mattekd.distill.taps import read_taps
 from mattekd.errors import MattekdError
 from mattekd.model import load_network
 from mattekd.model.parts import Call
+from mattekd.model.transforms.quantize import simulate_int8
 from mattekd.storage.checkpoint import newest_checkpoint
-from mattekd.training.streams import place_of
+from tests.support.footage_recipe import LAYERS, LONG_FIRST, footage_settings
 from tests.support.jobs import assert_same_training, changed, latest, steps
 from tests.support.processes import metrics, train, zero
-
-LONG_FIRST = next(
-    seed
-    for seed in count()
-    if all(place_of(seed, name, 0, 4).length == 4 for name in ("lr", "unlabeled"))
-)
-"""A seed whose first streams last four steps."""
-THIN = "{decode3: 6, decode2: 4}"
-LAYERS = "{layers: {kind: l2, taps: ['decoder.decode[1-4]', r2, f3]}}"
 
 
 @pytest.fixture
 def settings(keyer, people, tmp_path):
-    return {
-        "prefix": None,
-        "backbone_weights": None,
-        "passes": "unlabeled",
-        "unlabeled": people,
-        "labels": tmp_path / "labels",
-        "teacher_checkpoint": keyer,
-        "model_variant": "tiny_lean",
-        "widths": THIN,
-        "inherit": True,
-        "resolution_lr": 96,
-        "frame_size": 64,
-        "stream_length": 4,
-        "lr": 1e-3,
-    }
+    return footage_settings(keyer, people, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -125,18 +102,26 @@ def test_kept_channels_are_compared_with_no_adapter(make_job, settings, keyer):
     assert "network.refiner.conv.0.weight" in changed(before, job.learner.engine.weights())
 
 
-def test_quantize_changes_the_loss_a_little(make_job, settings):
-    losses = []
-    for quantize in (None, "int8"):
-        job = make_job(**settings, quantize=quantize)
-        current, (batch,) = next(steps(job, 1))
-        losses.append(job.learner.step(current, [batch]).scalars[current.tag("total")].item())
-    assert 0 < abs(losses[1] / losses[0] - 1) < 0.2
+def test_quantize_trains_with_the_roundings_of_8_bits(make_job):
+    def loss(job):
+        current, batches = next(steps(job, 1))
+        return job.learner.step(current, batches).scalars[current.tag("total")].item()
+
+    plain, by_hand, asked = (
+        make_job(model_variant="tiny", passes="matting", quantize=quantize)
+        for quantize in (None, None, "int8")
+    )
+    simulate_int8(by_hand.learner.task.network)
+    assert loss(plain) != loss(by_hand) == loss(asked)
 
 
-@pytest.mark.parametrize(("size", "longest"), [(192, 192), (384, 384), (2048, 384)])
-def test_samples_have_the_size_asked_for_up_to_a_limit(size, longest):
-    assert max(max(draw_whole_frame(seeded(n), size)) for n in range(20)) == longest
+def test_samples_have_the_size_asked_for_up_to_a_limit():
+    def longest(size):
+        return max(max(draw_whole_frame(seeded(n), size)) for n in range(20))
+
+    limit = longest(2048)
+    assert longest(4096) == limit
+    assert [longest(size) for size in (64, 192, limit)] == [64, 192, limit]
 
 
 def test_stored_labels_are_the_teachers_mattes(make_job, settings, keyer):

@@ -21,6 +21,7 @@ from mattekd.storage.digests import digest_of_text
 from mattekd.training.passes.sets import SetFinder, split_behind
 from mattekd.workflows.footage.held_out import hold_out
 from tests.support.keyer import write_footage
+from tests.support.marks import slow
 from tests.support.pictures import ALPHA, COLOUR, save
 from tests.support.videos import write_video
 
@@ -53,7 +54,7 @@ def of_lengths(monkeypatch):
     return lambda lengths: Lengths(lengths=np.array(lengths), is_one_file=np.array(lengths) > 0)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(12), *map(slow, range(12, 40))])
 def test_no_held_out_frame_or_neighbour_is_trained_on(of_lengths, seed):
     rng = seeded(seed)
     videos, photographs = rng.choice([0, 1, 2, 3, 7, 80]), rng.choice([3, 7, 500])

@@ -23,9 +23,9 @@ from mattekd.model import MattingNetwork, load_network
 from mattekd.model.transforms.quantize import simulate_int8
 from mattekd.workflows.footage import run
 from mattekd.workflows.footage.held_out import hold_out
-from tests.integration.test_export import CPU, calibrated, in_pytorch
 from tests.support.jobs import changed
 from tests.support.keyer import write_footage
+from tests.support.networks import CPU, calibrated, in_pytorch
 from tests.support.videos import number_shown, numbered_frames, write_video
 
 SIZE = 64, 48

@@ -18,8 +18,8 @@ from mattekd.storage.weights import read_weights, write_beside
 from mattekd.train_loss import hardest_mean
 from mattekd.training.tasks import StepInfo
 from mattekd.training.tasks.base import hard_share
-from tests.integration.test_export import calibrated
 from tests.support.jobs import assert_same_training, changed, latest, steps
+from tests.support.networks import calibrated
 from tests.support.processes import train, zero
 
 FRAMES = 9

@@ -56,10 +56,10 @@ def from_checkout_without_links(repository, tmp_path):
     return tmp_path / "checkout"
 
 
-def install(source, repository, tmp_path):
-    """Build a wheel, check that it is whole, and return the options that run it."""
+def whole_wheel(source, repository, tmp_path):
+    """Build a wheel, and check that it holds every tracked file of the package."""
     subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, source], check=True)
-    (wheel,), site = tmp_path.glob("*.whl"), tmp_path / "site"
+    (wheel,) = tmp_path.glob("*.whl")
     tracked = git(repository, "ls-files", "mattekd", *LINKED).splitlines()
     expected = {
         f"mattekd/{name.removeprefix('mattekd/')}": (repository / name).read_bytes()
@@ -72,7 +72,12 @@ def install(source, repository, tmp_path):
     assert sorted(found) == sorted(expected)
     assert [name for name in found if found[name] != expected[name]] == []
     assert b"Requires-Dist: deepspeed" in about
+    return wheel
 
+
+def install(source, repository, tmp_path):
+    """Install a whole wheel, and return the options that run it."""
+    wheel, site = whole_wheel(source, repository, tmp_path), tmp_path / "site"
     subprocess.run([*PIP, "install", "--no-deps", "--target", site, wheel], check=True)
     (tmp_path / "elsewhere").mkdir()
     options = {"cwd": tmp_path / "elsewhere", "env": os.environ | {"PYTHONPATH": str(site)}}
@@ -81,15 +86,12 @@ def install(source, repository, tmp_path):
     return options
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        from_zip,
-        pytest.param(from_git_url, marks=pytest.mark.slow),
-        pytest.param(from_sdist, marks=pytest.mark.slow),
-        pytest.param(from_checkout_without_links, marks=pytest.mark.slow),
-    ],
-)
+def test_a_wheel_of_an_archive_is_whole(repository, tmp_path):
+    assert whole_wheel(from_zip(repository, tmp_path), repository, tmp_path).match("mattekd-*")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [from_git_url, from_sdist, from_checkout_without_links])
 def test_a_wheel_is_whole_and_trains_outside_the_checkout(repository, flags, tmp_path, source):
     options = install(source(repository, tmp_path), repository, tmp_path)
     settings = flags(max_steps=1, passes="matting", deepspeed_config="ds_configs/fp32.json")

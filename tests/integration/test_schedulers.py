@@ -95,7 +95,7 @@ def test_a_part_with_a_rate_of_its_own_follows_the_same_curve(tmp_path):
 
 def test_a_run_counts_iterations_and_resumes_exactly(cluster, flags, tmp_path):
     content = content_of("OneCycle", CYCLE)
-    settings = {"config": content, "model_variant": "mobilenetv3_small"}
+    settings = {"config": content, "model_variant": "tiny"}
     output = train(flags("whole", max_steps=3, **settings)).succeed()
     assert "scheduler OneCycle: cycle_min_lr 0.0001" in output
     for steps in (1, 3):

@@ -21,15 +21,15 @@ from mattekd.training.checks.dry_run import dry_run
 from mattekd.training.distributed.cluster import _groups
 from mattekd.training.passes.matting import MattingPass
 from mattekd.training.reporting.monitor import Monitor
-from tests.integration.test_footage_recipe import LAYERS, LONG_FIRST, settings  # noqa: F401
 from tests.support import processes, tiny
+from tests.support.footage_recipe import LAYERS, LONG_FIRST, footage_settings
 from tests.support.jobs import assert_same_training, changed, iterate, latest, steps
+from tests.support.marks import slow
 from tests.support.processes import PATIENCE, ROOT, metrics, zero
 from tests.support.simulated_gpu import counts
 
 Ranks = partial(processes.Ranks, simulated_gpu=True)
 with_job = partial(processes.with_job, simulated_gpu=True)
-slow = partial(pytest.param, marks=pytest.mark.slow)
 pytestmark = pytest.mark.usefixtures("simulation")
 EVERY_PASS = {"train_hr": True, "learning_rate_refiner": 2e-4}
 
@@ -74,9 +74,11 @@ def test_a_shipped_config_distils_and_validates(flags, keyer, tmp_path, config, 
 
 
 @pytest.fixture
-def recipe(settings):  # noqa: F811
+def recipe(keyer, people, tmp_path):
     given = {"distill": True, "distill_terms": LAYERS, "ema_decay": 0.9, "plugin": tiny.__file__}
-    return settings | given | {"resume": "auto", "seed": LONG_FIRST}
+    return (
+        footage_settings(keyer, people, tmp_path) | given | {"resume": "auto", "seed": LONG_FIRST}
+    )
 
 
 @pytest.mark.slow
@@ -99,7 +101,7 @@ def test_the_footage_recipe_resumes_to_the_bit(flags, recipe, tmp_path, ranks, s
     assert_same_training(tmp_path / "whole", tmp_path / "parts")
 
 
-@pytest.mark.parametrize(("precision", "levels"), [("fp32", 1), ("fp16", 3), ("bf16", 24)])
+@pytest.mark.parametrize(("precision", "levels"), [("fp32", 1), ("fp16", 3), slow("bf16", 24)])
 def test_infer_takes_the_gpu_and_gives_the_mattes_of_a_cpu(
     keyer, people, tmp_path, precision, levels
 ):
@@ -151,7 +153,7 @@ def _count_a_step(job):
 @pytest.mark.skipif(
     DEEPSPEED_VERSION not in TESTED_RELEASES, reason="DeepSpeed takes its own step."
 )
-@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("stage", [slow(0), 2])
 @pytest.mark.parametrize(("variant", "frames"), [("tiny_binary", 2), slow("bimobilenet", 15)])
 def test_a_step_seldom_waits_and_its_optimizer_makes_few_calls(
     flags, request, stage, variant, frames

@@ -9,7 +9,7 @@ from PIL import Image
 from mattekd import MattekdError
 from mattekd.dataset.sources.synthetic import example_clip
 from mattekd.inference import MattingStream, export_onnx, matte_video
-from tests.integration.test_export import calibrated
+from tests.support.networks import calibrated
 
 CLIP = example_clip((96, 64), 4, seed=3)
 

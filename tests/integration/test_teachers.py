@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import yaml
 
 from mattekd import MattekdError
 from mattekd.config.flags import parse_flags
@@ -13,6 +14,7 @@ from mattekd.model import MattingNetwork, load_network
 from mattekd.model.blocks.layers import BinaryConv2d, Sign
 from mattekd.storage.weights import read_weights, write_weights
 from tests.support.jobs import assert_same_training, changed, iterate
+from tests.support.marks import slow
 from tests.support.processes import ROOT, metrics, train, zero
 
 PLUGIN = """
@@ -76,25 +78,25 @@ def test_each_teacher_gets_its_default_terms(make_job, distilling, teacher, dino
 
 
 @pytest.mark.parametrize(
-    ("variant", "twin", "stage"),
+    ("variant", "twin", "teacher", "stage"),
     [
-        ("bimobilenet_small", "bimobilenet_small", 3),
-        *(
-            pytest.param("bimobilenet", "bimobilenet_float", n, marks=pytest.mark.slow)
-            for n in (2, 3)
-        ),
+        ("tiny_binary", "tiny_binary", "tiny", 3),
+        slow("bimobilenet_small", "bimobilenet_small", "full", 3),
+        *(slow("bimobilenet", "bimobilenet_float", "full", stage) for stage in (2, 3)),
     ],
+    indirect=["teacher"],
 )
 def test_all_terms_and_teachers_resume_exactly_on_two_ranks(
     flags, distilling, dinov2, footage, tmp_path, variant, twin, stage
 ):
+    block = "backbone.stages.1" if variant == "tiny_binary" else "backbone.feature.3"
     write_weights(tmp_path / "twin.pth", MattingNetwork(twin).state_dict())
     write_codebook(tmp_path / "concepts.npy", torch.randn(8, 32))
     (tmp_path / "plugin.py").write_text(PLUGIN)
     (tmp_path / "terms.yaml").write_text(f"""
 extra_teachers: {{twin: '{tmp_path}/twin.pth'}}
 distill_terms:
-  l2: {{teacher: twin, taps: [backbone.feature.3.*]}}
+  l2: {{teacher: twin, taps: [{block}.*]}}
   standardized: {{edge_weight: 2, schedule: {{0: 1, 1: 0}}}}
   cosine: {{teacher: foundation, taps: [f3, f4]}}
   codebook: {{teacher: foundation, file: '{tmp_path}/concepts.npy'}}
@@ -150,8 +152,12 @@ def test_a_recipe_cannot_name_a_plugin(tmp_path):
         parse_flags([f"--config={tmp_path}/recipe.yaml"])
 
 
-def test_every_shipped_recipe_reads():
-    recipes, footage = sorted(ROOT.glob("mattekd/recipes/**/*.yaml")), "--unlabeled=footage"
-    assert len(recipes) >= 18
-    for recipe in recipes:
-        assert parse_flags([f"--config={recipe}", footage]) != parse_flags([footage]), recipe
+@pytest.mark.parametrize(
+    "recipe", sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("mattekd/recipes/**/*.yaml"))
+)
+def test_every_number_of_a_shipped_recipe_reaches_the_settings(recipe):
+    written = yaml.safe_load((ROOT / recipe).read_text())
+    numbers = {name: value for name, value in written.items() if isinstance(value, int | float)}
+    settings = parse_flags([f"--config={ROOT / recipe}", "--unlabeled=footage"])[None]
+    assert numbers
+    assert {name: getattr(settings, name) for name in numbers} == numbers

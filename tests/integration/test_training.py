@@ -26,6 +26,7 @@ from mattekd.training.trainer import Trainer
 from mattekd.training.validation import validate
 from tests.parity import published_shapes
 from tests.support.jobs import changed, latest
+from tests.support.marks import slow
 from tests.support.processes import ROOT, Ranks, metrics, tiny_flags, train, zero
 
 TERMS = ["pha_l1", "pha_laplacian", "pha_coherence", "fgr_l1", "fgr_coherence", "total"]
@@ -172,9 +173,9 @@ def test_adapters_come_from_beside_the_plain_weights(flags, make_job, distilling
     ("variant", "stage", "precision", "name"),
     [
         ("bimobilenet", 0, "fp32", "out.pth"),
-        ("bimobilenet", 1, "bf16", "out.safetensors"),
+        slow("bimobilenet", 1, "bf16", "out.safetensors"),
         ("mobilenetv3", 2, "fp16", "out.pth"),
-        ("mobilenetv3", 3, "fp32", "out.safetensors"),
+        slow("mobilenetv3", 3, "fp32", "out.safetensors"),
     ],
 )
 def test_convert(data, distilling, tmp_path, variant, stage, precision, name):

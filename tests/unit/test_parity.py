@@ -10,6 +10,7 @@ from mattekd.model import MattingNetwork
 from mattekd.train_loss import coarse_matting_loss, matting_loss
 from tests.parity import FOLDER, VARIANTS, published_shapes, seeded_network
 from tests.parity.seeded import fingerprint, seeded_frames
+from tests.support.marks import slow
 
 
 def cases(name):
@@ -55,7 +56,11 @@ def test_forward(case):
     assert_fingerprints(seen | result._asdict(), case.get("trace", {}) | case["expected"])
 
 
-@pytest.mark.parametrize("case", cases("backward"), ids=lambda case: case["variant"])
+@pytest.mark.parametrize(
+    "case",
+    [slow(case) if case["variant"] == "resnet50" else case for case in cases("backward")],
+    ids=lambda case: case["variant"],
+)
 def test_losses_and_gradients(case):
     network = seeded_network(case["variant"], case["seed"]).train()
     batch, frames, _, *size = case["shape"]

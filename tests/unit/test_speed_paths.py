@@ -13,6 +13,7 @@ from mattekd.model.blocks import layers, ops
 from mattekd.model.blocks.binary import BinariseWeight
 from mattekd.model.blocks.layers import LastReLU, PReLU, bconv
 from tests.support.jobs import relative_error, section, steps
+from tests.support.marks import slow
 from tests.support.processes import zero
 
 
@@ -51,19 +52,19 @@ def test_layers_by_hand_equal_plain_autograd(plain, seed):
     torch.testing.assert_close(tuned, run())
 
 
-def test_each_layers_distillation_loss_equals_the_unfused_one(make_job, distilling, plain):
+@pytest.mark.parametrize("stage", [0, slow(3)])
+def test_each_layers_distillation_loss_equals_the_unfused_one(make_job, distilling, plain, stage):
     def step(stage):
         job = make_job(model_variant="bimobilenet", config=zero(stage), **distilling)
         losses = section(job.learner.step(*next(steps(job, 1))).scalars, "distill_")
         return losses, section(job.learner.engine.optimizer_state(), "exp_avg/")
 
-    tuned = [step(0), step(3)]
+    losses, gradients = step(stage)
     plain()
     expected_losses, expected_gradients = step(0)
-    for losses, gradients in tuned:
-        assert len(losses) == 25
-        torch.testing.assert_close(losses, expected_losses)
-        assert 0 < relative_error(gradients, expected_gradients) < 1e-4
+    assert len(losses) == 25
+    torch.testing.assert_close(losses, expected_losses)
+    assert 0 < relative_error(gradients, expected_gradients) < 1e-4
 
 
 def test_a_weight_is_binarised_once_a_pass(monkeypatch):
