@@ -163,7 +163,8 @@ def test_two_runs_with_one_json_do_not_share_a_folder(make_job, tmp_path, monito
     first, second = (make_job(config=config, passes="matting") for _ in range(2))
     for job in (first, second, first, second):
         with ExitStack() as cleanup:
-            open_dashboards(job, cleanup)[0].scalars(0, {"loss": 1.0})
+            (board,) = open_dashboards(job, cleanup).values()
+            board.scalars(0, {"loss": 1.0})
     assert sorted(path.name for path in tmp_path.glob("all/job*")) == ["job", "job-2"]
 
 

@@ -21,7 +21,7 @@ from mattekd.inference.predictors import to_floats
 from mattekd.model import load_network
 from mattekd.model.parts import Call
 from mattekd.training.teachers import load_teachers, teacher_sources
-from tests.integration.test_footage_recipe import LONG_FIRST
+from tests.support.footage_recipe import LONG_FIRST
 from tests.support.jobs import assert_same_training, iterate, latest
 from tests.support.processes import metrics, train, zero
 from tests.support.videos import counting_frames, write_video

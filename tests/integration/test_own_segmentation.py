@@ -137,6 +137,7 @@ def test_ignored_pixels_teach_nothing(make_job, tmp_path):
     assert (scores["seg_iou"], scores["seg_miou"]) == pytest.approx((50, (50 + 100 / 3) / 2))
 
 
+@pytest.mark.tiny
 def test_a_segmenter_trains_with_no_matting_data(flags, data, tmp_path):
     folder = tmp_path / "own"
     shutil.copytree(data / "SuperviselyPersonDataset", folder / "train")

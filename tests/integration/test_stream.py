@@ -18,7 +18,7 @@ CLIP = example_clip((96, 64), 4, seed=3)
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stream")
     torch.manual_seed(0)
-    files = {"weights": calibrated("mobilenetv3", folder)}
+    files = {"weights": calibrated("tiny", folder)}
     for outputs in ("all", "alpha"):
         files[outputs] = folder / f"{outputs}.onnx"
         export_onnx(files["weights"], files[outputs], outputs=outputs)

@@ -155,9 +155,11 @@ def test_a_recipe_cannot_name_a_plugin(tmp_path):
 @pytest.mark.parametrize(
     "recipe", sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("mattekd/recipes/**/*.yaml"))
 )
-def test_every_number_of_a_shipped_recipe_reaches_the_settings(recipe):
+def test_the_numbers_and_names_of_a_shipped_recipe_reach_the_settings(recipe):
     written = yaml.safe_load((ROOT / recipe).read_text())
-    numbers = {name: value for name, value in written.items() if isinstance(value, int | float)}
+    del written["version"]
     settings = parse_flags([f"--config={ROOT / recipe}", "--unlabeled=footage"])[None]
-    assert numbers
-    assert {name: getattr(settings, name) for name in numbers} == numbers
+    assert written.keys() <= vars(settings).keys()
+    for name, value in written.items():
+        if isinstance(value, int | float) or name == "model_variant":
+            assert getattr(settings, name) == value, name
