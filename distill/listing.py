@@ -19,9 +19,7 @@ def list_taps(source: str, pattern: str, resolution: int) -> str:
     if not 16 <= resolution <= 2048:
         raise MattekdError(f"--resolution must be 16 to 2048, not {resolution}.")
     network = _network(source)
-    kinds = {
-        path: type(module).__name__.lstrip("_") for path, module in network.root.named_modules()
-    }
+    kinds = {path: type(each).__name__.lstrip("_") for path, each in network.root.named_modules()}
     tapped = TappedNetwork(network, size=resolution)
     rows = [
         (name, kinds.get(name, ""), " × ".join(map(str, tapped.taps[name])))

@@ -159,9 +159,8 @@ def layers_to_pair(side: TappedNetwork) -> list[str]:
         found |= {path for path in _convolutions(side, nn.LayerNorm) if side.taps[path][2] > 1}
         # Neither a matte is a feature, nor what runs in only some of the passes.
         found = {path for path in found if side.taps[path][0] > 4} or found
-        found = {
-            path for path in found if {Mode.MATTING, Mode.SEGMENTATION} <= network.modes_of(path)
-        }
+        always = {Mode.MATTING, Mode.SEGMENTATION}
+        found = {path for path in found if always <= network.modes_of(path)}
     return [path for path in side.taps if path in found]
 
 
@@ -186,18 +185,18 @@ def _by_stage(student: TappedNetwork, teacher: TappedNetwork) -> list[tuple[str,
     unit = max(student.taps[path][1] for path in layers_to_pair(student))
     ours, theirs = _stages(student, unit), _stages(teacher, unit)
     if isinstance(student.network, Tappable) and 1 in (len(ours), len(theirs)):
-        # A plain transformer has maps of one size, so its depth stands for the way down.
-        sides = [
-            layers_to_pair(side)
-            if len(stages) == 1
-            else [p for (_, up), p in stages.items() if not up]
-            for side, stages in ((student, ours), (teacher, theirs))
-        ]
+        sides = _way_down(student, ours), _way_down(teacher, theirs)
         count = min(*map(len, sides), 4)
         spread = ([side[len(side) * n // count - 1] for n in range(1, count + 1)] for side in sides)
         return list(zip(*spread, strict=True))
     pairs = [(path, theirs[stage]) for stage, path in ours.items() if stage in theirs]
     return pairs or [([*ours.values()][-1], [*theirs.values()][-1])]
+
+
+def _way_down(side: TappedNetwork, stages: Mapping[tuple[int, bool], str]) -> list[str]:
+    """A plain transformer has maps of one size, so its depth stands for its stages."""
+    down = [path for (_, is_up), path in stages.items() if not is_up]
+    return down if len(stages) > 1 else layers_to_pair(side)
 
 
 def _stages(side: TappedNetwork, unit: int) -> dict[tuple[int, bool], str]:

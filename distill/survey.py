@@ -35,14 +35,12 @@ class TappedNetwork:
                 # Two clips tell a user's features from such a thing as a rounded weight.
                 clips = 1 if network.root is network else 2
                 # The refiner doubles the frame, but a plugin's teacher takes no ratio.
-                refined = 1 if isinstance(network, OpaqueTeacher) else 2
-                for scale, call in (
-                    (refined, Call.matting(1 / refined)),
-                    (1, Call(Mode.SEGMENTATION)),
-                ):
+                ratio = 1 if isinstance(network, OpaqueTeacher) else 0.5
+                for call in (Call.matting(ratio), Call(Mode.SEGMENTATION)):
+                    side = round(self.size / call.downsample_ratio)
                     if unseen := [name for name in names if name not in features]:
                         with reader.reading(unseen, clips=(clips, 1)):
-                            network.run(torch.zeros(clips, 1, 3, *[scale * self.size] * 2), call)
+                            network.run(torch.zeros(clips, 1, 3, side, side), call)
                         features |= reader.features()
             else:
                 raise MattekdError("give an input of the networks as `example`.")

@@ -71,10 +71,8 @@ class TapReader:
 
     def _hook(self, tap: str) -> RemovableHandle:
         path, pick = self._aliases.get(tap, (tap, _main_output))
-        module = (self.network if tap in self._aliases else root_of(self.network)).get_submodule(
-            path
-        )
-        return module.register_forward_hook(partial(self._keep, tap, pick))
+        owner = self.network if tap in self._aliases else root_of(self.network)
+        return owner.get_submodule(path).register_forward_hook(partial(self._keep, tap, pick))
 
     def _begin(self, _network: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         src = _main_output((args, kwargs))
@@ -148,15 +146,15 @@ def _as_maps(output: Tensor, size: Sequence[int] | None) -> Tensor:
         height, width = size
         grids = [(height // n, width // n) for n in _STRIDES]
         grids += [(-(-height // n), -(-width // n)) for n in _STRIDES]
-        first, second, *third = output.shape[1:]
-        if not third:  # The square is for a module that resizes its frames.
-            for extra, grid in product(_EXTRA_TOKENS, [*grids, (math.isqrt(first),) * 2]):
-                if 0 < math.prod(grid) == first - extra:
+        if output.ndim == 3:  # The square is for a module that resizes its frames.
+            tokens = output.shape[1]
+            for extra, grid in product(_EXTRA_TOKENS, [*grids, (math.isqrt(tokens),) * 2]):
+                if 0 < math.prod(grid) == tokens - extra:
                     return output[:, extra:].unflatten(1, grid).movedim(-1, 1)
-        elif (second, *third) not in grids and (
-            (first, second) in grids or first == second != third[0]
-        ):
-            return output.movedim(-1, 1)
+        elif output.shape[2:] not in grids:
+            rows, columns, channels = output.shape[1:]
+            if (rows, columns) in grids or rows == columns != channels:
+                return output.movedim(-1, 1)
     if output.ndim == 4:
         return output
     return output.reshape(len(output), -1, 1, output.shape[-1]).movedim(-1, 1)

@@ -29,9 +29,8 @@ class Failures(dict[str, Tensor]):
 
 def not_finite(outputs: Sequence[Tensor]) -> Tensor:
     """Return, for each clip, whether any value or its square is not finite in fp32."""
-    norms = [
-        vector_norm(x, dim=[*range(1, x.ndim)], dtype=torch.float32) for x in _by_clip(outputs)
-    ]
+    outputs = _by_clip(outputs)
+    norms = [vector_norm(x, dim=[*range(1, x.ndim)], dtype=torch.float32) for x in outputs]
     return ~torch.stack(norms).isfinite().all(0)
 
 
@@ -44,9 +43,8 @@ def without_gradient(clips: Any, failed: Tensor | None) -> Any:
 
 def _by_clip(outputs: Sequence[Tensor]) -> list[Tensor]:
     """The first has a row for each clip. A state of a user's network may not, as nn.GRU's."""
-    return [
-        x for x in outputs if x.ndim > 1 and len(x) == len(outputs[0]) and x.is_floating_point()
-    ]
+    floats = (x for x in outputs if x.is_floating_point())
+    return [x for x in floats if x.ndim > 1 and len(x) == len(outputs[0])]
 
 
 def _for_each_clip(flags: Tensor, clips: Tensor) -> Tensor:

@@ -28,11 +28,8 @@ def load_onnx(path: Path, settings: DistillationSettings, device: torch.device) 
     is_ours = "mattekd_format" in session.get_modelmeta().custom_metadata_map
     if is_ours or any(each.name == "r1i" for each in inputs):
         return RecurrentTeacher(path, device).try_out()
-    if (
-        len(inputs) != 1
-        or len(shape := inputs[0].shape) != 4
-        or not (shape[3] == 3 or _fixed(shape[1]) in (3, None))
-    ):
+    shape = inputs[0].shape if len(inputs) == 1 else []
+    if len(shape) != 4 or not (shape[3] == 3 or _fixed(shape[1]) in (3, None)):
         takes = ", ".join(f"{each.name} {each.shape}" for each in inputs)
         raise MattekdError(
             f"{path} takes {takes}. An ONNX teacher takes one picture (N, 3, H, W) or "
@@ -133,9 +130,8 @@ class PictureTeacher(OpaqueTeacher):
     def _choose(self, outputs: list[Any]) -> np.ndarray:
         """Of several mattes, take the largest: BiRefNet and MODNet give coarse ones first."""
         classes = dict(zip(self._outputs, map(_classes_first, outputs), strict=True))
-        if not (
-            sizes := {name: x[0].size for name, x in classes.items() if x.ndim == 3 and len(x) <= 2}
-        ):
+        sizes = {name: x[0].size for name, x in classes.items() if x.ndim == 3 and len(x) <= 2}
+        if not sizes:
             shapes = ", ".join(str(np.shape(x)) for x in outputs)
             raise MattekdError(f"{self.name} gives {shapes}, which is not one matte.")
         best = max(sizes, key=lambda name: (sizes[name], bool(re.search("matte|pha", name))))

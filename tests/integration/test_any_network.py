@@ -325,7 +325,7 @@ def test_a_strangers_network_from_training_to_use(flags, distilling, tmp_path, n
     assert np.abs(mattes[0].astype(int) - mattes[1]).max() <= 1
 
     student = {"model_variant": "bimobilenet", "distill": True, "teacher_checkpoint": weights}
-    print(train(flags("taught", max_steps=2, **common, **student), ranks=2).succeed())
+    train(flags("taught", max_steps=2, **common, **student), ranks=2).succeed()
     for run in ("whole", "taught"):
         assert latest(tmp_path / run).state["skipped_steps"] == 0
         last = metrics(tmp_path / run)[-1]
