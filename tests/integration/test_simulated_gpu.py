@@ -81,6 +81,11 @@ def recipe(keyer, people, tmp_path):
     )
 
 
+def test_a_teacher_labels_on_the_gpu_and_then_hands_on_its_weights(flags, recipe, tmp_path):
+    assert "Refitting" in train(flags(**recipe, max_steps=1)).succeed()
+    assert logged(tmp_path / "run")["train_unlabeled_distill"] > 0
+
+
 @pytest.mark.slow
 def test_the_footage_recipe_validates_and_resumes_on_two_ranks(flags, recipe, tmp_path):
     recipe |= {"config": zero(2, "fp16"), "quantize": "int8"}

@@ -104,6 +104,7 @@ def labelled_sets(
             )
     train = first + labeller.label(train[_FIRST_LOOK:], "Labelling")
     valid = labeller.label(valid, "Labelling held-out", every_byte=True) if validates else []
+    network.cpu()  # The student is refitted and paired with it there.
     if labeller.failed:
         what = f"{teacher.source.title} {FAILED} on {labeller.failed_files()}"
         log.warning("%s. Those frames are left out.", what)
