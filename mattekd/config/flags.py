@@ -10,6 +10,7 @@ from mattekd.config.arguments import add_flags, add_plugin_flag
 from mattekd.config.ds_config import settings_in
 from mattekd.config.recipes import locate, read_recipe
 from mattekd.config.sections import flag
+from mattekd.config.sections.distillation import TEACHER_SETTINGS
 from mattekd.config.settings import SECTIONS, TYPES, Settings, spread_lr
 from mattekd.config.values import convert
 from mattekd.errors import MattekdError, suggestion
@@ -43,11 +44,21 @@ def settings_from(given: Mapping[str, Any]) -> dict[str | None, Settings]:
         recipe |= read_recipe(locate(path))
     flags = spread_lr({name: value for name, value in given.items() if name in TYPES})
     if "stages" not in given:
-        return {None: _over_json(recipe | flags)}
+        return {None: _settled(recipe, flags)}
     if (recipe | flags).get("resume") not in (None, "auto"):
         raise MattekdError("With --stages, use --resume auto: each stage has its own checkpoints.")
     stages = _stage_files(given["stages"])
-    return {path.stem: _over_json(read_recipe(path) | recipe | flags) for path in stages}
+    return {path.stem: _settled(read_recipe(path) | recipe, flags) for path in stages}
+
+
+def _settled(recipe: dict[str, Any], flags: dict[str, Any]) -> Settings:
+    values = recipe | flags
+    if flags.get("distill") is False:
+        values["distill_terms"] = None
+        untaught = _over_json({k: v for k, v in values.items() if k not in TEACHER_SETTINGS})
+        if not untaught.needs_teacher:
+            return untaught
+    return _over_json(values)
 
 
 def _over_json(values: dict[str, Any]) -> Settings:

@@ -8,7 +8,7 @@ from pydantic_core import to_jsonable_python
 from mattekd.config.sections import Section, flag
 from mattekd.config.sections.codebook import CodebookSettings
 from mattekd.config.sections.data import DataSettings
-from mattekd.config.sections.distillation import PICTURE_TEACHER_SETTINGS, DistillationSettings
+from mattekd.config.sections.distillation import TEACHER_SETTINGS, DistillationSettings
 from mattekd.config.sections.engine import EngineSettings
 from mattekd.config.sections.network import NetworkSettings
 from mattekd.config.sections.optimisation import OptimisationSettings
@@ -74,8 +74,7 @@ class Settings(
             raise MattekdError(f"--inherit cannot be used with --passes {self.standalone}.")
 
     def _check_teachers(self) -> None:
-        teachers = ("teacher_checkpoint", "foundation_teacher", "extra_teachers")
-        for name in (*teachers, "teacher_deepspeed_config", *PICTURE_TEACHER_SETTINGS):
+        for name in TEACHER_SETTINGS:
             if getattr(self, name) and not self.needs_teacher:
                 raise MattekdError(
                     f"{flag(name)} is given, but distillation is off. Add --distill."

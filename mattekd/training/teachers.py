@@ -170,7 +170,8 @@ class Teachers:
     def __init__(
         self, engines: Mapping[str, Any], sources: Mapping[str, TeacherSource], config: EngineConfig
     ) -> None:
-        self.engines, self.sources, self._config = engines, sources, config
+        self.engines, self.sources, self.config = engines, sources, config
+        self.in_deepspeed = [name for name, x in engines.items() if not isinstance(x, Teacher)]
         self.failures = Failures()
         """Those of the batch at hand. What a teacher gives for such a clip is all zeros."""
 
@@ -192,12 +193,11 @@ class Teachers:
         return torch.cat([prediction.fgr, prediction.pha], dim=2)
 
     def runs_in_fp16(self, name: str) -> bool:
-        return "fp16" in self._config.precision and not isinstance(self.engines[name], Teacher)
+        return "fp16" in self.config.precision and name in self.in_deepspeed
 
     def close(self) -> None:
-        for engine in self.engines.values():
-            if not isinstance(engine, Teacher):
-                engine.destroy()
+        for name in self.in_deepspeed:
+            self.engines[name].destroy()
 
     def _run(
         self,

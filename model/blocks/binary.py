@@ -44,7 +44,8 @@ class SignWithCodes(torch.autograd.Function):
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
-    return torch.conv2d(x, weight, bias, *_geometry(weight, stride))
+    # `F.conv2d` and tuples, since DeepSpeed's flops_profiler counts nothing else.
+    return F.conv2d(x, weight, bias, *map(tuple, _geometry(weight, stride)))
 
 
 def _geometry(weight: Tensor, stride: int) -> tuple[list[int], list[int], list[int]]:

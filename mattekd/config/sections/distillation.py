@@ -6,6 +6,10 @@ from mattekd.config.sections import Section
 from mattekd.config.values import Amount, Name, Positive, Several, UserPath
 
 PICTURE_TEACHER_SETTINGS = ("teacher_size", "teacher_mean", "teacher_std", "teacher_logits")
+TEACHER_SETTINGS = (
+    *("teacher_checkpoint", "foundation_teacher", "extra_teachers", "teacher_deepspeed_config"),
+    *PICTURE_TEACHER_SETTINGS,
+)
 _Side = Annotated[int, Field(ge=32, le=8192)]
 
 
@@ -13,7 +17,8 @@ class DistillationSettings(Section):
     """Distillation"""
 
     distill: bool = False
-    """Learn from a teacher network as well as from the labels."""
+    """Learn from a teacher network as well as from the labels. --no-distill makes the control
+    run: it also drops a recipe's terms, and its teachers unless they label footage."""
     teacher_checkpoint: UserPath | None = None
     """The matting teacher: a weights file, an ONNX file, or a name that a --plugin registers. By
     default RobustVideoMatting's MobileNetV3 (GPL-3.0) is downloaded."""

@@ -8,6 +8,7 @@ import torch
 import torchvision
 
 import mattekd
+from mattekd.config.arguments import as_typed
 from mattekd.config.settings import Settings, flag
 from mattekd.engine import DEEPSPEED_VERSION
 from mattekd.training.job import Job
@@ -30,7 +31,9 @@ def announce(job: Job) -> None:
     cluster, plan = job.cluster, job.plan
     defaults = Settings(crop_shapes="published", learning_rate_refiner=0).as_json()
     given = job.settings.as_json().items()
-    changed = [f"  {flag(name)} {value}" for name, value in given if value != defaults[name]]
+    changed = [
+        f"  {flag(name)} {as_typed(value)}" for name, value in given if value != defaults[name]
+    ]
     log.info("Settings that differ from the defaults:\n%s", "\n".join(changed))
     if job.settings.deepspeed_config:
         taken = "\n".join(f"  {line}" for line in _taken_from_json(job))
@@ -43,6 +46,9 @@ def announce(job: Job) -> None:
         *(cluster.world_size, len(cluster.nodes), cluster.device.type, job.config),
         *(plan.iterations_per_epoch, plan.seed),
     )
+    if (teachers := job.learner.teachers).in_deepspeed:
+        config = teachers.config
+        log.info("Teachers' engines: %s, ZeRO %d", config.precision, config.zero_stage)
     log.info("Versions: %s", ", ".join(f"{name} {number}" for name, number in versions().items()))
     _warn_of_zero_rates(job)
 

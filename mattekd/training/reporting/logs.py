@@ -127,6 +127,7 @@ def _continues_log(job: Job, folder: Path) -> bool:
 
 
 def _start_of(job: Job) -> Json:
+    teachers = job.learner.teachers
     return {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "run": job.state.layout[RUN_ID],
@@ -136,5 +137,6 @@ def _start_of(job: Job) -> Json:
         "settings": job.settings.as_json() if job.schedule.remaining else job.state.settings,
         "made_from": job.state.made_from,
         "deepspeed": job.config.json,
+        "teacher_deepspeed": teachers.config.json if teachers.in_deepspeed else None,
         "adam": job.config.optimizer_options,
     }
