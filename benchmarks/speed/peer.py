@@ -4,7 +4,7 @@ import itertools
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchvision.transforms.functional import center_crop
-from work import ITERATIONS, SAMPLES, Action, Side, Work, crop_of, random_clip
+from work import ITERATIONS, SAMPLES, Action, Crop, Side, Work, crop_of, random_clip
 
 
 class Peer(Side):
@@ -41,29 +41,34 @@ class Peer(Side):
         return self._samples(self._video_set(work), work)
 
     def iterations(self, work: Work) -> Action:
+        iterate = self.trainer(work, workers=1)
+        return lambda: [iterate(n, lambda n=n: crop_of(n, work.size)) for n in range(ITERATIONS)]
+
+    def trainer(self, work: Work, workers: int) -> Callable[[int, Callable[[], Crop]], None]:
+        """Return what runs the iteration of a number, given what draws each pass's crop."""
         self._build(work)
-        spd = import_module("dataset.spd").SuperviselyPersonDataset
-        transform = import_module("dataset.coco").CocoPanopticTrainAugmentation((work.size,) * 2)
-        folder = self._prefix / "SuperviselyPersonDataset"
-        stills = self._batches(spd(folder / "img", folder / "seg", transform), work.frames, 1)
+        stills = self._batches(self._still_set(work), work.clips * work.frames, workers)
         mattes, videos = (
-            self._batches(s(work), 1, 1) for s in (self._matting_set, self._video_set)
+            self._batches(s(work), work.clips, workers)
+            for s in (self._matting_set, self._video_set)
         )
 
-        def run() -> None:
-            for number in range(ITERATIONS):
-                self._matting_step(*self._cropped(next(mattes), number, work))
-                batch = [x[:, None] for x in next(stills)] if number % 2 else next(videos)
-                image, mask = self._cropped(batch, number, work)
-                with torch.autocast("cuda", enabled=self._on_gpu):
-                    logits = self._network(image, segmentation_pass=True)[0]
-                    self._learn(self._loss.segmentation_loss(logits, mask))
+        def iterate(number: int, crop: Callable[[], Crop]) -> None:
+            self._matting_step(*self._cropped(next(mattes), crop()))
+            batch = [x[:, None] for x in next(stills)] if number % 2 else next(videos)
+            image, mask = self._cropped(batch, crop())
+            with torch.autocast("cuda", enabled=self._on_gpu):
+                logits = self._network(image, segmentation_pass=True)[0]
+                self._learn(self._loss.segmentation_loss(logits, mask))
 
-        return run
+        return iterate
 
     def _build(self, work: Work) -> None:
-        network = import_module("model").MattingNetwork(work.variant).to(self._device)
-        self._adam = torch.optim.Adam(network.parameters(), 1e-4)
+        network = self.network = import_module("model").MattingNetwork(work.variant)
+        parameters = dict(network.to(self._device).named_parameters())
+        backbone = [parameters.pop(k) for k in list(parameters) if k.startswith("backbone.")]
+        groups = [{"params": backbone, "lr": 1e-4 * work.rate}, {"params": parameters.values()}]
+        self.adam = torch.optim.Adam(groups, 2e-4 * work.rate)
         self._scaler = torch.amp.GradScaler(enabled=self._on_gpu)
         if dist.is_initialized():
             if self._on_gpu:  # torch's does not run on a CPU.
@@ -84,9 +89,9 @@ class Peer(Side):
 
     def _learn(self, loss: Tensor) -> None:
         self._scaler.scale(loss).backward()
-        self._scaler.step(self._adam)
+        self._scaler.step(self.adam)
         self._scaler.update()
-        self._adam.zero_grad()
+        self.adam.zero_grad()
 
     def _matting_set(self, work: Work) -> Any:
         module = import_module("dataset.videomatte")
@@ -96,6 +101,15 @@ class Peer(Side):
             *(work.size, work.frames, import_module("dataset.augmentation").TrainFrameSampler()),
             module.VideoMatteTrainAugmentation((work.size,) * 2),
         )
+
+    def _still_set(self, work: Work) -> Any:
+        coco, spd = import_module("dataset.coco"), import_module("dataset.spd")
+        transform = coco.CocoPanopticTrainAugmentation((work.size,) * 2)
+        things, people = self._prefix / "coco", self._prefix / "SuperviselyPersonDataset"
+        masks = things / "annotations/panoptic_train2017"
+        return coco.CocoPanopticDataset(
+            things / "train2017", masks, masks.with_suffix(".json"), transform
+        ) + spd.SuperviselyPersonDataset(people / "img", people / "seg", transform)
 
     def _video_set(self, work: Work) -> Any:
         module, folder = import_module("dataset.youtubevis"), self._prefix / "YouTubeVIS/train"
@@ -107,15 +121,15 @@ class Peer(Side):
 
     def _samples(self, samples: Any, work: Work) -> Action:
         batches = self._batches(samples, 1, 0)
-        return lambda: [self._cropped(next(batches), n, work).clear() for n in range(SAMPLES)]
+        crops = [crop_of(number, work.size) for number in range(SAMPLES)]
+        return lambda: [self._cropped(next(batches), crop).clear() for crop in crops]
 
     def _batches(self, samples: Any, size: int, workers: int) -> Iterator[list[Tensor]]:
         options = {"drop_last": True, "persistent_workers": workers > 0, "pin_memory": self._on_gpu}
         loader = DataLoader(samples, size, shuffle=True, num_workers=workers, **options)
         return itertools.chain.from_iterable(itertools.repeat(loader))
 
-    def _cropped(self, clips: list[Tensor], number: int, work: Work) -> list[Tensor]:
-        crop = crop_of(number, work.size)
+    def _cropped(self, clips: list[Tensor], crop: Crop) -> list[Tensor]:
         return [center_crop(_resized(x.to(self._device), (max(crop),) * 2), crop) for x in clips]
 
 

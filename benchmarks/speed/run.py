@@ -6,7 +6,6 @@ import os
 import socket
 import statistics
 from collections.abc import Iterator
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -134,7 +133,7 @@ class Benchmark:
     def length(self) -> Iterator[str]:
         with self._ranks() as ours:
             for frames in (5, 15, 30, 50):
-                (time,) = self._times("step", (ours, replace(Work(size=128), frames=frames)))
+                (time,) = self._times("step", (ours, Work(size=128, frames=frames)))
                 memory = ours.ask("mebibytes")
                 yield f"| step, {frames} × 128² | | {time:.3g} s, {memory:.0f} MiB | |"
 

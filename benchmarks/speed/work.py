@@ -3,8 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,15 +11,22 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Action = Callable[[], object]
+Crop = tuple[int, int]
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     variant: str = "bimobilenet"
     frames: int = 6
     size: int = 256
+    clips: int = 1
+    rate: float = 1
+    """A factor on the published rates, for the published side."""
     flags: tuple[str, ...] = ()
     """More flags, for mattekd's side."""
+
+
+SMALL = Work(frames=2, size=128, clips=4)
+"""What both sides train on, to measure their time to an error. Four GPUs take four clips too."""
 
 
 class Side(ABC):
@@ -45,7 +51,7 @@ class Side(ABC):
 SAMPLES, ITERATIONS = 8, 4
 
 
-def crop_of(number: int, size: int) -> tuple[int, int]:
+def crop_of(number: int, size: int) -> Crop:
     """Return crops that cover the random ones evenly, so that both sides get the same."""
     eighths = ((0, 3), (3, 2), (1, 0), (2, 1))[number % 4]
     height, width = ((size // 2 + size * (2 * n + 1) // 16) // 16 * 16 for n in eighths)
