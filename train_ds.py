@@ -44,10 +44,11 @@ def build_engines(
 
     frozen = {}
     for name, network in teachers.items():
+        teacher = Teacher(network, task.settings.teacher_size)  # In eval mode, without gradients.
         if isinstance(network, OpaqueTeacher):  # An ONNX file or a plugin keeps its own precision.
-            frozen[name] = Teacher(network.to(network.device))
-        else:  # With no optimizer, in eval mode and without gradients.
-            frozen[name] = frozen_engine(Teacher(network), teacher_config)
+            frozen[name] = teacher.to(network.device)
+        else:
+            frozen[name] = frozen_engine(teacher, teacher_config)
 
     # The task holds all that learns: the student network, and the distiller's adapters.
     groups = task.parameter_groups()
@@ -69,7 +70,7 @@ def training_step(
 
     # In this block, hooks keep the outputs of the layers that are paired in this pass.
     with distiller.watching(task.links_in(current.name), clips=src.shape[:2]):
-        taught = teachers.teach(distiller.teacher_readers, src, current.call, info.states)
+        teachers.teach(distiller.teacher_readers, src, current.call, info.states)
         # Inside the engine, so that the adapters too get its precision and its ZeRO stage.
         (prediction, side_outputs), distill_loss = student(run_student)
 
@@ -80,7 +81,7 @@ def training_step(
 
         loss = task_loss + task.settings.distill_weight * distill_loss
         terms["distill"] = distill_loss
-        return task.report(current, batch, info, (prediction, taught), terms, loss)
+        return task.report(teachers, current, batch, info, prediction, terms, task_loss, loss)
 
 
 if __name__ == "__main__":

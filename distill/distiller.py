@@ -99,11 +99,15 @@ class Distiller(nn.Module):
         if self._watched and (self._reader.taps or not self.losses):
             self.losses = self(*self.features(), matte, failed)
             self._forget_if_done()
-        total = torch.zeros(())
-        for spec in {link.spec.name: link.spec for link in self._watched}.values():
+        return sum(self.terms(progress).values(), torch.zeros(()))
+
+    def terms(self, progress: float = 0) -> dict[str, Tensor]:
+        """Return each term's part in the last `loss`, with its weight."""
+        terms = {}
+        for name, spec in {link.spec.name: link.spec for link in self._watched}.items():
             own = [self.losses[link.name] for link in self._watched if link.spec is spec]
-            total = total + spec.weight_at(progress) * torch.stack(own).mean()
-        return total
+            terms[name] = spec.weight_at(progress) * torch.stack(own).mean()
+        return terms
 
     def forward(
         self,

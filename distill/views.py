@@ -1,7 +1,7 @@
 """Looking at distillation: how alike a pair's features are, and pictures of both sides."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -23,20 +23,22 @@ def similarities(distiller: Distiller, links: Sequence[Link]) -> dict[str, Tenso
 
 
 @torch.no_grad()
-def pictures(
-    distiller: Distiller, links: Sequence[Link], ours: Prediction, theirs: Mapping[str, Prediction]
-) -> dict[str, Tensor]:
-    """Show the student above its teachers: each term's features, and the predictions."""
+def pictures(distiller: Distiller, links: Sequence[Link]) -> dict[str, Tensor]:
+    """Show, for each term, the student's features above the teacher's."""
     features, by_term = distiller.features(), dict[str, list[tuple[Tensor, Tensor]]]()
     for link in links:
         by_term.setdefault(link.spec.name, []).append(distiller.both_sides(link, *features))
-    images = {term: side_by_side(pairs) for term, pairs in by_term.items()}
-    for teacher, other in theirs.items():
-        for image, shown in (("pha", torch.clone), ("seg", torch.sigmoid)):
-            both = [getattr(ours, image), getattr(other, image)]
-            if all(clips is not None for clips in both):
-                images[f"student_above_{teacher}"] = shown(torch.stack(both).flatten(1, 2))
-    return images
+    return {term: side_by_side(pairs) for term, pairs in by_term.items()}
+
+
+@torch.no_grad()
+def one_above_the_other(ours: Prediction, theirs: Prediction) -> Tensor | None:
+    """Return both mattes or both masks, if both networks give the same kind."""
+    for image, shown in (("pha", torch.clone), ("seg", torch.sigmoid)):
+        both = [getattr(ours, image), getattr(theirs, image)]
+        if all(clips is not None for clips in both):
+            return shown(torch.stack(both).flatten(1, 2))
+    return None
 
 
 @torch.no_grad()

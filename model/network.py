@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from os import PathLike
 from typing import ClassVar
 
@@ -18,7 +18,17 @@ from mattekd.model.blocks.layers import FloatConv2d
 from mattekd.model.blocks.ops import blend, halve, rescale, resize
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.description import Description
-from mattekd.model.parts import PARTS, PREDICTED, Aliases, Call, Mode, Prediction, Tappable, part_of
+from mattekd.model.parts import (
+    PARTS,
+    PREDICTED,
+    STAGES,
+    Aliases,
+    Call,
+    Mode,
+    Prediction,
+    Tappable,
+    part_of,
+)
 
 _REFINERS = ("deep_guided_filter", "fast_guided_filter")
 _NO_STATE = (None, None, None, None)
@@ -210,8 +220,23 @@ class MattingNetwork(Network):
     def blocks(self) -> list[nn.Module]:
         return [*self.backbone.blocks(), *self.decoder.children(), self.refiner]
 
+    def last_stage(self, taps: Collection[str]) -> str | None:
+        paths = [f"{self.aliases[tap][0] if tap in self.aliases else tap}." for tap in taps]
+        for count in range(1, len(STAGES) + 1):
+            if all(path.startswith(tuple(f"{s}." for s in STAGES[:count])) for path in paths):
+                return STAGES[count - 1]
+        return None
+
     def run(self, src: Tensor, call: Call) -> Prediction:
-        return (Tappable if call.mode is Mode.BACKBONE else Network).run(self, src, call)
+        if call.mode is Mode.BACKBONE or call.last_stage == "backbone":
+            return Tappable.run(self, src, call)
+        rec = (*_NO_STATE, *call.rec)[-4:]  # An earlier call may have stopped before some.
+        if call.last_stage is None:
+            return Network.run(self, src, call._replace(rec=rec))
+        base = src.flatten(0, 1)
+        base = base if call.downsample_ratio == 1 else rescale(base, call.downsample_ratio)
+        depth = STAGES.index(call.last_stage) - STAGES.index("aspp")
+        return Prediction(self.decode(base, rec, src.shape[1], depth)[2])
 
     def modes_of(self, tap: str) -> frozenset[Mode]:
         if tap in PREDICTED:
@@ -239,7 +264,10 @@ class MattingNetwork(Network):
             segmentation_pass=segmentation_pass,
         )
 
-    def decode(self, base: Tensor, rec: Sequence[Tensor | None], frames: int) -> Decoded:
+    def decode(
+        self, base: Tensor, rec: Sequence[Tensor | None], frames: int, depth: int = 5
+    ) -> Decoded:
+        """Run `depth` of the decoder's five stages."""
         # A 16-bit network may be given fp32 frames, which the refiner and the residual then keep.
         image = base.to(next(self.project_mat.parameters()).dtype)
         features = [*self.backbone(image)]
@@ -249,7 +277,9 @@ class MattingNetwork(Network):
                 if torch.jit.is_tracing() or list(features[index].shape[-2:]) != size:
                     features[index] = resize(features[index], size)
         features[-1] = self.aspp(features[-1])
-        return self.decoder(image, features, rec or _NO_STATE, frames, self.project_mat)
+        if depth == 0:
+            return features[-1], None, []
+        return self.decoder(image, features, rec or _NO_STATE, frames, self.project_mat, depth)
 
 
 def with_our_decoder(network: Tappable, user: str) -> MattingNetwork:

@@ -1,6 +1,6 @@
 """How a network is called and read, and which of its parts each kind of call trains."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from mattekd.model.blocks.ops import rescale
 
 Aliases = Mapping[str, tuple[str, Callable[[Any], Tensor | None]]]
+STAGES = ("backbone", "aspp", *(f"decoder.decode{n}" for n in (4, 3, 2, 1, 0)))
+"""Those of our networks, in the order in which they run."""
 
 
 class Mode(Enum):
@@ -29,6 +31,8 @@ class Call(NamedTuple):
     downsample_ratio: float = 1
     rec: tuple[Tensor, ...] = ()
     """The states that the call before returned, if this one carries on its clips."""
+    last_stage: str | None = None
+    """One of `STAGES` to stop after. Then there are no images, and the states of those that ran."""
 
     @classmethod
     def matting(cls, downsample_ratio: float) -> "Call":
@@ -96,6 +100,10 @@ class Tappable(nn.Module):
         if tap not in PREDICTED:
             return frozenset(Mode)
         return PARTS["project_seg" if tap == "seg" else "project_mat"]
+
+    def last_stage(self, taps: Collection[str]) -> str | None:
+        """Return the stage after which all these taps have run, if the network can stop there."""
+        return None
 
     def run(self, src: Tensor, call: Call) -> Prediction:
         """Run on clips."""

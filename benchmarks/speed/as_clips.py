@@ -1,4 +1,4 @@
-"""One set of data for both trainers. The published stage 1 reads only clips, so stills become clips."""
+"""One set of data for both trainers. Stills become clips, since stage 1 reads only those."""
 
 from pathlib import Path
 

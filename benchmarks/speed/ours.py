@@ -1,10 +1,11 @@
 """mattekd's side: the trainer's own job, with its default settings."""
 
 import itertools
+import json
 from contextlib import ExitStack
 from pathlib import Path
 
-from work import ITERATIONS, SAMPLES, Action, Side, Work, crop_of, random_clip
+from work import ITERATIONS, SAMPLES, TERMS, Action, Side, Work, crop_of, random_clip
 
 from mattekd.config.flags import parse_flags
 from mattekd.dataset.loader import to_device
@@ -25,11 +26,6 @@ class Ours(Side):
         current, clip = job.plan.slots[0][0], random_clip(work, self._cluster.device)
         return lambda: job.learner.step(current, [clip])
 
-    def teacher(self, work: Work) -> Action:
-        job = self._job(work)
-        src = random_clip(work, self._cluster.device)["fgr"]
-        return lambda: job.learner.teachers.label(src)
-
     def matting_samples(self, work: Work) -> Action:
         return self._samples(work, "lr")
 
@@ -37,7 +33,7 @@ class Ours(Side):
         return self._samples(work, "seg_video")
 
     def iterations(self, work: Work) -> Action:
-        job = self._job(work, workers=1)
+        job = self._job(work)
         requests = enumerate(job.plan.requests_from(job.state.progress))
         batches = job.loader.load(
             request._replace(crop=Crop(*crop_of(n // 2, work.size))) for n, request in requests
@@ -63,11 +59,22 @@ class Ours(Side):
             for batch in itertools.islice(batches, SAMPLES)
         ]
 
-    def _job(self, work: Work, workers: int = 0) -> Job:
+    def _job(self, work: Work) -> Job:
         self._cleanup.close()
         flags = [
-            *(f"--model-variant={work.variant}", f"--num-workers={workers}", "--epoch-end=999"),
+            *(
+                f"--model-variant={work.variant}",
+                f"--num-workers={work.workers}",
+                "--epoch-end=999",
+            ),
             *(f"--seq-length-lr={work.frames}", f"--resolution-lr={work.size}", *work.flags),
         ]
+        if work.teacher:
+            terms = {
+                f"by{w}": {"kind": "standardized", "taps": taps, "weight": w}
+                for w, taps in TERMS.items()
+            }
+            flags += ["--distill", f"--teacher-checkpoint={work.teacher}"]
+            flags.append(f"--distill-terms={json.dumps(terms)}")
         settings = parse_flags([*self._flags, *flags])[None]
         return build_job(settings, self._cluster, None, self._cleanup)

@@ -7,11 +7,13 @@ import sys
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from plain_hooks import PlainHooks
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchvision.transforms.functional import center_crop
@@ -19,9 +21,13 @@ from work import ITERATIONS, SAMPLES, Action, Crop, Side, Work, crop_of, random_
 
 
 class Peer(Side):
-    def __init__(self, prefix: Path, checkout: Path) -> None:
+    def __init__(self, prefix: Path, checkout: Path, rvm: Path | None = None) -> None:
+        """`rvm` is the checkout that a teacher's code comes from."""
         sys.path.insert(0, str(checkout))
-        self._prefix, self._loss = prefix, import_module("train_loss")
+        # It has no __init__.py, so our package of that name would be found first.
+        sys.modules["dataset"] = ModuleType("dataset")
+        sys.modules["dataset"].__path__ = [str(checkout / "dataset")]
+        self._prefix, self._rvm, self._loss = prefix, rvm, import_module("train_loss")
         self._on_gpu = torch.cuda.is_available()
         rank = int(os.environ.get("LOCAL_RANK", 0))
         self._device = torch.device("cuda", rank) if self._on_gpu else torch.device("cpu")
@@ -41,7 +47,7 @@ class Peer(Side):
         return self._samples(self._video_set(work), work)
 
     def iterations(self, work: Work) -> Action:
-        iterate = self.trainer(work, workers=1)
+        iterate = self.trainer(work, work.workers)
         return lambda: [iterate(n, lambda n=n: crop_of(n, work.size)) for n in range(ITERATIONS)]
 
     def trainer(self, work: Work, workers: int) -> Callable[[int, Callable[[], Crop]], None]:
@@ -58,7 +64,7 @@ class Peer(Side):
             batch = [x[:, None] for x in next(stills)] if number % 2 else next(videos)
             image, mask = self._cropped(batch, crop())
             with torch.autocast("cuda", enabled=self._on_gpu):
-                logits = self._network(image, segmentation_pass=True)[0]
+                logits = self._forward(image, segmentation_pass=True)[0]
                 self._learn(self._loss.segmentation_loss(logits, mask))
 
         return iterate
@@ -68,7 +74,13 @@ class Peer(Side):
         parameters = dict(network.to(self._device).named_parameters())
         backbone = [parameters.pop(k) for k in list(parameters) if k.startswith("backbone.")]
         groups = [{"params": backbone, "lr": 1e-4 * work.rate}, {"params": parameters.values()}]
+        self._hooks = work.teacher and PlainHooks(network, self._rvm, work.teacher).to(self._device)
+        if self._hooks:
+            groups.append({"params": self._hooks.adapters.parameters()})
         self.adam = torch.optim.Adam(groups, 2e-4 * work.rate)
+        self._has_coarse = work.variant == "bimobilenet"
+        if self._has_coarse:
+            _allow_several_clips(network.decoder)
         self._scaler = torch.amp.GradScaler(enabled=self._on_gpu)
         if dist.is_initialized():
             if self._on_gpu:  # torch's does not run on a CPU.
@@ -76,18 +88,26 @@ class Peer(Side):
             network = nn.parallel.DistributedDataParallel(
                 network, broadcast_buffers=False, find_unused_parameters=True
             )
-        self._network, self._has_coarse = network, work.variant == "bimobilenet"
+        self._network = network
 
     def _matting_step(self, fgr: Tensor, pha: Tensor, bgr: Tensor) -> None:
         with torch.autocast("cuda", enabled=self._on_gpu):
-            outputs = self._network(bgr.lerp(fgr, pha))
+            outputs = self._forward(bgr.lerp(fgr, pha))
             loss = self._loss.matting_loss(*outputs[:2], fgr, pha)["total"]
             if self._has_coarse:
+                coarse = (x[0].unflatten(0, pha.shape[:2]) for x in outputs[2:4])
                 small = (_resized(x, outputs[2].shape[-2:]) for x in (fgr, pha))
-                loss = loss + self._loss.matting_loss(*outputs[2:4], *small, 1)["total"] / 4
+                loss = loss + self._loss.matting_loss(*coarse, *small, 1)["total"] / 4
         self._learn(loss)
 
+    def _forward(self, src: Tensor, segmentation_pass: bool = False) -> list[Tensor]:
+        if self._hooks:
+            self._hooks.teach(src, segmentation_pass)
+        return self._network(src, segmentation_pass=segmentation_pass)
+
     def _learn(self, loss: Tensor) -> None:
+        if self._hooks:
+            loss = loss + self._hooks.loss()
         self._scaler.scale(loss).backward()
         self._scaler.step(self.adam)
         self._scaler.update()
@@ -131,6 +151,21 @@ class Peer(Side):
 
     def _cropped(self, clips: list[Tensor], crop: Crop) -> list[Tensor]:
         return [center_crop(_resized(x.to(self._device), (max(crop),) * 2), crop) for x in clips]
+
+
+def _allow_several_clips(decoder: Any) -> None:
+    """BiMatting takes one clip on each GPU. With these hooks, a batch stands for several GPUs."""
+
+    def masks_by_frame(_: nn.Module, given: Any) -> Any:
+        clips, state, masks = given
+        return clips, state, masks[:, 0].unflatten(0, clips.shape[:2]).transpose(0, 1)
+
+    def coarse_as_one_clip(_: nn.Module, __: Any, given: Any) -> Any:
+        return given[0], given[1].flatten(0, 1)[None], *given[2:]
+
+    for stage in (decoder.decode3, decoder.decode2, decoder.decode1):
+        stage.gru.register_forward_pre_hook(masks_by_frame)
+    decoder.register_forward_hook(coarse_as_one_clip)
 
 
 def _resized(clips: Tensor, size: Any) -> Tensor:

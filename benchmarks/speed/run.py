@@ -15,15 +15,15 @@ from work import Side, Work
 
 
 def _serve(
-    pipe: Connection, prefix: Path, checkout: Path | None, variables: dict[str, str]
+    pipe: Connection, prefix: Path, checkouts: tuple[Path, ...], variables: dict[str, str]
 ) -> None:
     os.environ.update(variables)
     work.torch.set_num_threads(int(variables["OMP_NUM_THREADS"]))
     side: Side
-    if checkout is None:
+    if not checkouts:
         side = __import__("ours").Ours(prefix)
     else:
-        side = __import__("peer").Peer(prefix, checkout)
+        side = __import__("peer").Peer(prefix, *checkouts)
     while True:
         match pipe.recv():
             case "prepare", task, what:
@@ -34,9 +34,9 @@ def _serve(
 
 
 class Ranks:
-    """One side's processes. With no checkout, they are mattekd's."""
+    """One side's processes. With no checkouts, they are mattekd's."""
 
-    def __init__(self, prefix: Path, checkout: Path | None, ranks: int = 1, threads: int = 1):
+    def __init__(self, prefix: Path, checkouts: tuple[Path, ...], ranks: int = 1, threads: int = 1):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1]}
@@ -46,7 +46,7 @@ class Ranks:
             variables = {k: str(v) for k, v in (variables | {"OMP_NUM_THREADS": threads}).items()}
             near, far = context.Pipe()
             self._processes.append(
-                context.Process(target=_serve, args=(far, prefix, checkout, variables))
+                context.Process(target=_serve, args=(far, prefix, checkouts, variables))
             )
             self._processes[-1].start()
             self._pipes.append(near)
@@ -104,7 +104,9 @@ class Benchmark:
 
     def iteration(self) -> Iterator[str]:
         with self._ranks("bimobilenet", threads=2) as peer, self._ranks(threads=2) as ours:
-            times = self._times("iterations", *((side, Work(frames=15)) for side in (peer, ours)))
+            times = self._times(
+                "iterations", *((side, Work(frames=15, workers=1)) for side in (peer, ours))
+            )
             yield _row(
                 "stage-1 iteration, 15 × 256², seconds", *(t / work.ITERATIONS for t in times)
             )
@@ -120,15 +122,12 @@ class Benchmark:
                 yield f"| the same, collectives and MB sent | | {sent} | |"
 
     def distill(self) -> Iterator[str]:
-        taught = Work(flags=("--distill", f"--teacher-checkpoint={self._arguments.teacher}"))
-        with self._ranks() as plain, self._ranks() as student, self._ranks() as teacher:
-            teacher.ask("prepare", "teacher", taught)
-            alone, together, forward = self._times(
-                "step", (plain, Work()), (student, taught), (teacher, None)
-            )
-            share = (together - alone - forward) / alone
-            parts = f"{together:.3g} = {alone:.3g} + teacher {forward:.3g} + {share:.0%}"
-            yield f"| step with --distill, seconds | | {parts} | |"
+        taught = Work(frames=15, teacher=self._arguments.teacher)
+        with self._ranks("bimobilenet") as peer, self._ranks() as ours:
+            times = self._times("iterations", (peer, taught), (ours, taught))
+            name = "distilling iteration, 15 × 256², one core"
+            yield _row(f"{name}, seconds", *(t / work.ITERATIONS for t in times))
+            yield _row(f"{name}, peak MiB", peer.ask("mebibytes"), ours.ask("mebibytes"))
 
     def length(self) -> Iterator[str]:
         with self._ranks() as ours:
@@ -138,7 +137,8 @@ class Benchmark:
                 yield f"| step, {frames} × 128² | | {time:.3g} s, {memory:.0f} MiB | |"
 
     def _ranks(self, peer: str | None = None, **layout: int) -> Ranks:
-        return Ranks(self._prefix, peer and self._peers[peer], **layout)
+        checkouts = (self._peers[peer], self._arguments.rvm) if peer else ()
+        return Ranks(self._prefix, checkouts, **layout)
 
     def _times(self, task: str, *sides: tuple[Ranks, Work | None]) -> list[float]:
         """Return each side's median time. One with no work is already prepared."""

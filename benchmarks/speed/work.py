@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -19,11 +20,17 @@ class Work(NamedTuple):
     frames: int = 6
     size: int = 256
     clips: int = 1
+    workers: int = 0
     rate: float = 1
     """A factor on the published rates, for the published side."""
+    teacher: Path | None = None
+    """A mobilenetv3's weights, to distil with the terms of `TERMS`."""
     flags: tuple[str, ...] = ()
     """More flags, for mattekd's side."""
 
+
+TERMS = {3: ("f2", "f3"), 2: ("aspp", *(f"decoder.decode{n}" for n in (4, 3, 2, 1)))}
+"""The taps that are compared as `standardized`, by their term's weight."""
 
 SMALL = Work(frames=2, size=128, clips=4)
 """What both sides train on, to measure their time to an error. Four GPUs take four clips too."""
@@ -45,7 +52,7 @@ class Side(ABC):
 
     @abstractmethod
     def iterations(self, work: Work) -> Action:
-        """Run `ITERATIONS` of stage 1, with a loader process and with the crops of `crop_of`."""
+        """Run `ITERATIONS` of stage 1 with their loading, and with the crops of `crop_of`."""
 
 
 SAMPLES, ITERATIONS = 8, 4

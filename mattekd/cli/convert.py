@@ -28,7 +28,7 @@ def run(options: Options) -> None:
     from mattekd.storage.outputs import check_outputs
 
     source, output = options.checkpoint, options.output
-    if output.suffix.lower() not in (".pth", ".pt", ".safetensors"):
+    if output.suffix.lower() not in (".pth", ".pt", ".bin", ".safetensors"):
         raise MattekdError(f"{output} must end in .pth or .safetensors.")
     from mattekd.model import load_network
     from mattekd.storage.deepspeed_checkpoint import files_of

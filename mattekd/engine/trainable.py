@@ -87,6 +87,8 @@ class Engine:
         )
         self._engine = initialize(module, config, self._optimizer)
         override(self._engine, clip_fp32_gradients=lambda: None)  # `_bare_step` clips.
+        # It would divide a gradient that `backward` has not asked for, once at each output.
+        override(self._engine, _backward_prologue_per_tensor=lambda gradient: gradient)
         if DEEPSPEED_VERSION in TESTED_RELEASES:  # It only saves time, and uses many private names.
             from mattekd.engine.batching import batch_the_step
 
@@ -126,11 +128,14 @@ class Engine:
             group.update({k: v for k, v in options[group["name"]].items() if k in group})
         return {group["name"]: group["lr"] for group in self._optimizer.param_groups}
 
-    def learn(self, loss: Tensor, active: Sequence[str]) -> Update | None:
-        """Add a loss's gradients; at the end of an accumulation, step the active groups."""
+    def backward(self, loss: Tensor, keep_graph: bool = False) -> None:
+        """Add a loss's gradients. A graph that is kept can be differentiated until the `step`."""
         # A non-finite loss can have finite gradients. Spoiling one gets it to all ranks for free.
         self._spoilers = [loss.detach() * 0]
-        self._engine.backward(self.loss_scale.apply(loss))
+        self._engine.backward(self.loss_scale.apply(loss), retain_graph=keep_graph)
+
+    def step(self, active: Sequence[str]) -> Update | None:
+        """Follow each `backward`. At the end of an accumulation, step the active groups."""
         self._active = active
         if not self._engine.is_gradient_accumulation_boundary():
             self._engine.step()

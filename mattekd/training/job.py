@@ -113,7 +113,7 @@ def build_job(
 def _same_streams(before: RunState, now: RunState) -> bool:
     """Whether the carried states still belong to the clips that come next, and to the teachers."""
     shaping = ["seed", "stream_length", "frame_size", "resolution_lr", "seq_length_lr"]
-    shaping += ["batch_size_per_gpu", "gradient_accumulation_steps", "crop_shapes"]
+    shaping += ["batch_size_per_gpu", "gradient_accumulation_steps", "crop_shapes", "teacher_size"]
     return (
         all(before.settings.get(name) == now.settings.get(name) for name in shaping)
         and all(before.layout.get(name, value) == value for name, value in now.layout.items())

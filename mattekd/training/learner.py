@@ -1,6 +1,7 @@
 """One optimizer step of one pass: batches → teachers and student → losses → engine."""
 
 import itertools
+import logging
 import random
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,8 +13,10 @@ from torch import Tensor
 
 from mattekd.dataset.loader import Batch
 from mattekd.dataset.sampling import seeded
+from mattekd.distill.gradients import Gradients
 from mattekd.distill.teachers.failures import Failures
 from mattekd.distill.teachers.opaque import OpaqueTeacher
+from mattekd.errors import first_line
 from mattekd.model import Prediction
 from mattekd.model.parts import Call
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
@@ -26,10 +29,13 @@ from mattekd.training.compiling import compile_networks
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.inputs import Inputs
 from mattekd.training.passes import Pass
+from mattekd.training.stopwatch import Stopwatch
 from mattekd.training.streams import CARRIED, CarriedStates, States
 from mattekd.training.tasks.base import StepInfo, Tagged, Task
 from mattekd.training.tasks.matting import MattingTask
 from mattekd.training.teachers import Teachers
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -71,9 +77,12 @@ class Learner:
             compile_networks(task.network, teachers, task.distiller)
         state = _state_that_fits(task, resumed) if resumed else {}
         self.engine, engines = build_engines(task, teachers, config, inputs.teacher_config, state)
-        self.teachers = Teachers(engines, inputs.sources, inputs.teacher_config)
+        self.stopwatch = Stopwatch(cluster.on_gpu)
+        self.teachers = Teachers(engines, inputs.sources, inputs.teacher_config, self.stopwatch)
         self.statistics = Buffers(task)
         self.carried = CarriedStates(cluster)
+        # A compiled graph has one backward pass, and ZeRO 3 gathers weights only for its own.
+        self._can_weigh = not settings.compile and config.zero_stage < 3
 
     def step(
         self,
@@ -89,25 +98,38 @@ class Learner:
         self.statistics.remember()
         if self.engine.foreign.all and self._cluster.world_size > 1:
             self.statistics.take_from_first_rank()  # As DDP does, since the step may read them.
-        failures = []
+        failures, gradients = [], None
         for turn, batch in enumerate(batches):
             self._seed(info.iteration, current.name, turn)
             self.teachers.failures = Failures()
-            states = self.carried.of(current.name, turn)
-            labelled = current.label(batch, self._labeller(states))
-            loss, scalars, result.images = self.task.losses(
-                self.engine, self.teachers, current, labelled, info._replace(states=states)
-            )
+            info = info._replace(states=(states := self.carried.of(current.name, turn)))
+            with self.stopwatch("student"):
+                labelled = current.label(batch, self._labeller(states))
+                losses = self.task.losses(self.engine, self.teachers, current, labelled, info)
+                parts = losses.parts if trained and self._can_weigh else None
+                if trained:
+                    self.engine.backward(losses.total, keep_graph=parts is not None)
+            if parts is not None:  # After the step's own backward pass, so that it cannot matter.
+                gradients = self._weigh(gradients, *parts)
             for teacher, failed in self.teachers.failures.items():
                 on_host = torch.empty(len(failed), dtype=torch.bool, pin_memory=failed.is_cuda)
                 failures.append((teacher, turn, on_host.copy_(failed, non_blocking=True)))
-            self._add(result, scalars)
+            self._add(result, losses.scalars | {f"loss/{current.name}": losses.total})
+            result.images = losses.images
             result.frames += current.batch_size * current.frames
+            del losses, parts  # They may hold a whole graph.
             if not trained:  # All that the pass uses is frozen, so it only feeds BatchNorm.
                 result.skipped |= not self.statistics.finite_everywhere()
-            elif (update := self.engine.learn(loss, trained)) is not None:
+                continue
+            with self.stopwatch("optimizer"):
+                update = self.engine.step(trained)
+            if update is not None:
                 result.skipped = not update.applied
                 result.scalars[f"grad_norm/{current.name}"] = torch.as_tensor(update.gradient_norm)
+        if gradients is not None:
+            for term, (share, cosine) in gradients.shares_and_cosines().items():
+                result.scalars[f"gradient_share_{current.name}/{term}"] = share
+                result.scalars[f"gradient_cosine_{current.name}/{term}"] = cosine
         for teacher, turn, failed in failures:  # The step's own wait has brought them in.
             for clip in failed.nonzero():
                 result.teachers_failed.setdefault(teacher, []).append((turn, int(clip)))
@@ -126,6 +148,17 @@ class Learner:
     def close(self) -> None:
         self.engine.close()
         self.teachers.close()
+
+    def _weigh(self, gradients: Gradients | None, task: Tensor, terms: Tagged) -> Gradients | None:
+        trained = [each for each in self.task.network.parameters() if each.requires_grad]
+        gradients = gradients or Gradients(trained)
+        try:
+            gradients.add(task, terms, self.engine.loss_scale.value)
+        except RuntimeError as error:  # A user's layer may allow only one backward pass.
+            log.warning("The terms' shares of the gradient are not logged: %s", first_line(error))
+            self._can_weigh = False
+            return None
+        return gradients
 
     def _seed(self, *place: int | str) -> None:
         """Give each batch of each rank its own random numbers, so that a resume needs no state."""

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from mattekd.config.settings import Settings
 from mattekd.config.terms import TermSpec
 from mattekd.distill.pairs import Link, find_links, layers_to_pair
 from mattekd.distill.survey import TappedNetwork
 from mattekd.errors import MattekdError
-from mattekd.model.parts import Tappable
+from mattekd.model.parts import PARTS, Tappable
 from mattekd.training.passes import Pass
 
 log = logging.getLogger(__name__)
@@ -22,11 +23,12 @@ def links_with_passes(
     teachers: Mapping[str, Tappable],
     passes: Sequence[Pass],
     kept: Mapping[str, Tensor],
-    are_defaults: bool = False,
+    settings: Settings,
 ) -> dict[Link, list[str]]:
     """`kept` has, by tap, the channels that the student has inherited of the first teacher's."""
     ours, found = TappedNetwork(student), dict[Link, list[str]]()
     theirs = {name: TappedNetwork(network) for name, network in teachers.items()}
+    are_defaults = settings.distill_terms is None
     for spec in specs:
         sides = ours, theirs[spec.teacher or next(iter(theirs))]
         if are_defaults and "convolutions" in spec.taps and not all(map(layers_to_pair, sides)):
@@ -36,9 +38,15 @@ def links_with_passes(
             pair, from_parent = link.pair, link.teacher == next(iter(teachers))
             if from_parent and pair.student == pair.teacher and not (pair.aligned or spec.adapter):
                 link = replace(link, kept=kept.get(pair.student))
-            if names := [
-                p.name for p in passes if _applies(link, p, student, teachers[link.teacher])
-            ]:
+            teacher = teachers[link.teacher]
+            if settings.teacher_size and teacher.modes_of(pair.teacher) == PARTS["refiner"]:
+                if "convolutions" in spec.taps:
+                    continue
+                raise MattekdError(
+                    f"Distillation term '{spec.name}': with --teacher-size, the teacher's "
+                    f"{pair.teacher} does not always run."
+                )
+            if names := [each.name for each in passes if _applies(link, each, student, teacher)]:
                 found[link] = sorted(names)
         if len(found) == count:
             log.warning("Distillation term '%s' applies to none of the passes.", spec.name)

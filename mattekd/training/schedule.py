@@ -58,6 +58,12 @@ class Schedule:
         in_time = state.horizon - state.progress.iterations if settings.schedule_minutes else left
         return min(left, max(in_time, 1))
 
+    @property
+    def pace(self) -> float:
+        """The seconds an iteration since this start, counting the one that has just run."""
+        first, since = self._first_tick
+        return (time.monotonic() - since) / (self._state.progress.iterations + 1 - first)
+
     def rates(self, position: int | None = None) -> dict[str, Json]:
         return self._curve(self.position if position is None else position)
 

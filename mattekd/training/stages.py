@@ -23,6 +23,7 @@ from mattekd.training.distributed.stopping import Stopper
 from mattekd.training.inputs import read_inputs
 from mattekd.training.job import build_job
 from mattekd.training.reporting.announcement import announce
+from mattekd.training.reporting.status import Workload
 from mattekd.training.result import Callback, TrainingResult
 from mattekd.training.setup.labelling import LabellingStoppedError
 from mattekd.training.setup.networks import split_weights
@@ -44,9 +45,10 @@ def run_stages(
     if all(settings.dry_run for settings in stages.values()):
         try_stages(stages, cluster, _dry_run)
         return _result(list(stages.values())[-1], None)
-    check_later_stages(stages, cluster)
+    later = check_later_stages(stages, cluster)
     handed_on, earlier = None, dict[str, Path]()
     for stage, settings in stages.items():
+        later.pop(settings.checkpoint_dir, None)
         if stage is not None:
             log.info("Stage %s", stage)
         if handed_on is not None:
@@ -58,7 +60,7 @@ def run_stages(
         elif settings.dry_run:
             _dry_run(settings, cluster)
             result = _result(settings, None)
-        elif not (result := _train(settings, earlier, cluster, stopper, report)).finished:
+        elif not (result := _train(settings, earlier, later, cluster, stopper, report)).finished:
             break
         if task.trains_network and not settings.dry_run:
             handed_on = settings.checkpoint_dir
@@ -91,6 +93,7 @@ def _dry_run(settings: Settings, cluster: Cluster) -> dict[str, Tensor]:
 def _train(
     settings: Settings,
     earlier: Mapping[str, Path],
+    later: Mapping[Path, Workload],
     cluster: Cluster,
     stopper: Stopper,
     report: Callback,
@@ -116,7 +119,7 @@ def _train(
             job.state.layout |= {name: origin.checksum for name, origin in origins.items()}
             folder = RunFolder(settings, cluster, resumed, cleanup)
             announce(job)
-        Trainer(job, folder, stopper, cleanup, report).run()
+        Trainer(job, folder, stopper, cleanup, report, list(later.values())).run()
         return cluster.broadcast(_result(settings, job.state, stopper.reason))
 
 

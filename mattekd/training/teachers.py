@@ -31,6 +31,7 @@ from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
 from mattekd.registry import code_of
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.digests import digest_of_file, digest_of_text
+from mattekd.training.stopwatch import Stopwatch
 from mattekd.training.streams import States, carrying_on, remember
 
 log = logging.getLogger(__name__)
@@ -168,22 +169,29 @@ class Teachers:
     """Runs the teachers' engines, with their states carried and their failures noted."""
 
     def __init__(
-        self, engines: Mapping[str, Any], sources: Mapping[str, TeacherSource], config: EngineConfig
+        self,
+        engines: Mapping[str, Any],
+        sources: Mapping[str, TeacherSource],
+        config: EngineConfig,
+        stopwatch: Stopwatch,
     ) -> None:
-        self.engines, self.sources, self.config = engines, sources, config
+        self.engines, self.sources, self.config, self._timing = engines, sources, config, stopwatch
         self.in_deepspeed = [name for name, x in engines.items() if not isinstance(x, Teacher)]
         self.failures = Failures()
         """Those of the batch at hand. What a teacher gives for such a clip is all zeros."""
 
     def teach(
         self, readers: Mapping[str, TapReader], src: Tensor, call: Call, states: States | None
-    ) -> dict[str, Prediction]:
-        """Run the teachers whose taps are being read."""
-        return {
-            name: self._run(name, src, call, states, f"teacher-{name}", reader)
-            for name, reader in readers.items()
-            if reader.taps
-        }
+    ) -> None:
+        """Run the teachers whose taps are being read, each as far as its last tap."""
+        for name, reader in readers.items():
+            if reader.taps:
+                short = call._replace(last_stage=self.engines[name].network.last_stage(reader.taps))
+                self._run(name, src, short, states, f"teacher-{name}", reader)
+
+    def predict(self, name: str, src: Tensor, call: Call) -> Prediction:
+        """Run a teacher whole, for something that is only looked at."""
+        return self.engines[name](src, call)
 
     def label(self, src: Tensor, states: States | None = None, role: str = "label") -> Tensor:
         """Return foreground‖alpha."""
@@ -208,8 +216,10 @@ class Teachers:
         role: str,
         reader: TapReader | None = None,
     ) -> Prediction:
-        rec, *images = prediction = self.engines[name](src, carrying_on(call, states, role))
-        features = reader.features().values() if reader else ()
-        self.failures.screen(name, [*features, *(x for x in images if x is not None), *rec])
+        with self._timing("teacher"):
+            rec, *images = prediction = self.engines[name](src, carrying_on(call, states, role))
+            features = reader.features().values() if reader else ()
+            if outputs := [*features, *(x for x in images if x is not None), *rec]:
+                self.failures.screen(name, outputs)
         remember(prediction, states, role)
         return prediction

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -24,10 +24,11 @@ from mattekd.training.learner import StepResult
 from mattekd.training.passes import Pass, validation_pass
 from mattekd.training.reporting.logs import Logs
 from mattekd.training.reporting.monitor import Monitor
+from mattekd.training.reporting.status import TEACHERS_SCORE, Status, Workload
 from mattekd.training.result import Callback
 from mattekd.training.setup.networks import split_weights
 from mattekd.training.tasks import StepInfo
-from mattekd.training.validation import ValidationResult, improvements, validate
+from mattekd.training.validation import ValidationResult, improvements, score_teacher, validate
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +43,14 @@ class Trainer:
         stopper: Stopper,
         cleanup: ExitStack,
         report: Callback = lambda step, values: None,
+        later: Sequence[Workload] = (),
     ) -> None:
         self._report = report
         self._job, self._folder, self._stopper = job, folder, stopper
         self._settings, self._plan, self._state = job.settings, job.plan, job.state
         self._logs, self._monitor = Logs(job, cleanup), Monitor(job)
+        self._status = Status(job, later)
+        self._teachers_score: float | None = None
         self._batches: Iterator[Batch] | None = None
         self._skips_in_a_row: Counter[str] = Counter()
         self._bad_teachers = BadTeachers(job)
@@ -98,35 +102,37 @@ class Trainer:
         job, settings, progress = self._job, self._settings, self._state.progress
         rates = job.learner.engine.set_rates(job.schedule.rates())
 
-        def due(interval: int, turns: int) -> bool:
+        def due(interval: int, turns: int, at_the_end: bool = True) -> bool:
             # Passes that take turns are each logged at their first turn in an interval.
-            return progress.step % interval < turns or job.schedule.remaining <= turns
+            is_last = at_the_end and job.schedule.remaining <= turns
+            return interval > 0 and (progress.step % interval < turns or is_last)
 
-        results, logged = {}, {}
-        with self._monitor.timing("iteration"):
+        results, logged, in_full = {}, {}, due(settings.log_train_loss_interval, 1)
+        with self._monitor.timing(in_full):
             for slot, current in zip(self._plan.slots, self._plan.passes(progress), strict=True):
                 info = StepInfo(
                     job.schedule.position,
                     self._state.horizon,
                     logged=due(settings.log_train_loss_interval, len(slot)),
-                    pictured=due(settings.log_train_images_interval, len(slot))
-                    and job.cluster.rank == 0,
+                    pictured=due(settings.log_train_images_interval, len(slot)),
+                    weighed=due(settings.log_gradient_interval, len(slot), at_the_end=False),
                 )
                 results[current] = self._step(current, info)
                 self._logs.images(progress.step, results[current].images)
-                if info.logged:
+                if info.logged or info.weighed:
                     logged[current] = results[current]
-            job.learner.engine.end_iteration(progress.iterations)
+            with job.learner.stopwatch("optimizer"):
+                job.learner.engine.end_iteration(progress.iterations)
         self._monitor.count(results)
         if logged:
             scalars = self._monitor.losses(logged)
-            if due(settings.log_train_loss_interval, 1):
+            if in_full:
                 scalars |= self._monitor.health(rates)
-                loss = scalars[self._plan.slots[0][0].tag("total")]
-                where = f"epoch {progress.epoch}, step {progress.step}"
-                self._bar.set_postfix_str(f"{where}, loss {loss:.3f}", refresh=False)
+                losses = self._status.losses(scalars, job.schedule.pace)
+                self._bar.set_postfix_str(losses, refresh=False)
             self._logs.scalars(progress.step, scalars)
             self._report(progress.step, scalars)
+        self._logs.end_iteration()
         self._bar.update()
 
     def _step(self, current: Pass, info: StepInfo) -> StepResult:
@@ -159,10 +165,10 @@ class Trainer:
         )
         if self._batches is None:
             self._batches = job.loader.load(self._plan.requests_from(progress))
-        with self._monitor.timing("data"):
-            batch = next(self._batches)
+        with job.learner.stopwatch("data"):
+            batch = to_device(next(self._batches), job.cluster.device)
         job.cluster.watchdog.note(f"running the {current.name} pass of step {progress.step}")
-        return to_device(batch, job.cluster.device)
+        return batch
 
     def _report_skip(self, current: Pass) -> None:
         progress, samples = self._state.progress, self._plan.sets[current.name]
@@ -189,14 +195,19 @@ class Trainer:
         if result is None:
             return
         step, improved = state.progress.step, improvements(result.scores, state.best)
-        log.info("Step %d: %s", step, ", ".join(f"{k} {v:.4g}" for k, v in result.scores.items()))
-        self._logs.scalars(step, result.scores)
+        logged = dict(result.scores)
+        if self._teachers_score is None:
+            self._teachers_score = score_teacher(self._job, self._should_stop)
+            if self._teachers_score is not None:
+                logged[TEACHERS_SCORE] = self._teachers_score
+        self._status.scores(result.scores, self._teachers_score)
+        self._logs.scalars(step, logged)
         self._logs.images(step, result.images)
         state.best, state.scores, state.validation_due = state.best | improved, result.scores, False
         checkpoint = self._checkpoint()
         state.best_checksums |= dict.fromkeys(improved, self._as_validated(checkpoint.weights))
         self._folder.save_scores(replace(checkpoint, state=state.to_json()), improved, step)
-        self._report(step, result.scores)
+        self._report(step, logged)
         if self._job.schedule.remaining:  # The callback may have asked to stop.
             self._should_stop()
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -12,10 +13,14 @@ from torch import Tensor
 from mattekd.dataset.loader import to_device
 from mattekd.dataset.sampling import Crop, Draw, Request
 from mattekd.dataset.sets.labelled import HeldOutFootage
-from mattekd.model import Prediction
+from mattekd.dataset.sets.matting import MattingSet
+from mattekd.model.parts import Call, Prediction
 from mattekd.training.checkpoints.state import WATCHED_SCORES
 from mattekd.training.job import Job
 from mattekd.training.passes import Pass, validation_pass
+from mattekd.training.teachers import labeller_of
+
+Predict = Callable[[Tensor, Call], Prediction]
 
 _SEED = 0
 _PICTURED_SAMPLES = 8
@@ -26,7 +31,19 @@ class ValidationResult(NamedTuple):
     images: dict[str, Tensor]
 
 
-def validate(job: Job, interrupted: Callable[[], bool]) -> ValidationResult | None:
+def score_teacher(job: Job, interrupted: Callable[[], bool]) -> float | None:
+    """Return the MAD of the teacher that mattes, if the samples have true mattes."""
+    teachers = job.learner.teachers
+    name = labeller_of(teachers.sources)
+    if name is None or not isinstance(job.plan.sets["valid"], MattingSet):
+        return None
+    result = validate(job, interrupted, partial(teachers.predict, name))
+    return result.scores.get("valid_pha_mad") if result else None
+
+
+def validate(
+    job: Job, interrupted: Callable[[], bool], predict: Predict | None = None
+) -> ValidationResult | None:
     """Return the means over all samples, or None if `interrupted`, which all ranks ask together."""
     cluster, samples = job.cluster, job.plan.sets["valid"]
     current = validation_pass(job.settings, job.plan.sets)
@@ -45,7 +62,7 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> ValidationResult | No
             return None
         cluster.watchdog.note("validating")
         batch = to_device(loaded, cluster.device)
-        prediction = _predict(job, current, current.source(batch))
+        prediction = _predict(job, predict or job.learner.predict, current, current.source(batch))
         if index < len(samples) and as_requested:  # A stand-in would count twice.
             rows.append({k: float(v) for k, v in current.measure(prediction, batch).items()})
         if index in pictured:
@@ -60,15 +77,15 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> ValidationResult | No
     return ValidationResult({f"valid_{k}": v for k, v in current.scores(means).items()}, images)
 
 
-def _predict(job: Job, current: Pass, src: Tensor) -> Prediction:
+def _predict(job: Job, predict: Predict, current: Pass, src: Tensor) -> Prediction:
     """Run a long clip in pieces of the pass's length, with the states carried."""
     if not isinstance(job.plan.sets["valid"], HeldOutFootage):
-        return job.learner.predict(src, current.call)
+        return predict(src, current.call)
     length = src.shape[1]
     longest = max(job.cluster.gather(length))  # ZeRO 3 again.
     call, fgr, pha = current.call, [], []
     for numbers in torch.arange(longest).clamp(max=length - 1).split(current.frames):
-        prediction = job.learner.predict(src[:, numbers], call)
+        prediction = predict(src[:, numbers], call)
         call = call._replace(rec=tuple(prediction.rec))
         fgr.append(prediction.fgr)
         pha.append(prediction.pha)

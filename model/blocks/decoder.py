@@ -132,10 +132,12 @@ class Decoder(nn.Module):
         states: Sequence[Tensor | None],
         frames: int,
         project: Callable[[Tensor], Tensor],
+        depth: int = 5,
     ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
         """Return the hidden features, the coarse residual‖alpha if binary, and the new states.
 
         `features` is emptied, so that each is freed before the last stage, where memory peaks.
+        Only the first `depth` stages run.
         """
         r1, r2, r3, r4 = states
         images = [] if self.lean else _pyramid(s0)
@@ -143,11 +145,11 @@ class Decoder(nn.Module):
         def skips() -> list[Tensor]:
             return [features.pop(), images.pop()] if images else [features.pop()]
 
-        x, state4 = self.decode4(features.pop(), r4, frames)
+        x, state = self.decode4(features.pop(), r4, frames)
         coarse = None if self.decode4.conv is None else project(self.decode4.conv(x))
         mask = None if coarse is None else edge_mask(coarse[:, 3:])
-        x, state3 = self.decode3(x, skips(), r3, frames, mask)
-        x, state2 = self.decode2(x, skips(), r2, frames, mask)
-        x, state1 = self.decode1(x, skips(), r1, frames, mask)
-        hidden = self.decode0(x, None if self.lean else s0, mask)
-        return hidden, coarse, [state1, state2, state3, state4]
+        new = [state]
+        for stage, old in [(self.decode3, r3), (self.decode2, r2), (self.decode1, r1)][: depth - 1]:
+            x, state = stage(x, skips(), old, frames, mask)
+            new.insert(0, state)
+        return self.decode0(x, None if self.lean else s0, mask) if depth == 5 else x, coarse, new

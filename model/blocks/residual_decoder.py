@@ -105,14 +105,16 @@ class ResidualDecoder(nn.Module):
         states: Sequence[Tensor | None],
         frames: int,
         project: Callable[[Tensor], Tensor],
+        depth: int = 5,
     ) -> tuple[Tensor, None, list[Tensor]]:
         """See `Decoder.forward`. This one makes no coarse prediction."""
         r1, r2, r3, r4 = states
-        x, state4 = self.decode4(features.pop(), r4, frames)
-        x, state3 = self.decode3(x, features.pop(), r3, frames)
-        x, state2 = self.decode2(x, features.pop(), r2, frames)
-        x, state1 = self.decode1(x, features.pop(), r1, frames)
-        return self.decode0(x), None, [state1, state2, state3, state4]
+        x, state = self.decode4(features.pop(), r4, frames)
+        new = [state]
+        for stage, old in [(self.decode3, r3), (self.decode2, r2), (self.decode1, r1)][: depth - 1]:
+            x, state = stage(x, features.pop(), old, frames)
+            new.insert(0, state)
+        return self.decode0(x) if depth == 5 else x, None, new
 
 
 def residual_head(

@@ -1,7 +1,6 @@
 """Activation checkpointing."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from torch import Tensor, nn
@@ -23,19 +22,23 @@ def recompute_blocks(network: Network) -> None:
 
 
 def _contexts(block: nn.Module) -> tuple[AbstractContextManager, AbstractContextManager]:
-    """The second run gets copies of the buffers that the first one found, so it only repeats it."""
-    found = buffers_of(block.modules())
-    return nullcontext(), _using({place: buffer.clone() for place, buffer in found.items()})
+    return nullcontext(), _AsFound(block)
 
 
-@contextmanager
-def _using(buffers: dict[Place, Tensor]) -> Iterator[None]:
-    def swap() -> None:
-        for (layer, name), other in buffers.items():
-            buffers[layer, name], layer._buffers[name] = layer.get_buffer(name), other
+class _AsFound:
+    """Each later run gets copies of the buffers that the first one found, so it only repeats it."""
 
-    swap()
-    try:
-        yield
-    finally:
-        swap()
+    def __init__(self, block: nn.Module) -> None:
+        self._found = {place: each.clone() for place, each in buffers_of(block.modules()).items()}
+
+    def __enter__(self) -> None:
+        self._live = {(layer, name): layer.get_buffer(name) for layer, name in self._found}
+        _install({place: buffer.clone() for place, buffer in self._found.items()})
+
+    def __exit__(self, *_: object) -> None:
+        _install(self._live)
+
+
+def _install(buffers: dict[Place, Tensor]) -> None:
+    for (layer, name), buffer in buffers.items():
+        layer._buffers[name] = buffer

@@ -15,7 +15,8 @@ from mattekd import MattekdError
 from mattekd.config.settings import Settings
 from mattekd.training.distributed import cluster
 from mattekd.training.distributed.launch import read_launch
-from tests.support.jobs import latest
+from tests.support import tiny
+from tests.support.jobs import assert_same_training, latest
 from tests.support.processes import (
     PATIENCE,
     ROOT,
@@ -65,6 +66,20 @@ def test_torchrun(flags, tmp_path):
     launcher = launch(*words, *flags(max_steps=1), log=tmp_path / "log")
     assert launcher.wait(PATIENCE) == 0, (tmp_path / "log").read_text()
     assert "rank_loss_lr/1" in metrics(tmp_path / "run")[0]
+
+
+@pytest.mark.slow
+def test_torchrun_restarts_a_killed_job_from_its_checkpoint(flags, tmp_path):
+    words = ["torchrun", "--nproc_per_node=2", "--max-restarts=1", f"--master_port={free_port()}"]
+    given = {"model_variant": "tiny", "plugin": tiny.__file__, "max_steps": 30, "epoch_end": 99}
+    given |= {"resume": "auto", "checkpoint_save_interval": 2, "passes": "matting"}
+    launcher = launch(*words, "train_ds.py", *flags(**given), log=tmp_path / "log")
+    wait_until(lambda: len(metrics(tmp_path / "run")) > 3 or launcher.poll() is not None)
+    psutil.Process(launcher.pid).children()[-1].kill()
+    assert launcher.wait(PATIENCE) == 0, (tmp_path / "log").read_text()
+    assert "Resuming" in (tmp_path / "log").read_text()
+    train(flags("whole", **given), ranks=2).succeed()
+    assert_same_training(tmp_path / "run", tmp_path / "whole")
 
 
 @pytest.mark.tiny

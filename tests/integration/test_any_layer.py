@@ -18,7 +18,7 @@ from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnor
 from mattekd.storage.weights import load_strictly
 from mattekd.training.tasks.base import StepInfo
 from tests.support import zoo
-from tests.support.jobs import assert_same_training, changed, section, steps
+from tests.support.jobs import assert_same_training, changed, learn, section, steps
 from tests.support.processes import train, with_job, zero
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -203,7 +203,7 @@ def test_a_nan_is_skipped_and_leaves_no_trace(make_job, monkeypatch, stage):
     prediction = job.learner.engine(
         partial(job.learner.task.network.predict, current.source(batch))
     )
-    assert not engine.learn(prediction.pha.sum() + math.inf, ["backbone"]).applied
+    assert not learn(engine, prediction.pha.sum() + math.inf, ["backbone"]).applied
 
 
 def test_state_that_is_no_tensor_is_refused_by_name(make_job, monkeypatch):

@@ -15,7 +15,7 @@ from mattekd.model.parts import Mode
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
 from mattekd.storage.weights import read_weights, write_weights
 from mattekd.training.setup.networks import split_weights
-from tests.support.jobs import changed, iterate, relative_error, section, steps
+from tests.support.jobs import changed, iterate, learn, relative_error, section, steps
 from tests.support.marks import slow
 from tests.support.processes import zero
 
@@ -280,7 +280,7 @@ def test_a_non_finite_loss_with_finite_gradients_is_skipped(
     before = engine.optimizer_state()
     prediction = engine(lambda: job.learner.task.network.run(current.source(batch), current.call))
     loss = current.loss(prediction, batch)["total"] + math.inf
-    assert not engine.learn(loss, ["backbone", "decoder"]).applied
+    assert not learn(engine, loss, ["backbone", "decoder"]).applied
     assert not changed(before, engine.optimizer_state())
 
 

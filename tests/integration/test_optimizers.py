@@ -21,7 +21,7 @@ from mattekd.optimizers.muon import Muon, orthogonalize
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.launch import read_launch
 from mattekd.workflows.footage.recipe import as_written
-from tests.support.jobs import changed, relative_error
+from tests.support.jobs import changed, learn, relative_error
 from tests.support.processes import PATIENCE, Ranks, zero
 
 RATE, DECAY, EMA, ITERATIONS = 0.01, 0.1, 0.25, 4
@@ -177,7 +177,7 @@ def run(engine, iterations, device):
     for iteration in iterations:
         for active in (["body", "head"], ["body"]):
             loss = engine(batch(iteration, dist.get_rank()).to(device), "head" in active)
-            assert engine.learn(loss, active).applied
+            assert learn(engine, loss, active).applied
         engine.end_iteration(iteration)
 
 
@@ -283,7 +283,7 @@ def test_adam_without_bias_correction(cluster, tmp_path):
     content = {"optimizer": {"type": "Adam", "params": {"bias_correction": False, "eps": 1e-15}}}
     config = configure(tmp_path, "adam", content, weight_decay=0)
     engine = start(config, first := Network().state_dict(), {})
-    engine.learn(engine(batch(0, 0).to(cluster.device), True), ["body", "head"])
+    learn(engine, engine(batch(0, 0).to(cluster.device), True), ["body", "head"])
     moved = engine.weights()["head.2.bias"] - first["head.2.bias"]
     assert moved.abs().item() == pytest.approx(RATE * 0.1 / 0.001**0.5, rel=1e-4)
     engine.close()

@@ -140,7 +140,8 @@ def _count_a_step(job):
     engine.tput_timer.start_step = 0  # Otherwise a timer would only wait from the third step on.
     counts.waits.clear()
     current, batches = next(steps(job, 1))
-    result = job.learner.step(current, batches)
+    with monitor.timing(logged=False):
+        result = job.learner.step(current, batches)
     print("waits", counts.waits, "calls", calls[0].total())
     assert not result.skipped
     assert 1 <= counts.waits.total() <= 3, counts.waits
@@ -148,7 +149,7 @@ def _count_a_step(job):
     assert calls[0].total() <= 300, calls
 
     counts.waits.clear()
-    with monitor.timing("iteration"):
+    with monitor.timing(logged=True):
         monitor.count({current: result})
     assert monitor.losses({current: result}) | monitor.health({})
     print("logging", counts.waits)

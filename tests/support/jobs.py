@@ -49,3 +49,8 @@ def assert_same_training(first, second):
         assert not changed(getattr(first, part), getattr(second, part))
     for key in ("progress", "loss_scale", "horizon", "skipped_steps"):
         assert first.state[key] == second.state[key]
+
+
+def learn(engine, loss, active):
+    engine.backward(loss)
+    return engine.step(active)

@@ -47,6 +47,8 @@ def test_every_page_that_the_code_names_exists():
     assert [target for target in named if not exists(target, PAGES[0])] == []
 
 
-def test_the_manual_shows_the_example_that_is_tested():
-    example = (ROOT / "examples/distill_any_network.py").read_text()
-    assert example in (ROOT / "docs/distillation.md").read_text()
+@pytest.mark.parametrize(
+    ("example", "page"), [("distill_any_network", "distillation"), ("own_network", "python")]
+)
+def test_the_manual_shows_the_example_that_is_tested(example, page):
+    assert (ROOT / f"examples/{example}.py").read_text() in (ROOT / f"docs/{page}.md").read_text()

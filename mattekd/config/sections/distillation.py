@@ -5,10 +5,10 @@ from pydantic import Field
 from mattekd.config.sections import Section
 from mattekd.config.values import Amount, Name, Positive, Several, UserPath
 
-PICTURE_TEACHER_SETTINGS = ("teacher_size", "teacher_mean", "teacher_std", "teacher_logits")
+PICTURE_TEACHER_SETTINGS = ("teacher_mean", "teacher_std", "teacher_logits")
 TEACHER_SETTINGS = (
     *("teacher_checkpoint", "foundation_teacher", "extra_teachers", "teacher_deepspeed_config"),
-    *PICTURE_TEACHER_SETTINGS,
+    *("teacher_size", *PICTURE_TEACHER_SETTINGS),
 )
 _Side = Annotated[int, Field(ge=32, le=8192)]
 
@@ -23,8 +23,8 @@ class DistillationSettings(Section):
     """The matting teacher: a weights file, an ONNX file, or a name that a --plugin registers. By
     default RobustVideoMatting's MobileNetV3 (GPL-3.0) is downloaded."""
     teacher_size: Annotated[Several[_Side], Field(max_length=2)] | None = None
-    """The size at which an ONNX teacher of single pictures sees the frames: the longer side, or
-    WIDTH,HEIGHT. By default it is the size that the file fixes, or else the student's."""
+    """The size at which the teachers see the frames: the longer side, or WIDTH,HEIGHT. It may be
+    above the student's, which is the default unless an ONNX file fixes another."""
     teacher_mean: Several[Amount] | None = None
     """What an ONNX teacher of single pictures needs subtracted from RGB in [0, 1]. Give one
     number, or one for each channel."""

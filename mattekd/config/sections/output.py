@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from mattekd.config.sections import Section
-from mattekd.config.values import Count, UserPath
+from mattekd.config.values import Count, UserPath, Whole
 
 
 class OutputSettings(Section):
@@ -17,6 +17,11 @@ class OutputSettings(Section):
     """Log the losses and other numbers once in this many iterations."""
     log_train_images_interval: Count = 500
     """Log pictures of a batch once in this many iterations."""
+    log_gradient_interval: Whole = 200
+    """Log each distillation term's share of the gradient once in this many iterations, or with 0
+    never. It takes a backward pass for each term, and one for the task."""
+    profile: bool = False
+    """Write a trace of torch's profiler to --log-dir: the third to fifth iteration on rank 0."""
     checkpoint_save_interval: Count = 500
     """Save a checkpoint once in this many iterations."""
     keep_checkpoints: Count = 3

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import logging
+import os
 import re
 import shutil
 import uuid
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from mattekd.config.settings import Settings, flag
 from mattekd.errors import MattekdError
-from mattekd.storage import atomic
+from mattekd.storage import atomic, zero_to_fp32
 from mattekd.storage.checkpoint import (
     Checkpoint,
     checkpoints_in,
@@ -110,6 +111,9 @@ class RunFolder:
                 # Plain weights first: a resume will not come back to write them.
                 self._task.write(self.path, f"epoch-{epoch}", checkpoint)
                 self._latest = write_checkpoint(self.path, step, checkpoint)
+                script = Path(zero_to_fp32.__file__)
+                if self._task.trains_network and not os.path.lexists(self.path / script.name):
+                    atomic.write_file(self.path / script.name, script.read_bytes())
         with self._cluster.together("removing old checkpoints"):
             if self._writes:
                 for old in checkpoints_in(self.path)[: -settings.keep_checkpoints]:

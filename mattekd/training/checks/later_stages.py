@@ -19,6 +19,7 @@ from mattekd.storage.weights import write_with_adapters
 from mattekd.training.checks.data import sets_of
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.job import build_job
+from mattekd.training.reporting.status import Workload
 from mattekd.training.tasks import task_of
 from mattekd.training.teachers import teacher_sources
 
@@ -27,20 +28,25 @@ log = logging.getLogger(__name__)
 Stages = Mapping[str | None, Settings]
 
 
-def check_later_stages(stages: Stages, cluster: Cluster) -> None:
-    """Build every job but the first, which is about to be built anyway."""
-    if len(stages) == 1:
-        return
+def check_later_stages(stages: Stages, cluster: Cluster) -> dict[Path, Workload]:
+    """Build every job but the first, which is about to be built anyway.
+
+    Return the work of each, by its --checkpoint-dir.
+    """
+    workloads: dict[Path, Workload] = {}
 
     def build(settings: Settings, cluster: Cluster) -> dict[str, Tensor]:
         if settings is not next(iter(stages.values())):
             with ExitStack() as cleanup:
-                build_job(settings, cluster, None, cleanup)
+                job = build_job(settings, cluster, None, cleanup)
+                workloads[settings.checkpoint_dir] = Workload.of(job)
         return {}
 
-    log.info("Checking that the later stages can start.")
-    with silenced():  # Each stage gives its notices when it runs.
-        try_stages(stages, cluster, build)
+    if len(stages) > 1:
+        log.info("Checking that the later stages can start.")
+        with silenced():  # Each stage gives its notices when it runs.
+            try_stages(stages, cluster, build)
+    return workloads
 
 
 def try_stages(

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch.nn.functional as F
 import torchvision
 from torch import Tensor
+from torch.profiler import profile, schedule, tensorboard_trace_handler
 
 from mattekd.config.ds_config import Json
 from mattekd.config.recipes import as_recipe
@@ -36,6 +37,7 @@ class Logs:
     def __init__(self, job: Job, cleanup: ExitStack) -> None:
         self._job, self._folder, self._writes = job, job.settings.log_dir, job.cluster.rank == 0
         self._boards, self._failed = dict[str, Dashboard](), set[str]()
+        self._profiler: profile | None = None
         with job.cluster.together("opening --log-dir"):
             if self._writes:
                 check_replaceable("--log-dir", self._folder / _SETTINGS)
@@ -53,6 +55,22 @@ class Logs:
             self._writes, self._boards["--log-dir"] = True, EventFile(self._folder)
         self._append(_STARTS, _start_of(self._job))
         self._boards |= open_dashboards(self._job, cleanup)
+        if self._job.settings.profile and (remaining := self._job.schedule.remaining):
+            # The first iterations choose kernels, and are logged at length.
+            turns = schedule(wait=0, warmup=min(2, remaining - 1), active=3, repeat=1)
+            profiler = profile(schedule=turns, on_trace_ready=self._write_trace)
+            self._profiler = cleanup.enter_context(profiler)
+            self._job.learner.stopwatch.names_parts = True
+
+    def end_iteration(self) -> None:
+        if self._profiler is not None:
+            self._profiler.step()
+
+    def _write_trace(self, profiler: profile) -> None:
+        self._job.learner.stopwatch.names_parts = False
+        with self._writing("--profile"):
+            tensorboard_trace_handler(str(self._folder), "trace")(profiler)
+            log.info("The profiler's trace is in %s.", self._folder)
 
     def record_settings(self) -> None:
         if self._writes:
@@ -65,7 +83,7 @@ class Logs:
             with self._writing(name):
                 board.scalars(step, values)
         strict = {tag: value if math.isfinite(value) else None for tag, value in values.items()}
-        self._append(_METRICS, {"step": step, **strict})
+        self._append(_METRICS, {"step": step, "time": round(time.time(), 3), **strict})
 
     def images(self, step: int, clips: Mapping[str, Tensor]) -> None:
         """Write each (B, T, C, H, W) as a grid with a clip to a row, or stills side by side."""

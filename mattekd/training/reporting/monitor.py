@@ -15,6 +15,7 @@ from mattekd.model.blocks.layers import BinaryConv2d
 from mattekd.training.job import Job
 from mattekd.training.learner import StepResult
 from mattekd.training.passes import Pass
+from mattekd.training.stopwatch import PARTS
 
 
 class Monitor:
@@ -27,17 +28,16 @@ class Monitor:
             f"{path}.weight" for path, m in modules if isinstance(m, BinaryConv2d) and m.binary
         ]
         self._bits = self._read_bits()
-        self._iterations, self._frames = 0, 0
-        self._seconds = {"iteration": 0.0, "data": 0.0}
+        self._frames, self._seconds = 0, 0.0
 
     @contextmanager
-    def timing(self, what: str) -> Iterator[None]:
+    def timing(self, logged: bool) -> Iterator[None]:
         start = time.perf_counter()
-        yield
-        self._seconds[what] += time.perf_counter() - start
+        with self._job.learner.stopwatch.iteration(logged):
+            yield
+        self._seconds += time.perf_counter() - start
 
     def count(self, outcomes: Mapping[Pass, StepResult]) -> None:
-        self._iterations += 1
         self._frames += sum(outcome.frames for outcome in outcomes.values())
 
     def losses(self, outcomes: Mapping[Pass, StepResult]) -> dict[str, float]:
@@ -55,19 +55,20 @@ class Monitor:
     def health(self, rates: Mapping[str, float]) -> dict[str, float]:
         """Report on the iterations since the last report. Waits and memory are the worst rank's."""
         job = self._job
-        ranks = job.cluster.gather((self._seconds["data"], peak_memory(job.cluster.device)))
+        ranks = job.cluster.gather((job.learner.stopwatch.read(), peak_memory(job.cluster.device)))
         report = {
             **{f"learning_rate/{group}": rate for group, rate in rates.items()},
             "loss_scale": job.learner.engine.loss_scale.value,
             "skipped_steps": job.state.skipped_steps,
-            "frames_per_second": self._frames * len(ranks) / self._seconds["iteration"],
-            "data_wait_seconds": max(wait for wait, _ in ranks) / self._iterations,
+            "frames_per_second": self._frames * len(ranks) / self._seconds,
+            **{f"seconds/{part}": fmean(own[part] for own, _ in ranks) for part in PARTS},
+            "data_wait_seconds": max(own["data"] for own, _ in ranks),
             "peak_memory_mib": max(memory for _, memory in ranks),
         }
         if self._binary:
             before, self._bits = self._bits, self._read_bits()
             report["binary_flip_share"] = (before != self._bits).float().mean().item()
-        self._iterations, self._frames, self._seconds = 0, 0, dict.fromkeys(self._seconds, 0.0)
+        self._frames, self._seconds = 0, 0.0
         return report
 
     def _read_bits(self) -> Tensor:

@@ -24,6 +24,7 @@ from mattekd.dataset.sources.labels import Labelled, LabelStore, encoded, shown_
 from mattekd.dataset.sources.pieces import choose_pieces, frames_in
 from mattekd.dataset.unreadable import by_file, require_readable
 from mattekd.distill.teachers.failures import FAILED, not_finite
+from mattekd.distill.teachers.frozen import Teacher
 from mattekd.errors import MattekdError, listing
 from mattekd.inference.predictors import to_bytes, to_floats
 from mattekd.media.footage import Footage, Piece, spread
@@ -55,9 +56,8 @@ class Labeller(NamedTuple):
 
     def fingerprint(self, settings: Settings) -> str:
         """Tell its labels from another teacher's."""
-        digest = hashlib.sha256(
-            repr([getattr(settings, n) for n in PICTURE_TEACHER_SETTINGS]).encode()
-        )
+        shaping = [getattr(settings, n) for n in ("teacher_size", *PICTURE_TEACHER_SETTINGS)]
+        digest = hashlib.sha256(repr(shaping).encode())
         if (path := self.source.fetch()).is_file():
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -88,7 +88,7 @@ def labelled_sets(
     footage = unlabelled.footage
     store = LabelStore(root, cluster.broadcast(teacher.fingerprint(settings)), footage)
     train, valid = choose_pieces(footage, unlabelled.held, most_frames)
-    network = teacher.network.to(cluster.device).eval()
+    network = Teacher(teacher.network, settings.teacher_size).to(cluster.device)
     labeller = _Labelling(store, network, cluster, interrupted or (lambda: False))
     validates = not settings.disable_validation and "valid" not in opened
 
@@ -145,7 +145,7 @@ class _Labelling:
     def __init__(
         self,
         store: LabelStore,
-        teacher: Tappable,
+        teacher: Teacher,
         cluster: Cluster,
         interrupted: Callable[[], bool],
     ) -> None:
@@ -220,10 +220,10 @@ class _Labelling:
         """Stop early if the teacher fails."""
         call = Call(Mode.MATTING)
         # An opaque teacher may hand no states back, so it must see the piece at once.
-        step = 1 if isinstance(self._teacher, MattingNetwork) else max(len(pictures), 1)
+        step = 1 if isinstance(self._teacher.network, MattingNetwork) else max(len(pictures), 1)
         for first in range(0, len(pictures), step):
             shown = pictures[first : first + step]
-            prediction = self._teacher.run(to_floats(shown, self._cluster.device)[None], call)
+            prediction = self._teacher(to_floats(shown, self._cluster.device)[None], call)
             if not_finite([prediction.fgr, prediction.pha, *prediction.rec]).any():
                 return
             call = call._replace(rec=tuple(prediction.rec))

@@ -31,6 +31,8 @@ class StepInfo(NamedTuple):
     horizon: int = 1
     logged: bool = False
     pictured: bool = False
+    weighed: bool = False
+    """Whether to find each term's share of the gradient."""
     states: States | None = None
     """What the networks remember of the batch's clips, if these are part of a stream."""
 
@@ -48,6 +50,8 @@ class Losses(NamedTuple):
     total: Tensor
     scalars: Tagged
     images: Tagged
+    parts: tuple[Tensor, Tagged] | None = None
+    """If they are to be weighed: the task's part in the total, and each distillation term's."""
 
 
 class Trainable(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mattekd.config.settings import Settings
@@ -13,7 +14,7 @@ from mattekd.distill import Distiller
 from mattekd.distill.pairs import Link
 from mattekd.distill.taps import TapReader
 from mattekd.distill.teachers.failures import without_gradient
-from mattekd.distill.views import pictures, similarities
+from mattekd.distill.views import one_above_the_other, pictures, similarities
 from mattekd.engine import Engine
 from mattekd.errors import MattekdError
 from mattekd.model import Prediction
@@ -58,8 +59,8 @@ class MattingTask(Task):
             kept = self.kept.by_tap()
         self.passes_of: dict[Link, list[str]] = {}
         if settings.distill:
-            terms, bare = terms_of(settings, teachers, resumed), settings.distill_terms is None
-            self.passes_of = links_with_passes(terms, self.network, teachers, passes, kept, bare)
+            terms, student = terms_of(settings, teachers, resumed), self.network
+            self.passes_of = links_with_passes(terms, student, teachers, passes, kept, settings)
         self.distiller = Distiller(self.network, teachers, list(self.passes_of))
         self.loss_weights = {"total": 1.0}
         """Of the terms on the labels: their own sum, and that of each auxiliary head."""
@@ -138,28 +139,40 @@ class MattingTask(Task):
 
     def report(
         self,
+        teachers: Teachers,
         current: Pass,
         batch: Batch,
         info: StepInfo,
-        predictions: tuple[Prediction, Mapping[str, Prediction]],
+        prediction: Prediction,
         terms: Tagged,
+        task_loss: Tensor | float,
         loss: Tensor,
     ) -> Losses:
-        """Add what is logged to the loss. `predictions` are the student's and the teachers'."""
+        """Add what is logged to the loss."""
         distiller, name, links = self.distiller, current.name, self.links_in(current.name)
         logged = {k: v for k, v in ({"total": loss} | terms).items() if links or k != "distill"}
         scalars = {current.tag(term): value for term, value in logged.items()}
         scalars |= {f"distill_{name}/{pair}": value for pair, value in distiller.losses.items()}
+        images, parts = {}, None
         if info.logged or info.pictured:
             alike = similarities(distiller, links)
             scalars |= {f"similarity_{name}/{pair}": value for pair, value in alike.items()}
-        images = {}
+        if info.weighed and links:
+            weight, by_term = self.settings.distill_weight, distiller.terms(info.share)
+            parts = (
+                torch.as_tensor(task_loss),
+                {term: weight * x for term, x in by_term.items()},
+            )
         if info.pictured:
-            shown = current.images(predictions[0], batch)
+            shown = current.images(prediction, batch)
             images = {current.tag(key): clips.detach() for key, clips in shown.items()}
-            shown = pictures(distiller, links, *predictions)
+            shown, src = pictures(distiller, links), current.source(batch)
+            for teacher in dict.fromkeys(link.teacher for link in links):  # Last: its hooks fire.
+                theirs = teachers.predict(teacher, src, current.call)
+                if (both := one_above_the_other(prediction, theirs)) is not None:
+                    shown[f"student_above_{teacher}"] = both
             images |= {f"distill_{name}/{key}": clips for key, clips in shown.items()}
-        return Losses(loss, scalars, images)
+        return Losses(loss, scalars, images, parts)
 
     def describe(self) -> str:
         notes = {link: ", ".join(names) for link, names in self.passes_of.items()}

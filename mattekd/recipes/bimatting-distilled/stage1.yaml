@@ -1,0 +1,15 @@
+version: 1
+model_variant: bimobilenet
+dataset: videomatte
+epoch_start: 0
+epoch_end: 20
+resolution_lr: 512
+seq_length_lr: 15
+optimizer: muon
+lr: 1e-2
+weight_decay: 0.1
+warmup_steps: 20
+lr_schedule: polynomial
+lr_power: 1
+ema_decay: 0.99
+distill: true
