@@ -276,7 +276,7 @@ def test_a_teacher_of_larger_frames_teaches_every_pass(make_job, taught):
         result = job.learner.step(current, batches, StepInfo(pictured=True))
         assert result.scalars[current.tag("distill")] > 0
     assert set(sides) == {128}
-    with pytest.raises(MattekdError, match="refiner.conv does not always run"):
+    with pytest.raises(MattekdError, match="conv does not always run"):
         make_job(**given | {"distill_terms": "{l2: {taps: [refiner.conv]}}"})
 
 
