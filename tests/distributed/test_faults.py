@@ -9,6 +9,7 @@ import pytest
 
 from mattekd.storage.weights import read_weights, write_weights
 from mattekd.training import command
+from mattekd.training.trainer import Trainer
 from tests.support.jobs import latest
 from tests.support.processes import Ranks, metrics, running, train, wait_until, zero
 
@@ -113,14 +114,26 @@ def test_a_rank_that_dies_is_named(flags, tmp_path):
     assert "Rank 1 on" in job.fail(0)
 
 
+def train_on_a_disk_that_stalls(flags, prefixes):
+    """It stalls once the data is listed, which reads some files too."""
+    run = Trainer.run
+
+    def stall_and_run(trainer):
+        for frame in prefixes[1].glob("YouTubeVIS/train/JPEGImages/*/*"):
+            if os.environ["RANK"] == "1":
+                frame.unlink()
+                os.mkfifo(frame)
+        run(trainer)
+
+    Trainer.run = stall_and_run
+    train_with_own_data(flags, prefixes)
+
+
 @pytest.mark.slow
 @pytest.mark.tiny
 def test_a_read_that_hangs_ends_every_rank_and_worker(flags, data, own_data):
-    for frame in own_data.glob("YouTubeVIS/train/JPEGImages/*/*"):
-        frame.unlink()
-        os.mkfifo(frame)
     settings = flags(distributed_timeout=10, num_workers=1)
-    job = Ranks(train_with_own_data, settings, [data, own_data], ranks=2)
+    job = Ranks(train_on_a_disk_that_stalls, settings, [data, own_data], ranks=2)
     (worker,) = job.wait_for(psutil.Process(job.processes[1].pid).children)
     for rank in range(2):
         assert "rank 1 on" in job.fail(rank)
