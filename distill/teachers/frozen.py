@@ -1,6 +1,7 @@
 """A teacher: a trained network that never changes."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 import torch
@@ -26,14 +27,15 @@ class Teacher(nn.Module):
         return super().train(False)
 
     @torch.no_grad()
-    def forward(self, src: Tensor, call: Call) -> Prediction:
+    def forward(self, src: Tensor, call: Call, compiled: bool = True) -> Prediction:
         """The images have the size of `src`. The features have the teacher's own."""
+        run = self.network.run if compiled else partial(type(self.network).run, self.network)
         if not self._size:
-            return self.network.run(src, call)
+            return run(src, call)
         size, scale = src.shape[-2:], self._size[0] / max(src.shape[-2:])
         if len(self._size) == 2:
             src, scale = resize_clips(src, *self._size[::-1]), 1
         elif scale > 1 or isinstance(self.network, PluggedTeacher):  # Others have a refiner.
             src, scale = resize_clips(src, *(round(side * scale) for side in size)), 1
-        rec, *images = self.network.run(src, call._replace(downsample_ratio=scale))
+        rec, *images = run(src, call._replace(downsample_ratio=scale))
         return Prediction(rec, *(x if x is None else resize_clips(x, *size) for x in images[:3]))

@@ -190,8 +190,8 @@ class Teachers:
                 self._run(name, src, short, states, f"teacher-{name}", reader)
 
     def predict(self, name: str, src: Tensor, call: Call) -> Prediction:
-        """Run a teacher whole, for something that is only looked at."""
-        return self.engines[name](src, call)
+        """Run a teacher whole and not compiled, for something that is only looked at."""
+        return self.engines[name](src, call, compiled=False)
 
     def label(self, src: Tensor, states: States | None = None, role: str = "label") -> Tensor:
         """Return foreground‖alpha."""

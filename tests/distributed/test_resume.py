@@ -149,6 +149,7 @@ def test_an_earlier_run_is_never_overwritten_silently(flags, tmp_path):
         "epoch-2.pth",
         "run.json",
         "step-00000009",
+        "zero_to_fp32.py",
     ]
     assert latest(tmp_path / "run").optimizer["step/network.project_seg.conv.bias"] == 1
 
@@ -188,6 +189,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_alone(flags, tmp_path):
         "epoch-0.pth",
         "run.json",
         "step-00000001",
+        "zero_to_fp32.py",
     ]
     assert read_checkpoint(folder / "step-00000001").state["progress"]["step"] == 1
 
