@@ -56,7 +56,7 @@ def test_a_run_writes_what_users_scripts_and_dashboards_expect(flags, distilling
     plain = ["best-loss", "best-mad", "epoch-3", "epoch-4"]
     assert sorted(path.name for path in (run / "ckpt").glob("[!.]*")) == [
         *(f"{stem}.{kind}" for stem in plain for kind in ("adapters.safetensors", "pth")),
-        *("run.json", "step-00000016", "step-00000019"),
+        *("run.json", "step-00000016", "step-00000019", "zero_to_fp32.py"),
     ]
     weights = torch.load(run / "ckpt/epoch-4.pth", weights_only=True)
     MattingNetwork("bimobilenet").load_state_dict(weights)
