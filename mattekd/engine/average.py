@@ -32,8 +32,10 @@ class Average:
         # A short memory at first, or the untrained weights would linger for 1 / (1 − decay) steps.
         decay = min(self._decay, (1 + iteration) / (10 + iteration))
         buffers = dict(self._module.named_buffers())  # A layer may have rebound one.
-        now = [*self._of, *(buffers[name] for name in self._buffers)]
-        torch._foreach_lerp_([*self._of.values(), *self._buffers.values()], now, 1 - decay)
+        torch._foreach_lerp_(list(self._of.values()), list(self._of), 1 - decay)
+        if self._buffers:  # Apart, since offloaded masters lie on another device.
+            now = [buffers[name] for name in self._buffers]
+            torch._foreach_lerp_(list(self._buffers.values()), now, 1 - decay)
 
     def weights(self) -> dict[str, Tensor]:
         """Return the averages in full, on the CPU. A collective."""
