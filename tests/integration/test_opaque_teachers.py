@@ -225,9 +225,9 @@ def test_an_export_of_one_size_is_refused(teacher, tmp_path):
 def test_a_modules_foreground_is_used_and_the_students_frames_are_safe(plugged, caplog):
     name = plugged(lambda src: [src.mul_(0.5), src[:, :, :1, ::2, ::2] * 0 + 1.01, "a state"])
     src = torch.rand(2, 2, 3, 32, 48)
-    result = labels(load(name, teacher_size=64), src)
+    result = labels(load(name, teacher_logits=True), src)
     assert torch.equal(result, torch.cat([src / 2, torch.ones(2, 2, 1, 32, 48)], dim=2))
-    assert "--teacher-size is not used" in caplog.text
+    assert "--teacher-logits is not used" in caplog.text
 
 
 @pytest.mark.parametrize(
