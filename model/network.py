@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from os import PathLike
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -230,7 +230,7 @@ class MattingNetwork(Network):
     def run(self, src: Tensor, call: Call) -> Prediction:
         if call.mode is Mode.BACKBONE or call.last_stage == "backbone":
             return Tappable.run(self, src, call)
-        rec = (*_NO_STATE, *call.rec)[-4:]  # An earlier call may have stopped before some.
+        rec: Any = (*_NO_STATE, *call.rec)[-4:]  # An earlier call may have stopped before some.
         if call.last_stage is None:
             return Network.run(self, src, call._replace(rec=rec))
         base = src.flatten(0, 1)

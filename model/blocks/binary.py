@@ -45,7 +45,8 @@ class SignWithCodes(torch.autograd.Function):
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     # `F.conv2d` and tuples, since DeepSpeed's flops_profiler counts nothing else.
-    return F.conv2d(x, weight, bias, *map(tuple, _geometry(weight, stride)))
+    strides, padding, dilation = (tuple(each) for each in _geometry(weight, stride))
+    return F.conv2d(x, weight, bias, strides, padding, dilation)
 
 
 def _geometry(weight: Tensor, stride: int) -> tuple[list[int], list[int], list[int]]:
