@@ -93,7 +93,7 @@ class Distiller(nn.Module):
 
         Args:
             progress: How much of the run is over, from 0 to 1, for a term's `schedule`.
-            matte: The true alpha, for a term's `edge_weight`.
+            matte: The true alpha, for a term's `edge_weight` and `skip_empty`.
             failed: For each sample, whether to learn nothing from it.
         """
         if self._watched and (self._reader.taps or not self.losses):
@@ -126,6 +126,8 @@ class Distiller(nn.Module):
                 frames = ours.flatten(0, 1).to(next(adapter.parameters(), ours).dtype)
                 ours = adapter(frames).unflatten(0, ours.shape[:2])
             ours = without_gradient(ours, failed)
+            if link.spec.skip_empty and matte is not None:  # The teacher may see someone there.
+                ours = without_gradient(ours, ~matte.flatten(1).any(1))
             with torch.autocast(ours.device.type, enabled=False):
                 pair, weight = (at_least_fp32(ours), at_least_fp32(theirs)), link.spec.edge_weight
                 if edges is None or weight == 0:

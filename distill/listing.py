@@ -2,7 +2,6 @@
 
 import torch
 
-from mattekd.distill.pairs import matches
 from mattekd.distill.survey import TappedNetwork
 from mattekd.distill.teachers.foundation import Foundation, fetch_foundation, is_foundation
 from mattekd.distill.teachers.kinds import kind_of_teacher
@@ -10,7 +9,7 @@ from mattekd.distill.teachers.plugged import TEACHERS, PluggedTeacher
 from mattekd.errors import MattekdError, suggestion
 from mattekd.model import load_network
 from mattekd.model.architectures import ARCHITECTURES
-from mattekd.model.parts import Tappable
+from mattekd.model.parts import Tappable, matches
 from mattekd.model.plugged import build_network
 from mattekd.paths import user_path
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from mattekd.distill.terms import builtin  # noqa: F401  (It registers the terms
 from mattekd.distill.terms.base import Term, build_term
 from mattekd.errors import MattekdError, blaming, listing
 from mattekd.model import MattingNetwork
-from mattekd.model.parts import PREDICTED, Mode, Tappable
+from mattekd.model.parts import PREDICTED, Mode, Tappable, matches
 
 
 class Pair(NamedTuple):
@@ -84,19 +83,6 @@ def find_pairs(
             if pairs.setdefault(ours, pair) != pair:
                 raise MattekdError(f"'{ours}' has two partners. Give each a term of its own.")
     return list(pairs.values())
-
-
-def matches(tap: str, pattern: str) -> bool:
-    """Match as a shell matches paths: `*` stays within one name, and `**` spans any number."""
-
-    def match(names: list[str], parts: list[str]) -> bool:
-        if not parts or not names:
-            return not names and not parts
-        if parts[0] == "**":
-            return match(names, parts[1:]) or match(names[1:], parts) or parts == ["**"]
-        return fnmatchcase(names[0], parts[0]) and match(names[1:], parts[1:])
-
-    return match(tap.split("."), pattern.split("."))
 
 
 def _are_twins(student: TappedNetwork, teacher: TappedNetwork) -> bool:

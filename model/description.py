@@ -14,19 +14,22 @@ from mattekd.errors import BadValueError, MattekdError
 from mattekd.model.architectures import ARCHITECTURES
 
 KEY = "description"
-_VERSION = 1
+_VERSION = 2
+"""2 has `quantize`. A network that is not rounded gets 1, which older releases read."""
 
 
 class Description(NamedTuple):
     variant: str
     widths: dict[str, int]
     frame_size: int | None = None
+    quantize: dict[str, str] | None = None
 
     def encode(self) -> Tensor:
         size = self.frame_size
         if size is not None and (type(size) is not int or size < 16):
             raise BadValueError(f"A frame size is a whole number of at least 16, not {size!r}.")
-        text = json.dumps({"version": _VERSION, **self._asdict()})
+        fields = {k: v for k, v in self._asdict().items() if v or k != "quantize"}
+        text = json.dumps({"version": _VERSION if self.quantize else 1, **fields})
         return torch.tensor(list(text.encode()), dtype=torch.uint8)
 
     @classmethod
@@ -38,8 +41,10 @@ class Description(NamedTuple):
                     f"The network's description has version {stored['version']}, and this release "
                     f"reads up to {_VERSION}. Upgrade mattekd."
                 )
-            return cls(str(stored["variant"]), dict(stored["widths"]), stored["frame_size"])
-        except (ValueError, KeyError, TypeError) as error:
+            variant, widths = str(stored["variant"]), dict(stored["widths"])
+            schemes = {pattern: str(x) for pattern, x in stored.get("quantize", {}).items()}
+            return cls(variant, widths, stored["frame_size"], schemes or None)
+        except (AttributeError, ValueError, KeyError, TypeError) as error:
             raise MattekdError("The network's description is damaged.") from error
 
 

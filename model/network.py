@@ -29,6 +29,7 @@ from mattekd.model.parts import (
     Tappable,
     part_of,
 )
+from mattekd.model.quantize import quantize
 
 _REFINERS = ("deep_guided_filter", "fast_guided_filter")
 _NO_STATE = (None, None, None, None)
@@ -58,6 +59,8 @@ class Network(Tappable, ABC):
     """Whether it decodes to half the size, so that the refiner always runs."""
     has_other_widths = False
     """Whether another tool has pruned layers that `widths` does not name."""
+    quantize: dict[str, str] | None = None
+    """How its convolutions are rounded, by pattern."""
     project_mat: nn.Module
     project_seg: nn.Module
     refiner: DeepGuidedFilter | FastGuidedFilter
@@ -90,9 +93,15 @@ class Network(Tappable, ABC):
     @frame_size.setter
     def frame_size(self, size: int | None) -> None:
         encoded = None
-        if size is not None or not self.is_published:
-            encoded = Description(self.variant, self.widths, size).encode()
+        if size is not None or self.quantize or not self.is_published:
+            encoded = Description(self.variant, self.widths, size, self.quantize).encode()
         self.register_buffer(description.KEY, encoded)
+
+    def round(self, patterns: Mapping[str, str] | None) -> None:
+        """Round the convolutions from now on, and say so in the description."""
+        quantize(self.root, patterns or {})
+        self.quantize = dict(patterns) if patterns else None
+        self.frame_size = self.frame_size
 
     def markers(self) -> dict[str, Tensor]:
         """Return the entries of the state dict that say what the network is."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -133,3 +134,16 @@ PARTS: dict[str, frozenset[Mode]] = {
 def part_of(path: str) -> str:
     """Return the part that a module or parameter of a network belongs to."""
     return "coarse" if f"{path}.".startswith("decoder.decode4.conv.") else path.partition(".")[0]
+
+
+def matches(tap: str, pattern: str) -> bool:
+    """Match as a shell matches paths: `*` stays within one name, and `**` spans any number."""
+
+    def match(names: list[str], parts: list[str]) -> bool:
+        if not parts or not names:
+            return not names and not parts
+        if parts[0] == "**":
+            return match(names, parts[1:]) or match(names[1:], parts) or parts == ["**"]
+        return fnmatchcase(names[0], parts[0]) and match(names[1:], parts[1:])
+
+    return match(tap.split("."), pattern.split("."))

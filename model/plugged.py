@@ -38,11 +38,18 @@ def register_network(name: str) -> Callable[[Builder], Builder]:
 
 
 def build_network(
-    variant: str, widths: Mapping[str, int] | None = None, frame_size: int | None = None
+    variant: str,
+    widths: Mapping[str, int] | None = None,
+    frame_size: int | None = None,
+    quantize: Mapping[str, str] | None = None,
 ) -> Network:
+    network: Network
     if architecture_of(variant).is_whole:
-        return PluggedNetwork(variant, frame_size)
-    return MattingNetwork(variant, widths=widths, frame_size=frame_size)
+        network = PluggedNetwork(variant, frame_size)
+    else:
+        network = MattingNetwork(variant, widths=widths, frame_size=frame_size)
+    network.round(quantize)
+    return network
 
 
 def built(name: str, build: Callable[[], object]) -> nn.Module:

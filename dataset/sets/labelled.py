@@ -16,7 +16,7 @@ from mattekd.media.index import Clips
 from mattekd.storage.digests import digest_of_text
 
 _VIDEO_SHARE = 0.4
-_PASTE_CHANCE, _MOST_ZOOM = 0.4, 1.6
+_PASTE_CHANCE, _EMPTY_CHANCE, _MOST_ZOOM = 0.4, 0.15, 1.6
 _SHAPES = ((9 / 16, 1), (9 / 16, 1), (3 / 4, 3 / 4), (7 / 8, 5 / 8))
 """Heights and widths of equal area, as shares of the long side of a wide frame."""
 _LARGEST_SAMPLE = 384
@@ -53,7 +53,7 @@ class HeldOutFootage:
 
 
 class LabelledFootage(HeldOutFootage):
-    """The same, augmented: as filmed, or with the people pasted on another scene."""
+    """The same, augmented: as filmed, with the people pasted on another scene, or with nobody."""
 
     def __init__(
         self,
@@ -78,7 +78,9 @@ class LabelledFootage(HeldOutFootage):
         frames = frames or self._frames
         stored = self._draw_frames(self.pieces[index], rng, frames)
         pastes = rng.random() < _PASTE_CHANCE or _zoom_to_fill(stored[0], crop) > _MOST_ZOOM
-        if pastes and stored[0].has_clear_person:
+        if rng.random() < _EMPTY_CHANCE and (scene := self._empty(rng, stored, crop)) is not None:
+            img, fgr, pha = scene, scene.copy(), np.zeros_like(scene[..., :1])
+        elif pastes and stored[0].has_clear_person:
             fgr, pha = _pasted(rng, stored, crop)
             _vary_colour(rng, fgr)
             img, fgr, pha = self._on_a_scene(rng, fgr, pha, crop)
@@ -107,17 +109,44 @@ class LabelledFootage(HeldOutFootage):
                 _blend(fgr, pha, behind_fgr, showing),
                 pha + showing,
             )
+        scene = self._scene(rng, crop, len(fgr))
+        return _blend(fgr, pha, scene, 255 - pha), fgr, pha
+
+    def _empty(self, rng: Rng, stored: list[Labelled], crop: Crop) -> np.ndarray | None:
+        """Return the room beside the people, which is what a user's will be like, or a scene."""
+        columns = beside_people(np.max([frame.pha for frame in stored], axis=0))
+        if columns is None or (self.backgrounds and rng.random() < 0.5):
+            return self._scene(rng, crop, len(stored)) if self.backgrounds else None
+        strips = [np.ascontiguousarray(frame.img[:, columns]) for frame in stored]
+        height, width = strips[0].shape[:2]
+        scale, moves = crop.height / height * rng.uniform(1, 1.6), rng.random() < 0.3
+        matrices = _placed(rng, (width, height), crop, scale, len(stored), moves)
+        return _warp(strips, matrices, crop, cv2.BORDER_REFLECT)
+
+    def _scene(self, rng: Rng, crop: Crop, frames: int) -> np.ndarray:
         kind = self.backgrounds[int(rng.integers(len(self.backgrounds)))]
         length = kind.lengths[clip := int(rng.integers(len(kind)))]
-        numbers = back_and_forth(rng.integers(length) + np.arange(len(fgr)), length)
+        numbers = back_and_forth(rng.integers(length) + np.arange(frames), length)
         source = open_frames(kind.frames(clip, numbers), "RGB")
         scale = max(np.divide(crop[::-1], source.size)) * rng.uniform(1, 1.3)
-        matrices = _placed(rng, source.size, crop, scale, len(fgr), moves=rng.random() < 0.3)
+        matrices = _placed(rng, source.size, crop, scale, frames, moves=rng.random() < 0.3)
         scene = geometry.warp_clip(
             source, matrices, crop, detail=self.size, border=cv2.BORDER_REFLECT
         )
         _vary_colour(rng, scene)
-        return _blend(fgr, pha, scene, 255 - pha), fgr, pha
+        return scene
+
+
+def beside_people(alpha: np.ndarray) -> slice | None:
+    """Return the wider side of a picture that shows nobody, if that is a quarter of its height."""
+    (height, width), taken = alpha.shape[:2], np.flatnonzero(alpha.max(0) > 16)
+    if not len(taken):  # The teacher may have missed someone.
+        return None
+    margin = height // 20
+    left, right = taken[0] - margin, width - 1 - taken[-1] - margin
+    if 4 * max(left, right) < height:
+        return None
+    return slice(left) if left > right else slice(width - right, width)
 
 
 def _zoom_to_fill(frame: Labelled, crop: Crop) -> float:

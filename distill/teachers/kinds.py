@@ -14,6 +14,7 @@ from mattekd.errors import MattekdError, suggestion
 from mattekd.model import load_network
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.parts import Tappable
+from mattekd.model.quantize import bake
 from mattekd.paths import user_path
 from mattekd.registry import Registry
 
@@ -37,6 +38,7 @@ def _load_weights(path: Path, *_: object) -> Tappable:
     network = load_network(path)
     if isinstance(network.refiner, DeepGuidedFilter) and network.refiner.is_untrained():
         network.refiner = FastGuidedFilter()  # As in `mattekd infer`.
+    bake(network)
     return network
 
 

@@ -9,6 +9,7 @@ from mattekd.inference.predictors import Predictor, TorchPredictor, to_floats
 from mattekd.media.images import Size
 from mattekd.model.blocks.layers import Sign
 from mattekd.model.network import Network
+from mattekd.model.quantize import roundings
 
 _FRAMES = 5
 _CASES = (((160, 96), 1.0), ((203, 301), 0.5))
@@ -28,8 +29,11 @@ def check_agreement(
         expected = _play(original, src, ratio)[:, kept]
         difference = (_play(exported, src, None if fixed else ratio)[:, kept] - expected).abs()
         error, allowed = (difference.mean(), 0.01) if half else (difference.max(), 1e-3)
-        if any(isinstance(module, Sign) and module.binary for module in network.modules()):
-            # A rounding can flip a sign, so the yardstick is what one does to PyTorch itself.
+        if network.quantize and not half:  # Its steps and biases are stored in 16 bits.
+            error, allowed = difference.mean(), 2e-4
+        has_signs = any(isinstance(each, Sign) and each.binary for each in network.modules())
+        if has_signs or any(each.activations for each in roundings(network)):
+            # A rounding can flip an activation, so the yardstick is what one does to PyTorch.
             noise = torch.randn(src.shape, generator=torch.Generator().manual_seed(0))
             nudged = _play(original, src + noise * (1e-3 if half else 1e-5), ratio)[:, kept]
             error, allowed = difference.mean(), 2 * (nudged - expected).abs().mean().item() + 0.005

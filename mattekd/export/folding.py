@@ -29,8 +29,10 @@ def fold(network: Network) -> Layers:
         raise MattekdError(
             f"Only {' and '.join(PACKED_VARIANTS)} pack into bits, and this is a {network.variant}."
         )
-    if network.widths != architecture_of(network.variant).all_widths({}):
-        raise MattekdError(f"{network.variant} packs into bits at its default widths only.")
+    if network.quantize or network.widths != architecture_of(network.variant).all_widths({}):
+        raise MattekdError(
+            f"{network.variant} packs at its default widths only, with no --quantize."
+        )
     stem, *blocks = network.backbone.blocks()
     layers = {
         "stem": _fold_stem(list(stem.children())),

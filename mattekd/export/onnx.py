@@ -26,6 +26,7 @@ from mattekd.model.blocks.layers import BinaryConv2d, bake_binary_weights
 from mattekd.model.blocks.ops import halve, rescale, resize
 from mattekd.model.blocks.refiners import lift_alpha
 from mattekd.model.network import Network, matte
+from mattekd.model.quantize import roundings
 from mattekd.paths import user_path
 from mattekd.ratios import RATIO_NUDGE, default_ratio
 from mattekd.storage import atomic
@@ -211,6 +212,10 @@ def serialize_onnx(
     model = onnx.load_from_string(_trace(network, size, ratio, half, alpha_only))
     if size is not None:
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    if layers := [(x.codes.numpy(), x.levels) for x in roundings(network) if x.codes is not None]:
+        from mattekd.export.packing import pack  # It imports onnx.
+
+        pack(model, layers)
     about = {
         "mattekd_format": _format_of(network),
         "mattekd": __version__,

@@ -21,6 +21,7 @@ from mattekd.model import load_network
 from mattekd.model.blocks.ops import rescale
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.network import Network, matte
+from mattekd.model.quantize import bake
 from mattekd.ratios import default_ratio
 
 log = logging.getLogger(__name__)
@@ -148,6 +149,7 @@ def load_for_use(checkpoint: Path, variant: str | None = None) -> Network:
     if isinstance(network.refiner, DeepGuidedFilter) and network.refiner.is_untrained():
         log.warning("The refiner was never trained (--train-hr), so a plain guided filter is used.")
         network.refiner = FastGuidedFilter()
+    bake(network)
     return network
 
 

@@ -22,3 +22,4 @@ distill_terms:
     kind: l2
     taps: ["decoder.decode[1-4]"]
     weight: 8
+    skip_empty: true

@@ -21,7 +21,6 @@ from mattekd.model import Prediction
 from mattekd.model.parts import Call
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm
 from mattekd.model.transforms.buffers import Buffers, mix_precisions
-from mattekd.model.transforms.quantize import simulate_int8
 from mattekd.model.transforms.recompute import recompute_blocks
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.train_ds import build_engines
@@ -63,8 +62,6 @@ class Learner:
         group = cluster.batchnorm_group(settings.sync_bn)
         convert_batchnorm(task, BatchNormPolicy(group, frozen, settings.bn_momentum))
         mix_precisions(task, config.precision)
-        if settings.quantize and task.has_network:
-            simulate_int8(task.network)
         if settings.activation_checkpointing and task.has_network:
             recompute_blocks(task.network)
         for network in teachers.values():

@@ -101,18 +101,26 @@ class Architecture:
     """Whether `backbone` makes a user's whole network, which has no decoder of ours."""
     width_layers: Mapping[str, str] = field(default_factory=dict)
     """By width, the convolution that has it as outputs, if files pruned elsewhere can be read."""
+    droppable: Sequence[str] = ()
+    """The blocks that a width of 0 leaves out."""
+    has_gates: bool = False
+    """Whether the width `gates`, which has no default, limits its squeeze-and-excitation gates."""
 
     def all_widths(self, chosen: Mapping[str, int]) -> dict[str, int]:
         """Check the chosen widths, and add the defaults of the other layers."""
         defaults = {**self.decoder_widths, **self.widths}
+        known = [*defaults, *["gates"] * self.has_gates]
         for layer, width in chosen.items():
-            if layer not in defaults:
+            if layer not in known:
                 raise BadValueError(
-                    f"The layers that have a width are {', '.join(defaults)}, not '{layer}'."
-                    + suggestion(layer, defaults)
+                    f"The layers that have a width are {', '.join(known)}, not '{layer}'."
+                    + suggestion(layer, known)
                 )
-            if type(width) is not int or not 1 <= width <= _WIDEST:
-                raise BadValueError(f"The width of {layer} must be 1 to {_WIDEST}, not {width!r}.")
+            least = int(layer not in self.droppable)
+            if type(width) is not int or not least <= width <= _WIDEST:
+                raise BadValueError(
+                    f"The width of {layer} must be {least} to {_WIDEST}, not {width!r}."
+                )
             if layer in _RECURRENT and width % 2:
                 raise BadValueError(
                     f"The width of {layer} must be even, not {width}: half of it is recurrent."

@@ -1,5 +1,6 @@
 """MobileNetV3 (Howard et al., 2019), large and small, with a dilated last stage."""
 
+import sys
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,16 +28,16 @@ def _faster_if_dilated(layer: nn.Module) -> nn.Module:
     return layer
 
 
-def _set_expanded_width(block: Any, width: int) -> None:
-    """The squeeze inside a gate keeps its published width."""
+def _set_expanded_width(block: Any, width: int, most_in_gate: int) -> None:
     expand, depthwise, *gates, project = block
     for layer in expand:
         set_widths(layer, outputs=width)
     for layer in depthwise:
         set_widths(layer, width, width)
     for gate in gates:
-        set_widths(gate.fc1, inputs=width)
-        set_widths(gate.fc2, outputs=width)
+        squeezed = min(gate.fc1.out_channels, most_in_gate)
+        set_widths(gate.fc1, width, squeezed)
+        set_widths(gate.fc2, squeezed, width)
     set_widths(project[0], inputs=width)
 
 
@@ -50,14 +51,17 @@ class MobileNetV3(Backbone):
     )
     _CLASSIFIER, _TAPPED = "mobilenet_v3_large", (1, 3, 6, 16)
 
-    def __init__(self, **widths: int) -> None:
+    def __init__(self, gates: int = sys.maxsize, **widths: int) -> None:
         super().__init__()
         from torchvision.models import get_model  # It takes over a second.
 
         self.features = get_model(self._CLASSIFIER, dilated=True).features
         last = len(self.features) - 1
         for index in range(2, last):
-            _set_expanded_width(self.features[index].block, widths[f"block{index}"])
+            if width := widths[f"block{index}"]:
+                _set_expanded_width(self.features[index].block, width, gates)
+            else:
+                self.features[index] = nn.Identity()
         for layer in self.features[last]:
             set_widths(layer, outputs=widths[f"block{last}"])
         replace_layers(self.features, _faster_if_dilated)
@@ -70,6 +74,8 @@ class MobileNetV3(Backbone):
     def channel_groups(self) -> list[ChannelGroup]:
         groups = []
         for index in range(2, len(self.features) - 1):
+            if isinstance(self.features[index], nn.Identity):
+                continue
             block = f"features.{index}.block"
             group = ChannelGroup([f"{block}.0.0", f"{block}.1.0"], [f"{block}.2.0"])
             if len(self.features[index].block) == 4:  # It has a gate.
@@ -99,9 +105,13 @@ ARCHITECTURES["mobilenetv3"] = Architecture(
     download=lambda: IMAGENET["mobilenetv3"].fetch(),
     width_layers={f"block{n}": f"backbone.features.{n}.block.0.0" for n in range(2, 16)}
     | {"block16": "backbone.features.16.0", **DECODER_LAYERS},
+    droppable=[f"block{index}" for index in (5, 8, 9, 10, 12, 14, 15)],
+    has_gates=True,
 )
 ARCHITECTURES["mobilenetv3_small"] = Architecture(
     MobileNetV3Small,
     {f"block{index}": width for index, width in enumerate(_SMALL, start=2)},
     download=lambda: IMAGENET["mobilenetv3_small"].fetch(),
+    droppable=[f"block{index}" for index in (5, 6, 8, 10, 11)],
+    has_gates=True,
 )

@@ -121,8 +121,8 @@ class DilatedDepthwise(nn.Conv2d):
 class BinaryConv2d(nn.Conv2d):
     """A convolution whose weights are ±a, with one scale a for each output channel."""
 
-    binary = True
-    """If not, the weights are only centred."""
+    binary = centred = True
+    """A twin's weights are only centred. Those that --quantize rounds are not even that."""
 
     def __init__(
         self, inputs: int, outputs: int, kernel: int, stride: int = 1, bias: bool = False
@@ -136,7 +136,7 @@ class BinaryConv2d(nn.Conv2d):
         """Return the weight that the convolution uses."""
         if self.binary and not torch.compiler.is_compiling():
             return BinariseWeight.apply(self.weight)
-        weight = centre(self.weight)
+        weight = centre(self.weight) if self.centred else self.weight
         if self.binary:
             scale = weight.abs().mean(dim=(1, 2, 3), keepdim=True)
             weight = _straight_through(scale * weight.sign(), weight)
@@ -177,7 +177,7 @@ def bake_binary_weights(network: M) -> M:
     """Replace each binary convolution by a plain one with the same effect, for export."""
 
     def baked(layer: nn.Module) -> nn.Module:
-        if not isinstance(layer, BinaryConv2d):
+        if not (isinstance(layer, BinaryConv2d) and layer.centred):
             return layer
         outputs, inputs, kernel, _ = layer.weight.shape
         plain = nn.Conv2d(inputs, outputs, kernel, layer.stride[0], kernel // 2, bias=False)

@@ -17,8 +17,10 @@ from torch import Tensor, nn
 from mattekd.errors import BadValueError
 from mattekd.model.architectures import architecture_of
 from mattekd.model.architectures.base import LEAN_SUFFIX
+from mattekd.model.blocks.ops import rescale
 from mattekd.model.network import MattingNetwork
 from mattekd.model.transforms.least_squares import MOST_PLACES, choose_channels, factorise, refit
+from mattekd.model.transforms.narrowing import narrowed
 
 Channels = dict[str, Tensor]
 """Numbers of the teacher's channels, by the path of a layer."""
@@ -42,7 +44,7 @@ def check_can_inherit(student: MattingNetwork, teacher: MattingNetwork) -> None:
         )
     if architecture_of(teacher.variant).binary:
         raise BadValueError("A 1-bit network cannot be pruned.")
-    if teacher.has_other_widths:
+    if teacher.has_other_widths or teacher.widths.keys() & {"gates"} - student.widths.keys():
         raise BadValueError(
             "The teacher was pruned where --widths cannot follow. Give it as --checkpoint."
         )
@@ -66,6 +68,7 @@ def inherit(
     was_training = student.training
     student.eval()
     ratio = min(ratio, 0.999)  # The teacher's refiner has to run.
+    teacher = narrowed(teacher, student.widths, rescale(clips[:, -1], ratio))
     states: list[Any] = [None] * 4
     for frame in clips.unbind(1)[: max(clips.shape[1] - 1, 1)]:
         states = teacher.predict(frame, states, ratio).rec

@@ -152,7 +152,7 @@ def test_layers_are_frozen_by_pattern(make_job, variant, patterns, frozen):
     [
         ({"freeze": "head,haed"}, "--freeze: 'haed' matches no parameter of unet"),
         ({"freeze": "**"}, "Every part that the passes use is frozen"),
-        ({"quantize": "int8"}, "--quantize is for our decoder"),
+        ({"quantize": "int8"}, "--quantize: 'decoder' matches no convolution"),
         ({"widths": "{decode1: 8}"}, "--widths is for our decoder"),
         ({"model_variant": "unet_lean"}, "'unet_lean' is none of"),
     ],

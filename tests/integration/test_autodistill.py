@@ -134,7 +134,7 @@ def planned(teacher, tmp_path):
 
     def plan(**given):
         options = DistillOptions(teacher=teacher, footage=tmp_path, output=tmp_path, **given)
-        return recipe.plan(options, network, (512, 288))
+        return recipe.plan(options, network, (512, 288), None)
 
     return plan
 

@@ -15,7 +15,6 @@ from mattekd.distill.taps import read_taps
 from mattekd.errors import MattekdError
 from mattekd.model import load_network
 from mattekd.model.parts import Call
-from mattekd.model.transforms.quantize import simulate_int8
 from mattekd.storage.checkpoint import newest_checkpoint
 from tests.support.footage_recipe import LAYERS, LONG_FIRST, footage_settings
 from tests.support.jobs import assert_same_training, changed, latest, steps
@@ -111,7 +110,7 @@ def test_quantize_trains_with_the_roundings_of_8_bits(make_job):
         make_job(model_variant="tiny", passes="matting", quantize=quantize)
         for quantize in (None, None, "int8")
     )
-    simulate_int8(by_hand.learner.task.network)
+    by_hand.learner.task.network.round({"decoder": "w8a8"})
     assert loss(plain) != loss(by_hand) == loss(asked)
 
 
@@ -153,7 +152,6 @@ def test_a_changed_file_is_labelled_again_and_a_moved_one_is_not(settings, peopl
     ("changes", "cause"),
     [
         ({"model_variant": "mobilenetv3"}, "cannot inherit the weights of a tiny"),
-        ({"model_variant": "tiny_binary", "quantize": "int8"}, "is for float networks"),
         ({"widths": "{decode1: 12}"}, "the teacher's only 8"),
         ({"unlabeled": None, "passes": None}, "--labels needs the footage"),
     ],

@@ -19,11 +19,9 @@ from mattekd.export.int8.rounding import round_rows
 from mattekd.inference import MattingStream, export_onnx
 from mattekd.inference.predictors import to_floats
 from mattekd.media.footage import Footage
-from mattekd.model import MattingNetwork, load_network
-from mattekd.model.transforms.quantize import simulate_int8
+from mattekd.model import load_network
 from mattekd.workflows.footage import run
 from mattekd.workflows.footage.held_out import hold_out
-from tests.support.jobs import changed
 from tests.support.keyer import write_footage
 from tests.support.networks import CPU, calibrated, in_pytorch
 from tests.support.videos import number_shown, numbered_frames, write_video
@@ -78,8 +76,7 @@ def test_training_rounds_about_as_much_as_the_export_does(weights, clips, tmp_pa
     export_onnx(weights, output := tmp_path / "int8.onnx", precision="int8", footage=clips)
     clip = example_clip(SIZE, 7, seed=9)
     plain, rounding = load_network(weights), load_network(weights)
-    simulate_int8(rounding)
-    assert not changed(plain.state_dict(), rounding.state_dict())
+    rounding.round({"decoder": "w8a8"})
     alphas = [network(to_floats(clip, CPU)[None])[1] for network in (plain, rounding)]
     exported = errors_by_frame(weights, output, clip, 1).mean()
     assert 0.3 * exported < (alphas[0] - alphas[1]).abs().mean() < 3 * exported
@@ -89,12 +86,6 @@ def test_training_rounds_about_as_much_as_the_export_does(weights, clips, tmp_pa
         for alpha, network in zip(alphas, (plain, rounding), strict=True)
     )
     assert torch.cosine_similarity(exact, rounded, dim=0) > 0.9
-
-
-def test_a_shut_gate_stays_shut_for_a_thousand_frames():
-    network = MattingNetwork("tiny")
-    simulate_int8(network)
-    assert 1000 * network.decoder.decode1.gru.ih[1](torch.tensor(-100.0)) < 0.01
 
 
 def test_a_fixed_export_of_a_real_backbone_is_small(clips, tmp_path):

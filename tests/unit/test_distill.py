@@ -11,13 +11,13 @@ from torch import nn
 from mattekd import MattekdError, cli
 from mattekd.config.terms import parse_terms
 from mattekd.distill import Distiller
-from mattekd.distill.pairs import find_pairs, matches
+from mattekd.distill.pairs import find_pairs
 from mattekd.distill.survey import TappedNetwork
 from mattekd.distill.taps import read_taps
 from mattekd.distill.teachers.foundation import Foundation, fetch_foundation
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.blocks.layers import BinaryConv2d
-from mattekd.model.parts import Call, Mode
+from mattekd.model.parts import Call, Mode, matches
 from mattekd.training.links import links_with_passes
 from mattekd.training.passes.matting import MattingPass
 from mattekd.training.tasks import StepInfo

@@ -1,9 +1,16 @@
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from mattekd.config.sections import Section
-from mattekd.config.values import Count, Several, Share, UserPath
+from mattekd.config.values import Several, Share, UserPath, Whole
+
+_WEIGHTS = ("w1", "w1.58", "w2", "w4", "w8")
+_Scheme = Literal["float", *_WEIGHTS, *(f"{each}a8" for each in _WEIGHTS)]  # type: ignore[valid-type]
+
+
+def _preset(given: Any) -> Any:
+    return {"decoder": "w8a8"} if given == "int8" else given
 
 
 class NetworkSettings(Section):
@@ -14,7 +21,7 @@ class NetworkSettings(Section):
     `bimobilenet`, `bimobilenet_small`, `bimobilenet_float`, `bimobilenet_float_weights`,
     `timm/NAME` for a backbone of timm, or a name that a --plugin registers. Add `_lean` to a float
     one's name for a cheaper decoder."""
-    widths: dict[str, Count] | None = None
+    widths: dict[str, Whole] | None = None
     """The number of channels of single layers, as in `{decode1: 16, block16: 480}`. Other layers
     keep the width that they have in the checkpoint, or else the architecture's own."""
     inherit: bool = False
@@ -38,8 +45,10 @@ class NetworkSettings(Section):
     """Normalise with BatchNorm's stored statistics, and never update them."""
     bn_momentum: Share | None = None
     """The momentum of every BatchNorm layer. By default each layer keeps its own."""
-    quantize: Literal["int8"] | None = None
-    """Train and validate a float network with the roundings of an 8-bit export in its decoder. The
-    saved weights stay floats, and `mattekd export --precision int8` writes the 8-bit file."""
+    quantize: Annotated[dict[str, _Scheme], BeforeValidator(_preset)] | None = None
+    """Train with rounded convolutions, by pattern, as in `{backbone: w4, aspp: w2a8}`. Weights have
+    w1, w1.58 (three levels), w2, w4 or w8, and a8 rounds their input to 8 bits. A later pattern
+    wins, and `float` exempts a layer. `int8` stands for `{decoder: w8a8}`. By default the network
+    is rounded as in its checkpoint."""
     activation_checkpointing: bool = False
     """Save memory by running each block of the network again in the backward pass."""

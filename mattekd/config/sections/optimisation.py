@@ -30,6 +30,9 @@ class OptimisationSettings(Section):
     learning_rate_refiner: Amount | None = None
     """The learning rate of the refiner, which runs with --train-hr, with --frame-size, and in a
     lean network. By default it is the decoder's."""
+    rounded_rate: Positive | None = None
+    """The learning rate of the weights that --quantize gives up to three levels. With more levels
+    it falls as their step does. By default they have their part's rate."""
     learning_rate_fusion: Positive = 1e-4
     """The learning rate of the keyframe fusion network, which --passes fusion trains."""
     hard_pixel_share: Share = 1.0

@@ -11,9 +11,13 @@ from onnx import numpy_helper
 from onnx.helper import make_node
 from onnxruntime import quantization
 
-from mattekd.export.int8.rounding import is_worth_storing
+from mattekd.export.int8.rounding import LARGEST, is_worth_storing
+from mattekd.export.packing import shorten
 from mattekd.inference.onnx_session import Feed
-from mattekd.model.transforms.quantize import LARGEST, SATURATION
+
+_SATURATION = {"Sigmoid": 12, "Tanh": 4}
+"""Beyond these a gate is shut or open. Its input reaches 100, which would leave it few levels.
+With a lower limit, a shut gate leaks enough to move a state within 300 frames."""
 
 
 class _Feeds(quantization.CalibrationDataReader):
@@ -39,7 +43,7 @@ def quantize(content: bytes, feeds: Iterator[Feed]) -> bytes:
                 stored.add(node.input[1])
     model = _with_integer_convolutions(model, computed, feeds)
     _store_in_8_bits(model.graph, stored)
-    _shorten_names(model.graph)
+    shorten(model.graph)
     onnx.helper.set_model_props(model, metadata | {"precision": "int8"})
     return model.SerializeToString()
 
@@ -52,7 +56,7 @@ def _with_integer_convolutions(
     ranges = {
         node.input[0]: [{"rmin": np.float32(-limit), "rmax": np.float32(limit)}]
         for node in readers
-        if (limit := SATURATION.get(node.op_type))
+        if (limit := _SATURATION.get(node.op_type))
     }
     chosen = [*convolutions, *(node for node in readers if node.op_type == "Relu")]
     # The library logs advice through the root logger, which would give that one a handler.
@@ -87,18 +91,3 @@ def _store_in_8_bits(graph: onnx.GraphProto, names: Collection[str]) -> None:
         cast = make_node("Cast", [f"{name}/levels"], [f"{name}/cast"], to=onnx.TensorProto.FLOAT)
         graph.node.insert(0, make_node("Mul", [f"{name}/cast", f"{name}/steps"], [name]))
         graph.node.insert(0, cast)
-
-
-def _shorten_names(graph: onnx.GraphProto) -> None:
-    """The tracer's long names would be a tenth of a small student's file."""
-    names = {"": "", **{each.name: each.name for each in (*graph.input, *graph.output)}}
-
-    def short(name: str) -> str:
-        return names.setdefault(name, f"t{len(names)}")
-
-    del graph.value_info[:]
-    for tensor in graph.initializer:
-        tensor.name = short(tensor.name)
-    for number, node in enumerate(graph.node):
-        node.name = f"n{number}"
-        node.input[:], node.output[:] = [*map(short, node.input)], [*map(short, node.output)]

@@ -12,9 +12,11 @@ from mattekd.export.int8.footage import Clip
 from mattekd.inference.predictors import to_floats
 from mattekd.model.blocks.ops import rescale
 from mattekd.model.network import Network
-from mattekd.model.transforms.quantize import LARGEST, evening_gains, reads_joined_maps
+from mattekd.model.quantize import evening_gains, reads_joined_maps
 from mattekd.ratios import default_ratio
 
+LARGEST = 127
+"""The largest level of a weight."""
 _FEWEST_WEIGHTS = 2048
 _FRAMES_APART = 5
 _PATCHES_A_FRAME = 128
@@ -73,6 +75,7 @@ def round_weights(
     Each output channel has its own grid, so folding a BatchNorm in keeps the weights on it.
     """
     network = copy.deepcopy(network)
+    network.round(None)  # Its weights are rounded already, and the graph will round its inputs.
     layers = {
         path: (conv, _Inputs(conv))
         for path, conv in network.named_modules()

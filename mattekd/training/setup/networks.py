@@ -8,7 +8,6 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from mattekd.config.settings import Settings, flag
-from mattekd.distill.pairs import matches
 from mattekd.errors import MattekdError, blaming
 from mattekd.model import MattingNetwork, description
 from mattekd.model.architectures import DEFAULT_VARIANT, architecture_of
@@ -16,6 +15,7 @@ from mattekd.model.architectures.base import LEAN_SUFFIX, backbone_widths
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.description import description_of
 from mattekd.model.network import Network
+from mattekd.model.parts import matches
 from mattekd.model.plugged import build_network
 from mattekd.model.pretrained import OFFLINE_ADVICE, RVM_MOBILENETV3
 from mattekd.model.weights import load_pruned, read_network
@@ -25,7 +25,7 @@ from mattekd.storage.weights import TEACHER, load_strictly, read_adapters
 log = logging.getLogger(__name__)
 
 _PUBLISHED = "published"
-_NEED_OUR_LAYERS = ("widths", "inherit", "backbone_weights", "quantize", "auxiliary_weights")
+_NEED_OUR_LAYERS = ("widths", "inherit", "backbone_weights", "auxiliary_weights")
 
 
 def resolve_network(settings: Settings, resumed: Checkpoint | None) -> Settings:
@@ -34,17 +34,15 @@ def resolve_network(settings: Settings, resumed: Checkpoint | None) -> Settings:
     if not weights and isinstance(settings.checkpoint, Path):
         with blaming("--checkpoint: "):
             weights = read_network(settings.checkpoint)
-    variant, widths = settings.model_variant, settings.widths or {}
+    variant, widths, quantize = settings.model_variant, settings.widths or {}, settings.quantize
     if saved := description_of(weights):
         if description.KEY in weights and variant == DEFAULT_VARIANT != saved.variant:
             log.info("The checkpoint holds a %s, so that is the variant.", saved.variant)
             variant = saved.variant
         if variant == saved.variant:
-            widths = saved.widths | widths
+            widths, quantize = saved.widths | widths, quantize or saved.quantize
     with blaming("--model-variant: "):
         architecture = architecture_of(variant)
-    if settings.quantize and architecture.binary:
-        raise MattekdError(f"--quantize is for float networks, and {variant} is a binary one.")
     for name in _NEED_OUR_LAYERS if architecture.is_whole else ():
         if getattr(settings, name) not in (None, False, "none"):
             raise MattekdError(
@@ -52,8 +50,8 @@ def resolve_network(settings: Settings, resumed: Checkpoint | None) -> Settings:
             )
     with blaming("--widths: "):
         widths, defaults = architecture.all_widths(widths), architecture.all_widths({})
-    changed = {layer: width for layer, width in widths.items() if width != defaults[layer]}
-    return replace(settings, model_variant=variant, widths=changed or None)
+    changed = {layer: width for layer, width in widths.items() if width != defaults.get(layer)}
+    return replace(settings, model_variant=variant, widths=changed or None, quantize=quantize)
 
 
 def refiner_rate(settings: Settings) -> float:
@@ -93,6 +91,8 @@ def start_network(settings: Settings, resumed: Checkpoint | None, frozen: bool =
             "The backbone starts from random weights, since no hub has ImageNet ones that fit it. "
             "Pre-train it with recipes/pretrain.yaml, or give a classifier as --backbone-weights."
         )
+    with blaming("--quantize: "):
+        network.round(settings.quantize)
     _freeze(network, settings.freeze or ())
     learns = refiner_rate(settings) and any(p.requires_grad for p in network.refiner.parameters())
     stays = _refines(settings) and (frozen or not learns)

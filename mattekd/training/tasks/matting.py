@@ -20,6 +20,7 @@ from mattekd.errors import MattekdError
 from mattekd.model import Prediction
 from mattekd.model.blocks.ops import resize
 from mattekd.model.parts import PARTS, Mode, Tappable, part_of
+from mattekd.model.quantize import roundings
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.storage.weights import write_with_adapters
 from mattekd.train_ds import training_step
@@ -92,11 +93,14 @@ class MattingTask(Task):
             "aspp": settings.learning_rate_aspp,
             "refiner": refiner_rate(settings),
         }
+        levels = {each.layer.weight: each.levels for each in roundings(self.network)}
         for path, parameter in self.network.named_parameters():
             part = part_of(path)
             rate = rates.get(part, settings.learning_rate_decoder)
             always_refines = part == "refiner" and self.network.lean
             modes = PARTS["project_mat" if always_refines else part]
+            if rate and settings.rounded_rate and (count := levels.get(parameter)):
+                part, rate = f"{part}_{count}_levels", settings.rounded_rate * 2 / max(count - 1, 2)
             yield Trainable(parameter, part, rate, self._passes_in(modes))
         rate = settings.learning_rate_adapters
         for parameter in self.auxiliary.parameters():

@@ -23,6 +23,9 @@ class DistillOptions(Section):
     speedup: Annotated[float, Field(gt=1, le=10**9)] = 6
     """The student is this many times as fast as the teacher, in ONNX Runtime on one thread of this
     machine."""
+    megabytes: Annotated[float, Field(gt=0, le=10**9)] | None = None
+    """student.onnx takes at most this many million bytes. For that, the student is narrowed and
+    trained with rounded weights."""
     precision: Literal["fp32", "int8", "1bit"] = "fp32"
     """With int8, the student trains with 8-bit roundings, and student.onnx is an 8-bit file.
     --speedup still counts the float file's time. With 1bit, the student is a binary network in
@@ -39,6 +42,8 @@ class DistillOptions(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.megabytes and self.precision != "fp32":
+            raise MattekdError("--megabytes chooses each layer's bits, so leave out --precision.")
         if not self.teacher.exists():
             raise MattekdError(f"--teacher: {self.teacher} does not exist.")
         for flag, folder in (("--footage", self.footage), ("--backgrounds", self.backgrounds)):

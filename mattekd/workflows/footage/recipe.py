@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections import Counter
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,16 @@ import torch
 import yaml
 
 from mattekd.config.recipes import as_recipe, read_text, shipped
+from mattekd.export.int8.footage import read_footage
+from mattekd.inference.predictors import to_floats
+from mattekd.media.footage import Excerpt
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 from mattekd.model.architectures import architecture_of
+from mattekd.model.transforms.pruning import inherit
 from mattekd.storage import atomic
 from mattekd.training.distributed.cluster import visible_gpus
+from mattekd.workflows.footage.budget import check_within_reach, file_bytes, fit_to_size
 from mattekd.workflows.footage.options import DistillOptions
 from mattekd.workflows.footage.shape import Shape, choose_binary_shape, choose_shape
 
@@ -36,12 +43,13 @@ def plan(
     options: DistillOptions,
     teacher: MattingNetwork,
     size: Size,
+    footage: Excerpt,
     host_seconds: float = 0,
     earlier: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Return the recipe: the shipped one, and what depends on the options and on this machine.
 
-    `host_seconds` are what labelling a frame takes beside the teacher's own time. Of an `earlier`
+    `footage` is what may be trained on. `host_seconds` are what labelling a frame takes beside the teacher's own time. Of an `earlier`
     recipe the student stays, while its places and its labels follow the options.
     """
     seconds = seconds_a_frame(teacher, size, training_device())
@@ -50,6 +58,8 @@ def plan(
         log.info("Timing students at %d×%d.", *size)
         choose = _binary_student if options.is_binary else _float_student
         student = choose(options, teacher, size, frames)
+        if options.megabytes:
+            student |= _rounded(student, teacher, size, footage, options.megabytes)
     # Training on a frame takes about as long as labelling one.
     steps = frames / _frames_a_step(student)
     if options.is_binary:
@@ -77,7 +87,7 @@ def _float_student(
     shape = choose_shape(teacher, size, options.speedup)
     _announce(shape)
     defaults = architecture_of(shape.variant).all_widths({})
-    widths = {layer: width for layer, width in shape.widths.items() if width != defaults[layer]}
+    widths = {layer: width for layer, width in shape.widths.items() if width != defaults.get(layer)}
     return {
         "model_variant": shape.variant,
         "widths": widths or None,
@@ -85,6 +95,30 @@ def _float_student(
         "quantize": "int8" if options.precision == "int8" else None,
         "resolution_lr": max(*size, 64),
     } | as_written(shipped("recipes/footage.yaml"))
+
+
+def _rounded(
+    recipe: dict[str, Any], teacher: MattingNetwork, size: Size, footage: Excerpt, megabytes: float
+) -> dict[str, Any]:
+    """Return what changes in the float student's recipe, for a file of at most that size."""
+    widths = recipe["widths"] or {}
+    student = MattingNetwork(recipe["model_variant"], widths=widths).eval()
+    if file_bytes(student, {}) <= 0.99e6 * megabytes:
+        return {}
+    check_within_reach(student, megabytes)
+    log.info("Measuring what each layer can bear.")
+    width, height = (round(side * recipe["frame_size"] / max(size)) for side in size)
+    runs = chain(*read_footage(footage, (width, height)))
+    clips = torch.stack([to_floats([run[0], run[-1]]) for run in runs])
+    inherit(student, teacher, clips, 1)
+    cuts = fit_to_size(student, clips, megabytes)
+    counts = sorted(Counter(cuts.quantize.values()).items())
+    log.info(
+        "For %g MB it gets the widths %s, and layers of %s.",
+        *(megabytes, cuts.widths, ", ".join(f"{name}: {count}" for name, count in counts)),
+    )
+    chosen = {"widths": widths | cuts.widths or None, "quantize": cuts.quantize}
+    return chosen | as_written(shipped("recipes/footage-rounded.yaml"))
 
 
 def _binary_student(

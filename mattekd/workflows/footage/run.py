@@ -57,9 +57,8 @@ def distill(options: DistillOptions, started: float) -> Report | None:
     recipe = None
     if not workspace.is_finished:
         earlier = as_written(workspace.recipe) if workspace.carries_on else None
-        recipe = plan(
-            options, teacher, held_out.size, seconds_beside_teacher(held_out.footage), earlier
-        )
+        host_seconds = seconds_beside_teacher(held_out.footage)
+        recipe = plan(options, teacher, held_out.size, _seen(held_out), host_seconds, earlier)
     with ExitStack() as cleanup:
         workspace.open(cleanup)
         if recipe is not None:
@@ -108,12 +107,15 @@ def _export(options: DistillOptions, workspace: Workspace, held_out: HeldOutFile
     if options.precision == "1bit":
         export_bits(workspace.weights, workspace.export)
     else:
-        # Calibrating on what is held out would flatter the report.
-        seen = Excerpt(held_out.footage, trained_on(held_out.footage, held_out.held))
-        footage = seen if options.precision == "int8" else None
+        footage = _seen(held_out) if options.precision == "int8" else None
         export_onnx(
             workspace.weights, workspace.export, precision=options.precision, footage=footage
         )
+
+
+def _seen(held_out: HeldOutFiles) -> Excerpt:
+    """Measuring or calibrating on what is held out would flatter the report."""
+    return Excerpt(held_out.footage, trained_on(held_out.footage, held_out.held))
 
 
 def _as_compared(workspace: Workspace, held_out: HeldOutFiles) -> str:

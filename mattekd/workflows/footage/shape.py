@@ -94,7 +94,7 @@ def _out_of_reach(speedup: float, size: Size, reached: float) -> MattekdError:
 def _widths(teacher: MattingNetwork, rung: _Rung) -> dict[str, int]:
     most = dict(zip(("decode4", "decode3", "decode2", "decode1"), rung.decoder, strict=True))
     if rung.backbone < 1 and teacher.backbone.channel_groups():
-        for layer in backbone_widths(teacher.widths):
+        for layer in backbone_widths(teacher.widths).keys() - {"gates"}:
             most[layer] = max(round(rung.backbone * teacher.widths[layer] / _BLOCK), 1) * _BLOCK
     return {layer: min(most.get(layer, width), width) for layer, width in teacher.widths.items()}
 

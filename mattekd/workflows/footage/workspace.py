@@ -20,6 +20,7 @@ from mattekd.training.checkpoints.run_folder import lock_folder
 from mattekd.workflows.footage.options import DistillOptions
 
 FORMAT_VERSION = 2
+_KEPT = ("speedup", "megabytes", "seed", "precision")
 
 
 class Record(BaseModel):
@@ -93,6 +94,7 @@ class Workspace:
             raise MattekdError(
                 f"--output: {self._file} is not from `mattekd distill`. Choose another folder."
             ) from None
+        earlier.order.setdefault("megabytes", None)  # Version 1 has none.
         if earlier.version > FORMAT_VERSION:
             raise MattekdError(f"--output: {self._file} is from a later release of mattekd.")
         return earlier
@@ -108,7 +110,7 @@ class Workspace:
             name for name, own in now.contents.items() if earlier.contents.get(name, own) != own
         ]
         # A folder may have moved, or have other files. One that has done both is another folder.
-        fixed = ["speedup", "seed", "precision", *(changed if earlier.contents else now.contents)]
+        fixed = [*_KEPT, *(changed if earlier.contents else now.contents)]
         for name in fixed:
             if (old := earlier.order.get(name)) != now.order[name]:
                 raise MattekdError(
@@ -140,7 +142,7 @@ class Workspace:
 def _identity(options: DistillOptions) -> dict[str, Any]:
     paths = {name: getattr(options, name) for name in ("teacher", "footage", "backgrounds")}
     places = {name: path and str(path.resolve()) for name, path in paths.items()}
-    return places | {name: getattr(options, name) for name in ("speedup", "seed", "precision")}
+    return places | {name: getattr(options, name) for name in _KEPT}
 
 
 def _checksum(folder: Path | None) -> str:
