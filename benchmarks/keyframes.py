@@ -11,7 +11,7 @@ import torch
 from mattekd.evaluation import pha_mad
 from mattekd.evaluation.folders import find_truth
 from mattekd.inference.keyframes import Corrector
-from mattekd.inference.predictors import TorchPredictor, load_for_use, to_floats
+from mattekd.inference.predictors import TorchPredictor, load_for_use, to_bytes, to_floats
 from mattekd.media.images import read_image
 from mattekd.media.readers import TimedFrame
 from mattekd.model.keyframes.fusion import load_fusion
@@ -34,7 +34,7 @@ def main() -> None:
             pixels = np.stack([read_image(folder / path, "RGB") for path in clip["img"]])
             mattes = [folder / path for path in clip["pha"]]
             truth = to_floats(np.stack([read_image(path, "matte") for path in mattes]), CPU)
-            fgr, old = TorchPredictor(network, CPU)(to_floats(pixels, CPU), None)
+            _, old = TorchPredictor(network, CPU)(to_floats(pixels, CPU), None)
             worst = int(pha_mad(old, truth).argmax())
             near = slice(max(worst - SIDE, 0), worst + SIDE + 1)
             key, truth, old = worst - near.start, truth[near], old[near]
@@ -42,7 +42,9 @@ def main() -> None:
             results = {"none": old, "copied": (old + truth[key] - old[key]).clamp(0, 1)}
             for name, fusion in fusions.items():
                 correct = Corrector(network, {key: mattes[worst]}, REACH, None, fusion)
-                results[name] = torch.cat([pha for *_, pha in correct([(frames, fgr[near], old)])])
+                alphas = (pha[..., 0] for pha in to_bytes(old))
+                matted = ((f, (f.pixels, pha)) for f, pha in zip(frames, alphas, strict=True))
+                results[name] = to_floats([pha[..., None] for _, (_, pha) in correct(matted)])
             for name, pha in results.items():
                 errors = pha_mad(pha, truth).tolist()
                 scores.setdefault(name, []).append(fmean(errors[:key] + errors[key + 1 :]))

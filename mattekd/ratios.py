@@ -15,6 +15,10 @@ def default_ratio(size: tuple[int, int], frame_size: int | None = None) -> float
     return min((frame_size or _LONG_SIDE) / max(size), 1)
 
 
+def scaled(size: tuple[int, int], ratio: float) -> tuple[int, int]:
+    return round(size[0] * ratio), round(size[1] * ratio)
+
+
 def require_enough_pixels(size: tuple[int, int], ratio: float = 1) -> None:
     if min(size) * ratio < SMALLEST_SIDE:
         shrunk = f" at a downsample ratio of {ratio:.3g}" if ratio < 1 else ""

@@ -7,15 +7,17 @@ from os import PathLike
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mattekd.errors import BadValueError, suggestion
+from mattekd.lifting import foreground, unclamped_alpha
 from mattekd.model import description
 from mattekd.model.architectures import DEFAULT_VARIANT, architecture_of
 from mattekd.model.architectures.base import LEAN_SUFFIX
 from mattekd.model.architectures.twins import make_twin
 from mattekd.model.blocks.layers import FloatConv2d
-from mattekd.model.blocks.ops import blend, halve, rescale, resize
+from mattekd.model.blocks.ops import at_least_fp32, halve, rescale, resize
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
 from mattekd.model.description import Description
 from mattekd.model.parts import (
@@ -95,7 +97,7 @@ class Network(Tappable, ABC):
         encoded = None
         if size is not None or self.quantize or not self.is_published:
             encoded = Description(self.variant, self.widths, size, self.quantize).encode()
-        self.register_buffer(description.KEY, encoded)
+        self._description = encoded  # Not a buffer: some converters fail on one of bytes.
 
     def round(self, patterns: Mapping[str, str] | None) -> None:
         """Round the convolutions from now on, and say so in the description."""
@@ -105,7 +107,15 @@ class Network(Tappable, ABC):
 
     def markers(self) -> dict[str, Tensor]:
         """Return the entries of the state dict that say what the network is."""
-        return dict(self.named_buffers(recurse=False))
+        described = {} if self._description is None else {description.KEY: self._description}
+        return dict(self.named_buffers(recurse=False)) | described
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + key: value for key, value in self.markers().items()})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *more: Any) -> None:
+        state_dict.pop(prefix + description.KEY, None)  # This is torch's own copy of the dict.
+        super()._load_from_state_dict(state_dict, prefix, *more)
 
     def with_own_keys(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Rename the keys of weights that were saved without mattekd."""
@@ -302,24 +312,42 @@ def with_our_decoder(network: Tappable, user: str) -> MattingNetwork:
 
 def matte(network: Network, full: Tensor, base: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
     """Return the foreground and the alpha of `full`, refined unless that is `base` itself."""
-    output = network.project_mat(hidden)
     if network.lean:
-        return _lean_matte(network, full, halve(base), output, hidden)
+        return lifted(full, small_maps(network, base, hidden), lean=True)
+    output = network.project_mat(hidden)
     if base is not full:
         output = network.refiner(full, base, output, hidden)
     fgr, pha = foreground_and_alpha(output, full)
     return fgr, _revivable(pha, output[:, 3:])
 
 
-def _lean_matte(
-    network: Network, full: Tensor, small: Tensor, output: Tensor, hidden: Tensor
+def small_maps(network: Network, base: Tensor, hidden: Tensor) -> Tensor:
+    """Return all that is needed of the network to matte a larger frame. See lifting.py."""
+    output, guide = network.project_mat(hidden), halve(base) if network.lean else base
+    slope, offset = network.refiner.coefficients(guide, output, hidden)
+    colours = [slope[:, :3], offset[:, :3]]
+    if network.lean:
+        fgr, pha = (at_least_fp32(x) for x in foreground_and_alpha(output, guide))
+        colours = [_nearby(fgr, pha.detach()), _nearby(guide, 1 - pha.detach())]
+    return torch.cat([slope[:, 3:], offset[:, 3:], *colours], dim=1)
+
+
+def _nearby(colours: Tensor, share: Tensor) -> Tensor:
+    """Average the colours around each place, those with a whole share far above the mixed ones."""
+    weights = share * share
+    weights = weights * weights + 1e-4
+    sums = F.avg_pool2d(F.pad(torch.cat([colours * weights, weights], 1), (2, 2, 2, 2)), 5, 1)
+    return sums[:, :3] / sums[:, 3:]
+
+
+def lifted(
+    full: Tensor, maps: Tensor, lean: bool, has_foreground: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Only the alpha is refined. Where it is solid, the frame itself is the foreground."""
-    unclamped = network.refiner.alpha(full, small, output, hidden).to(full.dtype)
-    pha = unclamped.clamp(0, 1)
-    estimate = resize(foreground_and_alpha(output, small)[0], full.shape[-2:])
-    solid = pha.detach() * pha.detach()
-    return blend(estimate, full, solid * solid), _revivable(pha, unclamped)
+    """Return the foreground, or else the frame, and the alpha."""
+    frame, maps = at_least_fp32(full), resize(maps, full.shape[-2:])
+    pha = (unclamped := unclamped_alpha(frame, maps)).clamp(0, 1)
+    fgr = foreground(frame, maps, pha.detach(), lean) if has_foreground else frame
+    return fgr.to(full.dtype), _revivable(pha, unclamped).to(full.dtype)
 
 
 def _revivable(alpha: Tensor, unclamped: Tensor) -> Tensor:

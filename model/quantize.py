@@ -26,8 +26,9 @@ _LARGEST_GAIN = 16
 def grid(weight: Tensor, levels: int) -> tuple[Tensor, Tensor]:
     """Return each weight as a number of steps, and each channel's step, fitted by least squares."""
     rows, top = weight.detach().float().flatten(1), (levels - 1) / 2
-    sizes = rows.abs()
-    step = torch.minimum(sizes.amax(1, keepdim=True) / top, 2 * sizes.mean(1, keepdim=True))
+    step = rows.abs().amax(1, keepdim=True) / top
+    if levels < LEVELS["w8"]:  # Start a little above the best step for a normal distribution.
+        step = step.minimum(3.1 * levels**-0.76 * rows.square().mean(1, keepdim=True).sqrt())
     for _ in range(_REFITS):
         codes = (rows / step.clamp(min=1e-30) + top).round().clamp(0, levels - 1) - top
         step = (rows * codes).sum(1, keepdim=True) / codes.square().sum(1, True).clamp(min=1e-30)

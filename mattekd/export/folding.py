@@ -30,9 +30,7 @@ def fold(network: Network) -> Layers:
             f"Only {' and '.join(PACKED_VARIANTS)} pack into bits, and this is a {network.variant}."
         )
     if network.quantize or network.widths != architecture_of(network.variant).all_widths({}):
-        raise MattekdError(
-            f"{network.variant} packs at its default widths only, with no --quantize."
-        )
+        raise MattekdError(f"{network.variant} packs at its default widths only, and not rounded.")
     stem, *blocks = network.backbone.blocks()
     layers = {
         "stem": _fold_stem(list(stem.children())),

@@ -18,14 +18,14 @@ from mattekd.errors import MattekdError, blaming, first_line, require
 from mattekd.export.agreement import check_agreement
 from mattekd.inference.predictors import ExportPredictor, load_for_use
 from mattekd.inference.runners import OnnxModel
+from mattekd.lifting import MAPS
 from mattekd.media.footage import Excerpt, Footage
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
 from mattekd.model.architectures import PACKED_VARIANTS
 from mattekd.model.blocks.layers import BinaryConv2d, bake_binary_weights
-from mattekd.model.blocks.ops import halve, rescale, resize
-from mattekd.model.blocks.refiners import lift_alpha
-from mattekd.model.network import Network, matte
+from mattekd.model.blocks.ops import rescale
+from mattekd.model.network import Network, lifted, matte, small_maps
 from mattekd.model.quantize import roundings
 from mattekd.paths import user_path
 from mattekd.ratios import RATIO_NUDGE, default_ratio
@@ -82,47 +82,28 @@ for _mode in ("linear", "cubic"):
 
 
 class _OneFrame(nn.Module):
-    def __init__(self, network: Network, fixed_ratio: float | None) -> None:
+    def __init__(self, network: Network, fixed_ratio: float | None, alpha_only: bool) -> None:
         super().__init__()
-        self.network, self._fixed_ratio = network, fixed_ratio
+        self.network, self._fixed_ratio, self._alpha_only = network, fixed_ratio, alpha_only
 
     def forward(self, src: Tensor, *more: Tensor) -> list[Tensor]:
-        """Take the states and, unless it is fixed, the ratio."""
-        network = self.network
-        if self._fixed_ratio is not None:
-            return network(src, *more, downsample_ratio=self._fixed_ratio)
-        base = _Rescale.apply(src, more[-1])
-        hidden, _, new_states = network.decode(base, more[:-1], 1)
-        if network.lean:
-            return [*matte(network, src, base, hidden), *new_states]
-        # At a ratio of 1 the network does not use its refiner, and the graph has to hold both ways.
-        plain, refined = matte(network, base, base, hidden), matte(network, src, base, hidden)
-        images = (
-            torch.where(more[-1] == 1, resize(small, src.shape[-2:]), large)
-            for small, large in zip(plain, refined, strict=True)
-        )
-        return [*images, *new_states]
-
-
-class _OneAlpha(_OneFrame):
-    """Lifts one channel to full size, where the whole network lifts four."""
-
-    def forward(self, src: Tensor, *more: Tensor) -> list[Tensor]:
+        """Take the states and any ratio. Return the images, the states and any small maps."""
         network, ratio = self.network, self._fixed_ratio
         if ratio is None:
-            base = _Rescale.apply(src, more[-1])
+            base, more, is_whole = _Rescale.apply(src, more[-1]), more[:-1], more[-1] == 1
         else:
             base = src if ratio == 1 else rescale(src, ratio)
-        hidden, _, states = network.decode(base, more if ratio else more[:-1], 1)
-        output = network.project_mat(hidden)
-        alpha, lean = output[:, 3:], network.lean
-        if ratio != 1 or lean:
-            guide = halve(base) if lean else base
-            slope, offset = (x[:, 3:] for x in network.refiner.coefficients(guide, output, hidden))
-            if ratio is None and not lean:
-                slope, offset = slope * (more[-1] != 1), torch.where(more[-1] == 1, alpha, offset)
-            alpha = lift_alpha(src, slope, offset)
-        return [alpha.to(src.dtype).clamp(0, 1), *states]
+        hidden, _, states = network.decode(base, more, 1)
+        kept = slice(self._alpha_only, None)
+        if ratio == 1 and not network.lean:
+            return [*matte(network, src, src, hidden)[kept], *states]
+        maps = used = small_maps(network, base, hidden)[:, : 2 if self._alpha_only else 8]
+        if ratio is None and not network.lean:  # At a ratio of 1, the refiner is left out.
+            residual, alpha = network.project_mat(hidden).float().split([3, 1], dim=1)
+            plain = torch.cat([0 * alpha, alpha, 0 * residual, residual], dim=1)
+            used = torch.where(is_whole, plain[:, : 2 if self._alpha_only else 8], maps)
+        images = lifted(src, used, network.lean, has_foreground=not self._alpha_only)
+        return [*images[kept], *states, *[maps] * (ratio is None)]
 
 
 def export_onnx(
@@ -209,7 +190,7 @@ def serialize_onnx(
 ) -> bytes:
     """Return the content of an ONNX file, unchecked."""
     onnx = require("onnx", "onnx")
-    model = onnx.load_from_string(_trace(network, size, ratio, half, alpha_only))
+    model = _trace(network, size, ratio, half, alpha_only)
     if size is not None:
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     if layers := [(x.codes.numpy(), x.levels) for x in roundings(network) if x.codes is not None]:
@@ -234,13 +215,13 @@ def _format_of(network: Network) -> int:
 @torch.no_grad()
 def _trace(
     network: Network, size: Size | None, ratio: float | None, half: bool, alpha_only: bool
-) -> bytes:
+) -> Any:
     width, height = size or (134, 70)
     src = torch.rand(1, 3, height, width)
     states = network(src, downsample_ratio=ratio or 0.5)[2:]
     baked = bake_binary_weights(copy.deepcopy(network)).to(torch.half if half else torch.float)
     inputs = [x.half() if half else x for x in (src, *states)]
-    wrapper, images = (_OneAlpha, ["pha"]) if alpha_only else (_OneFrame, ["fgr", "pha"])
+    wrapper, images = _OneFrame(baked, ratio, alpha_only), ["fgr", "pha"][alpha_only:]
     ranks = {f"r{n}": state.ndim for n, state in enumerate(states, start=1)}
     names = ["src", *(f"{state}i" for state in ranks)], [*images, *(f"{s}o" for s in ranks)]
     axes = None
@@ -253,15 +234,26 @@ def _trace(
         axes |= {name: {0: "batch", 2: "height", 3: "width"} for name in ("src", *images)}
         inputs.append(torch.tensor([0.5]))
         names[0].append("downsample_ratio")
+        names[1].append(MAPS[network.lean])
     file = io.BytesIO()
     # The tracing exporter: the newer one cannot keep a resize's factor as an input.
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            *(wrapper(baked, ratio).eval(), tuple(inputs), file),  # type: ignore[arg-type]
+            *(wrapper.eval(), tuple(inputs), file),  # type: ignore[arg-type]
             input_names=names[0],
             output_names=names[1],
             dynamic_axes=axes,
             opset_version=_OPSETS[_format_of(network)],
             dynamo=False,
         )
-    return file.getvalue()
+    model = require("onnx", "onnx").load_from_string(file.getvalue())
+    if size is None:  # Players unpack the outputs by their number. Ours finds the maps by name.
+        model.graph.output.pop()
+    channels = [
+        *[3, 1][alpha_only:],
+        *(state.shape[1] if state.ndim == 4 else 0 for state in states),
+    ]
+    for output, count in zip(model.graph.output, channels, strict=True):
+        if count and (output.name in images or isinstance(network, MattingNetwork)):
+            output.type.tensor_type.shape.dim[1].dim_value = count
+    return model

@@ -13,6 +13,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from mattekd.lifting import MAPS
+
 Codes = tuple[np.ndarray, int]
 """A layer's weights as numbers of steps, and how many levels there are."""
 
@@ -60,7 +62,7 @@ def pack(model: onnx.ModelProto, layers: Sequence[Codes]) -> None:
 
 def shorten(graph: onnx.GraphProto) -> None:
     """Drop names and repeated constants, which would be a good part of a small student's file."""
-    names = {"": "", **{each.name: each.name for each in (*graph.input, *graph.output)}}
+    names = {name: name for name in ("", *MAPS, *(x.name for x in (*graph.input, *graph.output)))}
     numbers, constants = count(), dict[bytes, str]()
 
     def short(name: str) -> str:

@@ -2,11 +2,13 @@
 
 import statistics
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import cv2
+import numpy as np
 import torch
 
 from mattekd.console import silenced
@@ -16,7 +18,7 @@ from mattekd.export.folding import fold
 from mattekd.export.onnx import serialize_onnx
 from mattekd.inference.bits.native import BitsModel
 from mattekd.inference.pipeline import sharing_threads
-from mattekd.inference.predictors import ExportPredictor, Predictor, to_floats
+from mattekd.inference.predictors import ExportPredictor, Predictor
 from mattekd.inference.runners import OnnxModel
 from mattekd.media.images import Size
 from mattekd.model.network import Network
@@ -27,9 +29,16 @@ Case = tuple[Predictor, float | None]
 """A predictor and its ratio. None is the predictor's default."""
 
 
-def one_thread() -> AbstractContextManager[None]:
-    """Hold torch to one thread, and any export that is opened meanwhile."""
-    return sharing_threads(torch.get_num_threads())
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Hold torch and OpenCV to one thread, and any export that is opened meanwhile."""
+    before = cv2.getNumThreads()
+    cv2.setNumThreads(1)
+    try:
+        with sharing_threads(torch.get_num_threads()):
+            yield
+    finally:
+        cv2.setNumThreads(before)
 
 
 def onnx_predictor(network: Network) -> Predictor:
@@ -50,14 +59,18 @@ def bits_predictor(network: Network) -> Predictor:
         return ExportPredictor(BitsModel(file))
 
 
-def frame_times(cases: Sequence[Case], size: Size, rounds: int = ROUNDS) -> list[float]:
-    """Return each case's milliseconds a frame. Only the times of one call compare.
+def frame_times(
+    cases: Sequence[Case], size: Size, rounds: int = ROUNDS, picture: np.ndarray | None = None
+) -> list[float]:
+    """Return each case's milliseconds from an 8-bit frame to 8-bit results.
+
+    They depend on how much of the `picture` is edge, and only those of one call compare.
 
     A machine's speed can double within seconds, so every round runs every case, and a case's
     time is its median share of a round, times the median round. Exports must have been opened
     in `one_thread`, since only this thread's time counts. Cases may share a predictor.
     """
-    src = to_floats(synthetic.example_clip(size, 1))
+    src = synthetic.example_clip(size, 1)[0] if picture is None else cv2.resize(picture, size)
     with one_thread():
         table = [[_time(case, src) for case in cases] for _ in range(rounds)]
     typical = statistics.median(map(sum, table))
@@ -65,12 +78,12 @@ def frame_times(cases: Sequence[Case], size: Size, rounds: int = ROUNDS) -> list
     return [typical * statistics.median(column) for column in zip(*shares, strict=True)]
 
 
-def _time(case: Case, src: torch.Tensor) -> float:
+def _time(case: Case, src: np.ndarray) -> float:
     predictor, ratio = case
     predictor.reset()
-    predictor(src, ratio)  # The first frame has no states, and meets cold caches.
+    predictor.matte(src, ratio)  # The first frame has no states, and meets cold caches.
     start = time.thread_time()
-    predictor(src, ratio)
+    predictor.matte(src, ratio)
     elapsed = time.thread_time() - start
     predictor.reset()
     return 1000 * elapsed

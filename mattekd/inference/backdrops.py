@@ -45,11 +45,10 @@ class Backdrop:
         self._upcoming = None
 
     def at(self, time: Fraction, size: Size) -> np.ndarray:
-        """Return the picture, cropped to fill the size; or one pixel. Times must not fall."""
+        """Return the picture, cropped to fill the size. Times must not fall."""
         while self._upcoming is not None and self._upcoming.time <= time + Fraction(1, 1000):
             self._shown, self._upcoming, self._fitted = self._upcoming, next(self._frames), None
         picture = self._shown.pixels
-        size = (1, 1) if picture.shape[:2] == (1, 1) else size
         if self._fitted is None or self._fitted.shape[1::-1] != size:
             self._fitted = np.asarray(ImageOps.fit(Image.fromarray(picture), size))
         return self._fitted

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mattekd.errors import MattekdError, blaming
+from mattekd.inference.band import Matte
 from mattekd.inference.options import InferOptions
-from mattekd.inference.predictors import Predictor, TorchPredictor, to_floats
+from mattekd.inference.predictors import Predictor, TorchPredictor, to_bytes, to_floats
 from mattekd.media.images import read_image
 from mattekd.media.readers import Reader, TimedFrame
 from mattekd.model import MattingNetwork
@@ -21,8 +23,7 @@ from mattekd.model.keyframes.fusion import FusionNetwork, load_fusion
 from mattekd.model.network import with_our_decoder
 from mattekd.ratios import default_ratio
 
-Matted = tuple[list[TimedFrame], Tensor, Tensor]
-"""Frames, with their foregrounds and alphas."""
+Matted = tuple[TimedFrame, Matte]
 
 
 class _Key(NamedTuple):
@@ -66,37 +67,27 @@ class Corrector:
         upcoming = deque(sorted(self.keyframes))
         held: deque[tuple[int, Matted]] = deque()
         before: _Key | None = None
-        singles = (
-            ([f], fgr[t : t + 1], pha[t : t + 1])
-            for fs, fgr, pha in stream
-            for t, f in enumerate(fs)
-        )
-        for number, (frames, fgr, pha) in enumerate(singles):
+        for number, matted in enumerate(stream):
             if upcoming and number == upcoming[0]:
-                key = self._key(upcoming.popleft(), frames[0], pha)
+                frame, (fgr, pha) = matted
+                corrected = read_image(self.keyframes[upcoming.popleft()], "matte")
+                key = _Key(number, self._look_at(frame, pha), self._floats(corrected))
                 while held:
                     yield self._corrected(*held.popleft(), before, key)
                 before = key
-                yield frames, fgr, key.corrected
+                yield frame, (fgr, corrected[..., 0])
             elif upcoming and upcoming[0] - number <= self.reach:
-                held.append((number, (frames, fgr.cpu(), pha.cpu())))
+                held.append((number, matted))
             else:
-                yield self._corrected(number, (frames, fgr, pha), before, None)
-
-    def _key(self, number: int, frame: TimedFrame, old: Tensor) -> _Key:
-        corrected = to_floats([read_image(self.keyframes[number], "matte")], old.device)
-        # As it would have been saved, so that what was not repainted is no correction.
-        saved = (255 * old).round() / 255
-        return _Key(number, self._look_at(frame, saved), corrected)
+                yield self._corrected(number, matted, before, None)
 
     @torch.no_grad()
     def _corrected(self, number: int, matted: Matted, *keys: _Key | None) -> Matted:
         near = [key for key in keys if key and abs(key.number - number) <= self.reach]
         if not near:
             return matted
-        device = near[0].corrected.device
-        frames, fgr, pha = matted[0], matted[1].to(device), matted[2].to(device)
-        seen = self._look_at(frames[0], pha)
+        (frame, (fgr, pha)), device = matted, near[0].corrected.device
+        seen = self._look_at(frame, pha)
         distances = [abs(key.number - number) for key in near]
         change = torch.zeros_like(seen.alpha)
         # Between two keyframes, the nearer one counts for more.
@@ -110,10 +101,14 @@ class Corrector:
             )
             fading = min(4 * (1 - share.item()), 1)  # So that the matte does not jump at the end.
             change += own * fading * other / sum(distances)
-        return frames, fgr, (pha + resize(change, pha.shape[-2:])).clamp(0, 1)
+        alpha = (self._floats(pha) + resize(change, pha.shape)).clamp(0, 1)
+        return frame, (fgr, to_bytes(alpha)[0][..., 0])
 
-    def _look_at(self, frame: TimedFrame, alpha: Tensor) -> Appearance:
-        src = to_floats([frame.pixels], alpha.device)
+    def _look_at(self, frame: TimedFrame, alpha: np.ndarray) -> Appearance:
+        src = self._floats(frame.pixels)
         size = src.shape[3], src.shape[2]
         base = rescale(src, self.ratio or default_ratio(size, self.network.frame_size))
-        return Appearance.seen_by(self.network, base, alpha)
+        return Appearance.seen_by(self.network, base, self._floats(alpha))
+
+    def _floats(self, picture: np.ndarray) -> Tensor:
+        return to_floats([np.atleast_3d(picture)], next(self.network.parameters()).device)

@@ -2,12 +2,14 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mattekd.errors import MattekdError, first_line, require
+from mattekd.lifting import MAPS
 from mattekd.ratios import default_ratio, safe_ratio
 
 Feed = dict[str, np.ndarray]
@@ -20,7 +22,7 @@ class OnnxSession:
         self, path: Path, device: str = "cpu", threads: int = 0, content: bytes | None = None
     ) -> None:
         """With `content`, the path is only the name that messages use. 0 threads means all."""
-        self._session = open_session(path, device, threads, content)
+        self._session = open_session(path, device, threads, content, MAPS)
         self.path, self._inputs = path, {each.name: each for each in self._session.get_inputs()}
         self.state_names = [name[:-1] for name in self._inputs if re.fullmatch(r"r\d+i", name)]
         outputs = {each.name for each in self._session.get_outputs()}
@@ -32,6 +34,8 @@ class OnnxSession:
                 f"{path} is not a matting network: it takes {', '.join(self._inputs)}."
             )
         self.has_foreground = "fgr" in outputs
+        self.maps_name = next((name for name in MAPS if name in outputs), None)
+        """Earlier releases' files and those of a fixed size have no maps."""
         self._dtype = np.float16 if "16" in self._inputs["src"].type else np.float32
         height, width = self._inputs["src"].shape[2:]
         self.fixed_size = (width, height) if isinstance(height, int) else None
@@ -67,9 +71,17 @@ class OnnxSession:
         fgr, pha, *states = outputs if self.has_foreground else [feed["src"], *outputs]
         return fgr, pha, states
 
+    def run_for_maps(self, feed: Feed) -> tuple[np.ndarray, list[np.ndarray]]:
+        maps, *states = self._session.run(
+            [self.maps_name, *(f"{s}o" for s in self.state_names)], feed
+        )
+        return maps, states
 
-def open_session(path: Path, device: str, threads: int, content: bytes | None = None) -> Any:
-    """Load any ONNX file."""
+
+def open_session(
+    path: Path, device: str, threads: int, content: bytes | None = None, inner: Sequence[str] = ()
+) -> Any:
+    """Load any ONNX file. Those of the `inner` tensors that it has become outputs."""
     runtime = require("onnxruntime", "onnx")
     provider, settings = _provider(device)
     if provider not in runtime.get_available_providers():
@@ -84,9 +96,12 @@ def open_session(path: Path, device: str, threads: int, content: bytes | None = 
     beside = os.fsencode(path.absolute().parent)  # The weights may be in a second file.
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", beside)
     try:
-        session = runtime.InferenceSession(
-            content or path.read_bytes(), options, [(provider, settings)]
-        )
+        content = content or path.read_bytes()
+        if found := [name for name in inner if name.encode() in content]:
+            model = require("onnx", "onnx").load_from_string(content)
+            model.graph.output.add(name=found[0])
+            content = model.SerializeToString()
+        session = runtime.InferenceSession(content, options, [(provider, settings)])
     except Exception as error:  # ONNX Runtime's errors share no base.
         raise MattekdError(f"Cannot read {path} as ONNX: {first_line(error)}") from error
     if provider not in session.get_providers():  # It has gone over to the CPU.

@@ -5,7 +5,6 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 
 import cv2
@@ -14,23 +13,24 @@ import torch
 from torch import Tensor
 
 from mattekd.errors import MattekdError, first_line
+from mattekd.inference.band import NAN, Matte, lift, planes_to_bytes, shrink
 from mattekd.inference.bits.native import BitsModel
-from mattekd.inference.runners import EXPORT_SUFFIXES, OnnxModel, open_export, planes_to_bytes
+from mattekd.inference.runners import EXPORT_SUFFIXES, OnnxModel, matte_resized, open_export
 from mattekd.media.images import Size
 from mattekd.model import load_network
 from mattekd.model.blocks.ops import rescale
 from mattekd.model.blocks.refiners import DeepGuidedFilter, FastGuidedFilter
-from mattekd.model.network import Network, matte
+from mattekd.model.network import Network, matte, small_maps
 from mattekd.model.quantize import bake
-from mattekd.ratios import default_ratio
+from mattekd.ratios import default_ratio, scaled
 
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 _HALVES = {"fp32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-DeferredMatte = Callable[[], tuple[Tensor, Tensor]]
-"""Returns a foreground and an alpha, on any thread."""
+DeferredMattes = Callable[[], list[Matte]]
+"""Finishes some frames, on any thread."""
 
 
 def to_floats(frames: Sequence[np.ndarray] | np.ndarray, device: torch.device = CPU) -> Tensor:
@@ -45,7 +45,7 @@ def to_floats(frames: Sequence[np.ndarray] | np.ndarray, device: torch.device = 
 def to_bytes(frames: Tensor) -> list[np.ndarray]:
     """Turn (T, C, H, W) in [0, 1] into T of (H, W, C) uint8."""
     if frames.sum().isnan():
-        raise MattekdError("The network's result is NaN: its weights are damaged, or overflow.")
+        raise MattekdError(NAN)
     if not frames.is_cpu:
         return list(
             frames.mul(255).round_().to(torch.uint8).movedim(1, -1).contiguous().cpu().numpy()
@@ -73,17 +73,14 @@ class Predictor(ABC):
 
     @abstractmethod
     def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
-        """Return the foreground and the alpha of the next frames (T, 3, H, W)."""
+        """Return the foreground and the alpha of the next frames (T, 3, H, W), all in floats."""
 
-    def begin(self, src: Tensor, ratio: float | None) -> DeferredMatte:
-        """Do what the following frames wait for, and return the rest of the call."""
-        result = self(src, ratio)
-        return lambda: result
+    @abstractmethod
+    def begin(self, frames: Sequence[np.ndarray], ratio: float | None) -> DeferredMattes:
+        """Take the next frames (H, W, 3) in uint8, and do what the following ones wait for."""
 
-    def matte(self, frame: np.ndarray, ratio: float | None) -> tuple[np.ndarray, np.ndarray]:
-        """Take the next frame (H, W, 3) in uint8, and return its foreground and alpha (H, W)."""
-        fgr, pha = self(to_floats([frame], self.device), ratio)
-        return to_bytes(fgr)[0], to_bytes(pha)[0][..., 0]
+    def matte(self, frame: np.ndarray, ratio: float | None) -> Matte:
+        return self.begin([frame], ratio)()[0]
 
 
 class TorchPredictor(Predictor):
@@ -98,16 +95,26 @@ class TorchPredictor(Predictor):
     def reset(self) -> None:
         self._states: Sequence[Tensor | None] = ()
 
-    def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
-        return self.begin(src, ratio)()
-
     @torch.inference_mode()
-    def begin(self, src: Tensor, ratio: float | None) -> DeferredMatte:
+    def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
         ratio = ratio or self.default_ratio((src.shape[3], src.shape[2]))
         base = src if ratio == 1 else rescale(src, ratio)
+        return matte(self.network, src, base, self._decode(base))
+
+    @torch.inference_mode()
+    def begin(self, frames: Sequence[np.ndarray], ratio: float | None) -> DeferredMattes:
+        ratio, lean = ratio or self.default_ratio(frames[0].shape[1::-1]), self.network.lean
+        base = to_floats([shrink(frame, ratio) for frame in frames], self.device)
+        if ratio == 1 and not lean:
+            fgr, pha = map(to_bytes, self(base, 1))
+            return lambda: [(f, a[..., 0]) for f, a in zip(fgr, pha, strict=True)]
+        maps = small_maps(self.network, base, self._decode(base)).contiguous().cpu().numpy()
+        return lambda: [lift(*each, lean) for each in zip(frames, maps, strict=True)]
+
+    def _decode(self, base: Tensor) -> Tensor:
         with torch.autocast(self.device.type, self._half) if self._half else nullcontext():
-            hidden, _, self._states = self.network.decode(base, self._states, len(src))
-        return partial(torch.inference_mode()(matte), self.network, src, base, hidden.float())
+            hidden, _, self._states = self.network.decode(base, self._states, len(base))
+        return hidden.float()
 
 
 class ExportPredictor(Predictor):
@@ -123,9 +130,34 @@ class ExportPredictor(Predictor):
 
     def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
         frames = [self._model.matte_floats(planes, ratio) for planes in src.numpy()]
-        # One frame is not copied, which would count in its time.
-        fgr, pha = (np.stack(x) if len(x) > 1 else x[0][None] for x in zip(*frames, strict=True))
-        return torch.from_numpy(fgr).float(), torch.from_numpy(pha).float()
+        fgr, pha = (torch.from_numpy(np.stack(x)).float() for x in zip(*frames, strict=True))
+        return fgr, pha
+
+    def begin(self, frames: Sequence[np.ndarray], ratio: float | None) -> DeferredMattes:
+        mattes = [self._model.matte(frame, ratio) for frame in frames]
+        return lambda: mattes
+
+
+class ResizingPredictor(Predictor):
+    """What anyone can do with any network: resize the frame, and resize its alpha back."""
+
+    has_foreground = False
+
+    def __init__(self, inner: Predictor) -> None:
+        self._inner, self.frame_size = inner, inner.frame_size
+
+    def reset(self) -> None:
+        self._inner.reset()
+
+    def __call__(self, src: Tensor, ratio: float | None) -> tuple[Tensor, Tensor]:
+        alphas = [pha[..., None] for _, pha in self.begin(to_bytes(src), ratio)()]
+        return src, to_floats(alphas)
+
+    def begin(self, frames: Sequence[np.ndarray], ratio: float | None) -> DeferredMattes:
+        size = frames[0].shape[1], frames[0].shape[0]
+        small = scaled(size, ratio or self.default_ratio(size))
+        mattes = [matte_resized(lambda x: self._inner.matte(x, 1), each, small) for each in frames]
+        return lambda: mattes
 
 
 def load_predictor(

@@ -1,14 +1,20 @@
 """Running an exported network on arrays, with no need of torch."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from mattekd.errors import BadValueError
+from mattekd.errors import BadValueError, MattekdError
+from mattekd.inference.band import NAN, Matte, lift, planes_to_bytes, shrink
 from mattekd.inference.bits.native import BitsModel
 from mattekd.inference.onnx_session import OnnxSession
+from mattekd.lifting import MAPS
+from mattekd.ratios import default_ratio
 
+Size = tuple[int, int]
 EXPORT_SUFFIXES = (".onnx", ".bits")
 
 
@@ -20,22 +26,29 @@ class OnnxModel(OnnxSession):
     def reset(self) -> None:
         self._states = None
 
-    def matte(self, frame: np.ndarray, ratio: float | None) -> tuple[np.ndarray, np.ndarray]:
-        fgr, pha = self.matte_floats(np.divide(cv2.split(frame), 255, dtype=np.float32), ratio)
+    def matte(self, frame: np.ndarray, ratio: float | None) -> Matte:
+        size, is_lean = (frame.shape[1], frame.shape[0]), self.maps_name == MAPS[True]
+        if self.fixed_size and size != self.fixed_size:
+            return _matte_fitted(partial(self.matte, ratio=ratio), frame, self.fixed_size)
+        shrunk_by = ratio or default_ratio(size, self.frame_size)
+        if self.maps_name and (is_lean or shrunk_by < 1):
+            feed = self.feed(_planes(shrink(frame, shrunk_by))[None], self._states_now(), 1)
+            maps, self._states = self.run_for_maps(feed)
+            return lift(frame, maps[0], is_lean)
+        fgr, pha = self.matte_floats(_planes(frame), ratio)
+        if np.isnan(pha.sum()):
+            raise MattekdError(NAN)
         return planes_to_bytes(fgr) if self.has_foreground else frame, planes_to_bytes(pha)
 
     def matte_floats(
         self, planes: np.ndarray, ratio: float | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        if self.fixed_size and self.fixed_size != (planes.shape[2], planes.shape[1]):
-            width, height = self.fixed_size
-            raise BadValueError(
-                f"{self.path} takes frames of {width}×{height}. "
-                f"Resize them, as with --input-resize {width} {height}."
-            )
-        feed = self.feed(planes[None], self._states or self.first_states(), ratio)
+        feed = self.feed(planes[None], self._states_now(), ratio)
         fgr, pha, self._states = self.run(feed)
         return fgr[0], pha[0]
+
+    def _states_now(self) -> list[np.ndarray]:
+        return self._states or self.first_states()
 
 
 def open_export(path: Path, device: str | None, threads: int) -> OnnxModel | BitsModel:
@@ -47,7 +60,25 @@ def open_export(path: Path, device: str | None, threads: int) -> OnnxModel | Bit
     return BitsModel(path, threads)
 
 
-def planes_to_bytes(planes: np.ndarray) -> np.ndarray:
-    """Turn (C, H, W) in [0, 1] into (H, W, C) uint8, or (H, W) if there is one channel."""
-    planes = planes.astype(np.float32, copy=False)
-    return cv2.merge([cv2.convertScaleAbs(plane, alpha=255) for plane in planes])
+def matte_resized(matte: Callable[[np.ndarray], Matte], frame: np.ndarray, size: Size) -> Matte:
+    """Matte a resized frame, and plainly resize its alpha back."""
+    alpha = matte(cv2.resize(frame, size))[1]
+    return frame, cv2.resize(alpha, (frame.shape[1], frame.shape[0]))
+
+
+def _matte_fitted(matte: Callable[[np.ndarray], Matte], frame: np.ndarray, size: Size) -> Matte:
+    """Fit a frame into the only size that a file takes, with bars so that it keeps its shape."""
+    scale = min(size[0] / frame.shape[1], size[1] / frame.shape[0])
+    width, height = (max(round(side * scale), 1) for side in frame.shape[1::-1])
+    left, top = (size[0] - width) // 2, size[1] - height  # People stand on the lower edge.
+
+    def with_bars(small: np.ndarray) -> Matte:
+        bars = top, 0, left, size[0] - width - left
+        fgr, pha = matte(cv2.copyMakeBorder(small, *bars, cv2.BORDER_CONSTANT))
+        return fgr, pha[top:, left : left + width]
+
+    return matte_resized(with_bars, frame, (width, height))
+
+
+def _planes(frame: np.ndarray) -> np.ndarray:
+    return np.divide(cv2.split(frame), 255, dtype=np.float32)

@@ -9,11 +9,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
+import cv2
 from tqdm import tqdm
 
 from mattekd.errors import MattekdError, blaming, listing
 from mattekd.inference.backdrops import GREEN, Backdrop
+from mattekd.inference.band import composite
 from mattekd.inference.destinations import (
     Destination,
     default_output,
@@ -22,19 +23,16 @@ from mattekd.inference.destinations import (
 )
 from mattekd.inference.keyframes import Corrector, Matted, corrector_for
 from mattekd.inference.options import InferOptions
-from mattekd.inference.pipeline import behind, in_background, in_chunks, sharing_threads
+from mattekd.inference.pipeline import behind, in_background, in_chunks
 from mattekd.inference.predictors import (
-    DeferredMatte,
+    DeferredMattes,
     Predictor,
-    TorchPredictor,
     load_predictor,
-    to_bytes,
-    to_floats,
 )
 from mattekd.inference.sources import find_sources
 from mattekd.media.images import MOST_PIXELS
 from mattekd.media.readers import Reader, TimedFrame
-from mattekd.media.writers import CONTAINERS, Writer
+from mattekd.media.writers import CONTAINERS
 from mattekd.memory import release_freed_memory
 from mattekd.paths import user_path
 from mattekd.ratios import require_enough_pixels
@@ -44,7 +42,7 @@ log = logging.getLogger(__name__)
 
 File = str | PathLike[str]
 
-_CHUNKS_BETWEEN_RELEASES = 25
+_FRAMES_BETWEEN_RELEASES = 100
 
 
 def matte_video(checkpoint: File, input_source: File, **flags: Any) -> list[Path]:
@@ -170,32 +168,25 @@ def _matte_clip(
     predictor.reset()
     with ExitStack() as cleanup:
         writers = {d.layer: d.open(source, mbps, cleanup) for d in clip.destinations}
-        if source.length > 1 and _refining_is_half_the_work(predictor, source, ratio):
-            cleanup.enter_context(sharing_threads(2))
         chunks = in_background(in_chunks(source.frames(), chunk if source.related else 1))
         begun = in_background(_begin(predictor, chunks, ratio, source))
         cleanup.enter_context(closing(chunks))
         cleanup.enter_context(closing(begun))
-        matted = ((frames, *finish()) for frames, finish in begun)
+        matted = (pair for frames, finish in begun for pair in zip(frames, finish(), strict=True))
         with behind() as later:
             for number, result in enumerate(corrector(matted) if corrector else matted, 1):
                 for layer, writer in writers.items():
-                    later(_write, writer, _render(layer, result, backdrop))
-                bar.update(len(result[0]))
-                if number % _CHUNKS_BETWEEN_RELEASES == 0:
+                    later(writer.write, _render(layer, result, backdrop))
+                bar.update()
+                if number % _FRAMES_BETWEEN_RELEASES == 0:
                     release_freed_memory()
         for writer in writers.values():
             writer.finish()
 
 
-def _refining_is_half_the_work(predictor: Predictor, source: Reader, ratio: float | None) -> bool:
-    is_torch_on_cpu = isinstance(predictor, TorchPredictor) and predictor.device.type == "cpu"
-    return is_torch_on_cpu and (ratio or predictor.default_ratio(source.size)) <= 1 / 3
-
-
 def _begin(
     predictor: Predictor, chunks: Iterable[list[TimedFrame]], ratio: float | None, source: Reader
-) -> Iterator[tuple[list[TimedFrame], DeferredMatte]]:
+) -> Iterator[tuple[list[TimedFrame], DeferredMattes]]:
     for frames in chunks:
         size = frames[0].pixels.shape[1], frames[0].pixels.shape[0]
         try:
@@ -205,28 +196,18 @@ def _begin(
             continue
         if not source.related:
             predictor.reset()
-        src = to_floats([frame.pixels for frame in frames], predictor.device)
-        yield frames, predictor.begin(src, ratio)
+        yield frames, predictor.begin([frame.pixels for frame in frames], ratio)
 
 
-@torch.inference_mode()
-def _render(output: str, matted: Matted, backdrop: Backdrop | None) -> list[TimedFrame]:
-    frames, fgr, pha = matted
+def _render(output: str, matted: Matted, backdrop: Backdrop | None) -> TimedFrame:
+    frame, (fgr, pha) = matted
     if output != "composition":
-        clip = pha if output == "alpha" else fgr
-    elif backdrop is None:
-        levels = (255 * pha).round()  # A pixel that is written as hidden must not keep the scene.
-        clip = torch.cat([fgr * (levels > 0), levels / 255], dim=1)
+        pixels = pha[..., None] if output == "alpha" else fgr
+    elif backdrop is None:  # A pixel that is written as hidden must not keep the scene.
+        pixels = cv2.merge([cv2.copyTo(fgr, pha), pha])
     else:
-        scenes = [backdrop.at(f.time, (fgr.shape[3], fgr.shape[2])) for f in frames]
-        clip = to_floats(scenes, fgr.device).lerp(fgr, pha)
-    results = zip(frames, to_bytes(clip), to_bytes(pha), strict=True)
-    return [frame._replace(pixels=pixels, alpha=alpha) for frame, pixels, alpha in results]
-
-
-def _write(writer: Writer, frames: list[TimedFrame]) -> None:
-    for frame in frames:
-        writer.write(frame)
+        pixels = composite((fgr, pha), backdrop.at(frame.time, (fgr.shape[1], fgr.shape[0])))
+    return frame._replace(pixels=pixels, alpha=pha[..., None])
 
 
 def _backdrop(background: str | None, clip: _Clip) -> Backdrop | None:

@@ -83,7 +83,7 @@ def join_frames(frames: Sequence[Tensor]) -> Tensor:
 
 def blend(start: Tensor, end: Tensor, share: Tensor) -> Tensor:
     """Like `lerp`, which is exported as both of its formulas and a slow choice between them."""
-    return start + share * (end - start) if torch.jit.is_tracing() else start.lerp(end, share)
+    return start + share * (end - start) if _is_traced() else start.lerp(end, share)
 
 
 def grey(rgb: Tensor) -> Tensor:
@@ -110,6 +110,8 @@ def rescale(x: Tensor, factor: float) -> Tensor:
 
 def halve(x: Tensor) -> Tensor:
     """Average 2x2 cells. An odd side is rounded up."""
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():  # WebGPU has no `ceil_mode`.
+        return F.avg_pool2d(F.pad(x, (0, 1, 0, 1), mode="replicate"), 2)
     return F.avg_pool2d(x, 2, ceil_mode=True, count_include_pad=False)
 
 

@@ -15,11 +15,6 @@ def _guide(image: Tensor) -> Tensor:
     return torch.cat([image, grey(image)], dim=1)
 
 
-def lift_alpha(full: Tensor, slope: Tensor, offset: Tensor) -> Tensor:
-    size = full.shape[-2:]
-    return resize(slope, size) * grey(at_least_fp32(full)) + resize(offset, size)
-
-
 class _GuidedFilter(nn.Module, ABC):
     """Fits y = A·x + b locally at the base size, and applies it at the full size.
 
@@ -36,11 +31,6 @@ class _GuidedFilter(nn.Module, ABC):
         """Lift y (N, 4, h, w) from the size of the image `base` to that of `full`."""
         slope, offset = self.coefficients(base, y, hidden)
         return resize(slope, full.shape[-2:]) * _guide(full) + resize(offset, full.shape[-2:])
-
-    def alpha(self, full: Tensor, base: Tensor, y: Tensor, hidden: Tensor) -> Tensor:
-        """Lift the fourth channel alone, at a quarter of the cost."""
-        slope, offset = (x[:, 3:] for x in self.coefficients(base, y, hidden))
-        return lift_alpha(full, slope, offset)
 
     def coefficients(self, base: Tensor, y: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Return A and b. Their fourth channel, the alpha's, goes with the image's grey."""

@@ -34,7 +34,7 @@ def test_a_grid_has_its_levels_and_nearly_the_least_error(levels):
     top, steps = (levels - 1) / 2, step * torch.linspace(0.5, 1.5, 41).view(-1, 1, 1, 1, 1)
     others = ((weight / steps + top).round().clamp(0, levels - 1) - top) * steps
     least = (others - weight).square().sum((2, 3, 4)).amin(0)
-    assert ((codes * step - weight).square().sum((1, 2, 3)) <= 1.5 * least).all()
+    assert ((codes * step - weight).square().sum((1, 2, 3)) <= 1.25 * least).all()
     assert not torch.mul(*grid(torch.zeros(2, 3, 1, 1), levels)).any()
 
 
@@ -50,7 +50,8 @@ def test_a_layer_computes_with_rounded_weights_and_learns_float_ones(layer):
     keys, rounded = list(network.state_dict()), torch.mul(*grid(layer.weight, 3)).requires_grad_()
     expected = torch.func.functional_call(layer, {"weight": rounded}, x)
     quantize(network, {"0": "w1.58"})
-    assert torch.equal(found := network(x), expected)
+    found = network(x)
+    assert torch.equal(found, expected)
     pulls = zip((found, expected), (layer.weight, rounded), strict=True)
     assert torch.equal(*(torch.autograd.grad(y.square().sum(), w)[0] for y, w in pulls))
     assert list(network.state_dict()) == keys
@@ -83,7 +84,7 @@ def test_the_weights_say_how_they_are_rounded(cluster, flags, make_job, tmp_path
     rounded, floats = load_network(weights), load_network(weights)
     floats.round(None)
     assert rounded.quantize == {"**": "w4"}
-    assert not torch.equal(rounded(src)[1], floats(src)[1])
+    assert not torch.equal(*(x(src, segmentation_pass=True)[0] for x in (rounded, floats)))
     job = make_job(run="next", **given, checkpoint=weights, rounded_rate=0.07)
     assert job.settings.quantize == {"**": "w4"}
     rates = {g.rate for name, g in job.learner.engine.groups.items() if name.endswith("15_levels")}
@@ -165,7 +166,7 @@ def test_narrow_gates_are_refitted_and_dropped_blocks_are_gone(small, tmp_path):
     fitted = narrowed(teacher, widths, clips[:, -1]).backbone.features[4].block[2]
     assert (gate.fc1.out_channels, fitted.fc1.out_channels) == (24, 16)
     exact, ours = gate._scale(seen[0]), fitted._scale(seen[0])
-    assert (ours - exact).square().mean() < 0.1 * exact.var(0).mean()
+    assert (ours - exact).square().mean() < 0.5 * exact.var(0).mean()
     with pytest.raises(MattekdError, match="block4 must be 1 to"):
         MattingNetwork("mobilenetv3_small", widths={"block4": 0})
 

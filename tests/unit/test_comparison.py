@@ -16,7 +16,7 @@ from mattekd.evaluation.comparison import Limits, Report, Row, entries, error_ag
 from mattekd.evaluation.comparison.models import Model
 from mattekd.evaluation.comparison.selection import Selection, open_footage
 from mattekd.evaluation.comparison.verdicts import infer_command, judge
-from mattekd.inference.predictors import Predictor
+from mattekd.inference.predictors import Predictor, ResizingPredictor
 from mattekd.media.footage import Excerpt, Footage, Piece
 from tests.support import videos
 
@@ -133,17 +133,21 @@ class Costing(Predictor):
     def reset(self):
         pass
 
-    def __call__(self, src, ratio):
-        raise NotImplementedError
+    __call__ = begin = None
 
 
-def timed(monkeypatch, teacher, student):
-    def times(cases, size, rounds):
-        return [each.cost(ratio or each.default_ratio(size)) for each, ratio in cases]
+def timed(monkeypatch, teacher, student, refining=0, real=(512, 288)):
+    def cost(predictor, ratio):
+        if isinstance(predictor, ResizingPredictor):
+            return predictor._inner.cost(ratio) - refining
+        return predictor.cost(ratio)
+
+    def times(cases, size, *_):
+        return [cost(each, ratio or each.default_ratio(size)) for each, ratio in cases]
 
     monkeypatch.setattr(entries, "frame_times", times)
     models = [Model(n, Path(n), each, None) for n, each in (("t", teacher), ("s", student))]
-    result = entries.time_entries(models, (512, 288))
+    result = entries.time_entries(models, entries.Clock((512, 288), real))
     return result, *next(iter(result.rivals.items()))
 
 
@@ -153,6 +157,13 @@ def test_a_rival_takes_its_models_time_whatever_the_curve(monkeypatch, power, mi
     teacher = Costing(lambda ratio: 5 + 90 * ratio**power)
     result, _, rival = timed(monkeypatch, teacher, Costing(lambda _: milliseconds + 9))
     assert result.milliseconds[rival] == pytest.approx(milliseconds + 9, rel=0.05)
+
+
+def test_on_large_frames_the_rival_is_spared_a_slow_refiner(monkeypatch):
+    teacher, student = Costing(lambda ratio: 50 + 1440 * ratio**2), Costing(lambda _: 22.5)
+    result, _, rival = timed(monkeypatch, teacher, student, refining=50, real=(2048, 1152))
+    assert result.name(rival) == "t resized to 256×144"
+    assert result.milliseconds[rival] == pytest.approx(22.5)
 
 
 def test_a_rival_keeps_pace_with_its_model_and_stays_within_reach(monkeypatch):

@@ -24,7 +24,9 @@ def test_times_keep_their_proportion_while_the_machines_speed_swings(monkeypatch
         def reset(self):
             pass
 
-        def __call__(self, src, ratio):
+        __call__ = begin = None
+
+        def matte(self, src, ratio):
             self.clock += ratio * next(slowness)
 
     predictor = Costly()
@@ -40,7 +42,9 @@ def test_a_frames_time_is_that_of_a_second_frame_in_milliseconds(monkeypatch):
         def reset(self):
             self.seconds = 5
 
-        def __call__(self, src, ratio):
+        __call__ = begin = None
+
+        def matte(self, src, ratio):
             self.clock, self.seconds = self.clock + self.seconds, 0.002
 
     predictor = SlowToStart()

@@ -1,6 +1,7 @@
 """What is run: the models, the first one at smaller ratios, and a rival for each other model."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,12 +11,15 @@ from mattekd.errors import blaming
 from mattekd.evaluation.comparison.models import Model
 from mattekd.evaluation.comparison.report import Role
 from mattekd.export.timing import Case, frame_times
+from mattekd.inference.predictors import ResizingPredictor
 from mattekd.media.images import Size
-from mattekd.ratios import SMALLEST_SIDE, require_enough_pixels
+from mattekd.ratios import SMALLEST_SIDE, require_enough_pixels, scaled
 
 SAME_TIME = 0.05
 """How far a rival's time may be from its model's."""
 _SMALLER = (0.75, 0.5, 0.375, 0.25)
+_WORTH_A_REFINER = 1.25
+"""The rival is on plainly resized frames if that lets it see sides so many times as long."""
 _ROUNDS_TO_ESTIMATE, _ROUNDS_TO_CHECK, _ROUNDS_TO_REPORT = 3, 9, 9
 
 
@@ -28,6 +32,8 @@ class Entry:
     follows: Model | None = None
     """The model of whose ratio this one takes a share. So a rival keeps pace at any size."""
     share: float = 1
+    resizes: bool = False
+    """Whether the frame and the alpha are plainly resized, which spares the refiner."""
 
     def ratio_at(self, size: Size) -> float:
         ratio = self.model.ratio_at(size)
@@ -35,18 +41,42 @@ class Entry:
             ratio = min(round(self.share * self.follows.ratio_at(size), 3), ratio)
         return max(ratio, SMALLEST_SIDE / min(size))
 
-    def case(self, size: Size) -> Case:
-        """Return a predictor with states of its own, and the ratio to give it."""
+    def case(self, size: Size, scale: float = 1) -> Case:
+        """Return a predictor with states of its own, and the ratio to give it.
+
+        It is for frames that `scale` would bring to `size`, and shows the network the same.
+        """
         predictor = copy.copy(self.model.predictor)
         predictor.reset()
-        ratio = self.ratio_at(size)
-        is_default = ratio == predictor.default_ratio(size)
+        ratio = self.ratio_at(size) * scale
+        is_default = math.isclose(ratio, predictor.default_ratio(scaled(size, 1 / scale)))
+        if self.resizes:
+            return ResizingPredictor(predictor), ratio
         return predictor, None if predictor.fixed_size or is_default else ratio
 
 
 @dataclass(frozen=True)
-class TimedEntries:
+class Clock:
+    """Times entries that are scored at `size` on frames of the footage's real size."""
+
     size: Size
+    real_size: Size
+    picture: np.ndarray | None = None
+
+    @property
+    def scale(self) -> float:
+        return max(self.size) / max(self.real_size)
+
+    def __call__(self, entries: Sequence[Entry], rounds: int) -> dict[Entry, float]:
+        entries = list(dict.fromkeys(entries))
+        cases = [entry.case(self.size, self.scale) for entry in entries]
+        times = frame_times(cases, self.real_size, rounds, self.picture)
+        return dict(zip(entries, times, strict=True))
+
+
+@dataclass(frozen=True)
+class TimedEntries:
+    clock: Clock
     milliseconds: dict[Entry, float]
     """For every entry, from one run. The first model comes first, and a rival after its model."""
     rivals: dict[Entry, Entry]
@@ -65,10 +95,18 @@ class TimedEntries:
     def name(self, entry: Entry) -> str:
         if entry.follows is None:
             return entry.model.name
-        return f"{entry.model.name} at ratio {entry.ratio_at(self.size):.3g}"
+        if entry.resizes:
+            width, height = scaled(self.clock.real_size, self.ratio(entry))
+            return f"{entry.model.name} resized to {width}×{height}"
+        return f"{entry.model.name} at ratio {self.ratio(entry):.3g}"
+
+    def ratio(self, entry: Entry) -> float:
+        """Return it for the real size."""
+        return entry.ratio_at(self.clock.size) * self.clock.scale
 
 
-def time_entries(models: Sequence[Model], size: Size) -> TimedEntries:
+def time_entries(models: Sequence[Model], clock: Clock) -> TimedEntries:
+    size = clock.size
     for model in models:
         with blaming(f"{model.name}: "):
             require_enough_pixels(size, model.ratio or 1)
@@ -77,17 +115,30 @@ def time_entries(models: Sequence[Model], size: Size) -> TimedEntries:
     for share in _SMALLER:
         smaller = Entry(first.model, "smaller", first.model, share)
         ladder.setdefault(smaller.ratio_at(size), smaller)
-    rivals = _find_rivals(list(ladder.values()), others, size) if others else {}
+    refined, resized = (
+        _find_rivals(list(ladder.values()), others, clock, resizes) if others else {}
+        for resizes in (False, True)
+    )
+    rivals, seconds = dict(refined), []
+    for entry, rival in resized.items():
+        gain = rival.ratio_at(size) / refined[entry].ratio_at(size)
+        if gain > _WORTH_A_REFINER:
+            rivals[entry], rival = rival, refined[entry]
+        if gain > 1 + SAME_TIME and rival is not first:  # It may still do better.
+            seconds.append(replace(rival, role="smaller"))
     pairs = (entry for pair in rivals.items() for entry in pair)
-    entries = list(dict.fromkeys([first, *pairs, *ladder.values()]))
-    return TimedEntries(size, _times(entries, size, _ROUNDS_TO_REPORT), rivals)
+    entries = list(dict.fromkeys([first, *pairs, *ladder.values(), *seconds]))
+    return TimedEntries(clock, clock(entries, _ROUNDS_TO_REPORT), rivals)
 
 
-def _find_rivals(ladder: list[Entry], others: list[Entry], size: Size) -> dict[Entry, Entry]:
+def _find_rivals(
+    ladder: list[Entry], others: list[Entry], clock: Clock, resizes: bool
+) -> dict[Entry, Entry]:
     """Read each rival's ratio off the first model's curve of times, check it, and correct once."""
-    first = ladder[0]
+    first, size = ladder[0], clock.size
     rising = [replace(first, follows=first.model, share=0), *reversed(ladder)]
-    times = _times([*rising, *others], size, _ROUNDS_TO_ESTIMATE)
+    rising = [replace(entry, resizes=resizes) for entry in rising]
+    times = clock([first, *rising, *others], _ROUNDS_TO_ESTIMATE)
     # Time is nearly linear in the pixels that the network sees.
     areas = [entry.ratio_at(size) ** 2 for entry in rising]
     curve = np.maximum.accumulate([times[entry] for entry in rising])
@@ -96,18 +147,12 @@ def _find_rivals(ladder: list[Entry], others: list[Entry], size: Size) -> dict[E
         if milliseconds >= (1 - SAME_TIME) * times[first]:
             return first
         ratio = float(np.interp(milliseconds, curve, areas)) ** 0.5
-        return Entry(first.model, "rival", entry.model, ratio / entry.model.ratio_at(size))
+        return Entry(first.model, "rival", entry.model, ratio / entry.model.ratio_at(size), resizes)
 
     rivals = {entry: rival(entry, times[entry]) for entry in others}
-    checked = _times([each for pair in rivals.items() for each in pair], size, _ROUNDS_TO_CHECK)
+    checked = clock([each for pair in rivals.items() for each in pair], _ROUNDS_TO_CHECK)
     for entry, guess in rivals.items():
         if abs((excess := checked[guess] / checked[entry]) - 1) > SAME_TIME:
             expected = float(np.interp(guess.ratio_at(size) ** 2, areas, curve))
             rivals[entry] = rival(entry, expected / excess)
     return rivals
-
-
-def _times(entries: Sequence[Entry], size: Size, rounds: int) -> dict[Entry, float]:
-    entries = list(dict.fromkeys(entries))
-    times = frame_times([entry.case(size) for entry in entries], size, rounds)
-    return dict(zip(entries, times, strict=True))

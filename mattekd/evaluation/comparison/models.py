@@ -12,7 +12,6 @@ from mattekd.export.onnx import tracing_users_code
 from mattekd.export.timing import one_thread, onnx_predictor
 from mattekd.inference.predictors import Predictor, TorchPredictor, load_predictor
 from mattekd.media.images import Size
-from mattekd.model import MattingNetwork
 from mattekd.paths import user_path
 
 log = logging.getLogger(__name__)
@@ -83,12 +82,11 @@ def _open(path: Path) -> Predictor:
         predictor = load_predictor(path, "cpu")
     if not isinstance(predictor, TorchPredictor):
         return predictor
-    if isinstance(network := predictor.network, MattingNetwork):
-        return onnx_predictor(network)
+    network = predictor.network
     try:
         with tracing_users_code(network):
             check_agreement(network, exported := onnx_predictor(network))
     except MattekdError:
-        log.warning("%s has no export for all sizes, so it is timed in PyTorch.", path)
+        log.warning("%s has no true export for all sizes, so it runs in PyTorch.", path)
         return predictor
     return exported

@@ -7,11 +7,12 @@ from pydantic import BaseModel
 from mattekd import __version__
 from mattekd.media.images import Size
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Role = Literal["first", "model", "rival", "smaller", "constant"]
 """A rival and a smaller one are the first model, on smaller frames."""
-Outcome = Literal["better", "level", "worse"]
+Outcome = Literal["better", "level", "worse", "faster"]
+"""A model is only `faster` if the first one, made as fast, sees too little to be its rival."""
 
 
 class ScoredClip(BaseModel):
@@ -33,6 +34,12 @@ class Row(BaseModel):
     milliseconds: float | None = None
     speedup: float | None = None
     mad: float
+    """Of the clips, or of the photographs if there are only those."""
+    photos_mad: float | None = None
+    spill: float | None = None
+    """The excess of green at the edge of people cut from a green screen, in levels of 255."""
+    empty_mad: float | None = None
+    """In the parts of the footage that show nobody."""
     dtssd: float | None
     """None where there are only photographs."""
     mad_by_clip: list[float]

@@ -11,7 +11,6 @@ from mattekd.evaluation.comparison.selection import Clip, Selection
 from mattekd.evaluation.comparison.side_by_side import SideBySideVideo
 from mattekd.evaluation.folders import Layers
 from mattekd.evaluation.scoring import ClipScorer, Result
-from mattekd.inference.predictors import to_bytes, to_floats
 
 CONSTANTS = {"an empty matte": 0, "a solid matte": 255}
 _METRICS = "pha_mad", "pha_dtssd"
@@ -56,10 +55,8 @@ def _score_run(
     for scorer in scorers.values():
         scorer.reset()
     for number, true in frames:
-        src = to_floats([true["img"]])
-        # In 8 bits, as `evaluate` scores them and `infer` saves them.
         preds: dict[Scored, Layers] = {
-            entry: {"pha": to_bytes(predictor(src, ratio)[1])[0]}
+            entry: {"pha": predictor.matte(true["img"], ratio)[1][..., None]}
             for entry, (predictor, ratio) in cases.items()
         }
         reference = true.setdefault("pha", preds[timed.entries[0]]["pha"])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -27,7 +28,7 @@ from mattekd.media.footage import (
 from mattekd.media.images import Size
 from mattekd.media.index import Listing, list_clips, list_files
 from mattekd.media.readers import resized
-from mattekd.ratios import SMALLEST_SIDE, default_ratio, require_enough_pixels
+from mattekd.ratios import SMALLEST_SIDE, default_ratio, require_enough_pixels, scaled
 
 _RATE_OF_FRAMES = Fraction(25)
 _SHORTEST_RUN = 25
@@ -62,11 +63,11 @@ class Clip:
         self.rate = open_source(file, None, _RATE_OF_FRAMES).rate
         width, height = footage.size(index)
         if limits.size:
-            self.size = limits.size
+            self.size = self.real_size = limits.size
             self.scale = max(limits.size[0] / width, limits.size[1] / height)
         else:
             self.scale = default_ratio((width, height))
-            self.size = round(width * self.scale), round(height * self.scale)
+            self.size, self.real_size = scaled((width, height), self.scale), (width, height)
         require_enough_pixels(self.size)
 
     def fitted(self, pixels: np.ndarray) -> np.ndarray:
@@ -117,8 +118,15 @@ class Selection:
             )
 
     @property
-    def commonest_size(self) -> Size:
-        return mode(clip.size for clip in self.clips for _ in range(clip.length))
+    def typical_clip(self) -> Clip:
+        """Return one of the size that the most frames have."""
+        size = mode(clip.real_size for clip in self.clips for _ in range(clip.length))
+        return next(clip for clip in self.clips if clip.real_size == size)
+
+    def first_frame(self, clip: Clip) -> Layers | None:
+        with suppress(MattekdError):  # The scoring reports it.
+            return next(self.read(clip, clip.runs[0][:1]))
+        return None
 
     def read(self, clip: Clip, run: range) -> Iterator[Layers]:
         """Yield each frame's `img` and, if there are true mattes, its `pha`."""

@@ -31,14 +31,21 @@ def scope(report: Report) -> str:
     width, height = report.timed_size
     return (
         f"Scored on {' and '.join(parts)}, against {report.reference}. Times are for a frame of "
-        f"{width}×{height} on one thread."
+        f"{width}×{height} on one thread.{' MAD counts the clips only.' * (len(parts) > 1)}"
     )
 
 
 def _table(rows: list[Row]) -> str:
     cells = []
     for row in rows:
-        values = (row.milliseconds, row.speedup, row.mad, max(row.mad_by_clip), row.dtssd)
+        values: tuple[float | None, ...] = (
+            row.milliseconds,
+            row.speedup,
+            row.mad,
+            max(row.mad_by_clip),
+            row.dtssd,
+        )
+        values += (row.empty_mad, row.spill)
         name = f"  rival: {row.name}" if row.role == "rival" else row.name
         cells.append((name, list(map(figure, values))))
-    return text_table(("ms", "speed-up", "MAD", "worst clip", "dtSSD"), cells)
+    return text_table(("ms", "speed-up", "MAD", "worst clip", "dtSSD", "empty", "spill"), cells)

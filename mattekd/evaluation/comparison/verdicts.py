@@ -7,27 +7,36 @@ from pathlib import Path
 from mattekd.evaluation.comparison.entries import SAME_TIME, Entry
 from mattekd.evaluation.comparison.report import Outcome, Row, Verdict, figure
 from mattekd.evaluation.comparison.selection import Clip
+from mattekd.ratios import scaled
 
 _LEVEL = 0.05
 """Errors that differ by less than this share count as the same."""
+_FEWEST_PIXELS = 96
 
 
-def judge(model: Row, rival: Row, rows: Sequence[Row], commands: Mapping[str, str]) -> Verdict:
-    """`rows` are the report's, and `commands` run those of the first model, by name."""
+def judge(
+    model: Row, rival: Row, rows: Sequence[Row], commands: Mapping[str, str], side: int = 512
+) -> Verdict:
+    """`rows` are the report's, for frames of this long side. `commands` run the first model's."""
     first, constant, milliseconds = rows[0], rows[-1], model.milliseconds
     assert milliseconds
     assert model.speedup
     assert rival.milliseconds
     # Smaller frames are sometimes better, and to beat the rival is then not enough.
-    own = (row for row in rows if row.role in ("first", "smaller", "rival"))
+    own = [row for row in rows if row.role in ("first", "smaller", "rival")]
     as_fast = [row for row in own if row.milliseconds and row.milliseconds <= milliseconds]
     best = min([rival, *as_fast], key=lambda row: row.mad)
     outcome, time_share = _outcome(model.mad, best.mad), milliseconds / rival.milliseconds
+    seeing = [row for row in own if not _is_blind(row, first, constant, side)]
+    if outcome == "better" and best not in seeing:
+        best = min(seeing, key=lambda row: row.milliseconds or 0)
+        outcome = "better" if _outcome(model.mad, best.mad) == "better" else "faster"
     other = first.name if best is first else f"{first.name} on smaller frames"
     headline = {
         "better": f"{model.name} beats {other}.",
         "level": f"{model.name} is level with {other}.",
         "worse": f"{other} beats {model.name}.",
+        "faster": f"{model.name} is faster than {other} can usefully be, but no more accurate.",
     }[outcome]
     details = [
         f"{model.name} runs {_times(model.speedup)} times as fast as {first.name}: "
@@ -49,11 +58,19 @@ def judge(model: Row, rival: Row, rows: Sequence[Row], commands: Mapping[str, st
         wins = sum(a < b for a, b in zip(model.mad_by_clip, rival.mad_by_clip, strict=True))
         kind = "photographs" if model.dtssd is None else "clips"
         details.append(f"Its error is the lower on {wins} of {len(model.mad_by_clip)} {kind}.")
-    if best is not rival:
+    if best is not rival and best not in as_fast:
+        details.append(
+            f"The rival sees too little to count. {best.name} is the fastest that sees enough: "
+            f"it takes {figure(best.milliseconds)} ms, and its MAD is {figure(best.mad)}."
+        )
+    elif best is not rival:
         details.append(
             f"{best.name} is no slower, and does better than the rival: its MAD is "
             f"{figure(best.mad)}."
         )
+    if slower := [x for x in own if x is not first and x is not best and 2 * x.mad <= model.mad]:
+        named = "; ".join(f"{x.name}, {figure(x.milliseconds)} ms" for x in slower)
+        details.append(f"These have at most half its error: {named}.")
     if model.mad >= constant.mad:
         details.append(
             f"It is no better than {constant.name}, whose MAD is {figure(constant.mad)}."
@@ -77,10 +94,20 @@ def judge(model: Row, rival: Row, rows: Sequence[Row], commands: Mapping[str, st
 def infer_command(entry: Entry, clip: Clip) -> str:
     """Return the command by which the network sees a clip's file as large as it did here."""
     ratio = min(entry.ratio_at(clip.size) * clip.scale, 1)
+    how = f"--downsample-ratio {ratio:.3g}"
+    if entry.resizes:
+        width, height = scaled(clip.size, entry.ratio_at(clip.size))
+        how = f"--input-resize {width} {height} --downsample-ratio 1"
     return (
         f"mattekd infer --checkpoint {_argument(entry.model.path)} "
-        f"--input-source {_argument(clip.path)} --downsample-ratio {ratio:.3g}"
+        f"--input-source {_argument(clip.path)} {how}"
     )
+
+
+def _is_blind(row: Row, first: Row, constant: Row, side: int) -> bool:
+    """Whether the first model has lost half of its lead over a constant, or sees hardly a thing."""
+    is_tiny = (row.ratio or 1) * side < min(_FEWEST_PIXELS, (first.ratio or 1) * side / 4)
+    return row is not first and (is_tiny or row.mad > (first.mad + constant.mad) / 2)
 
 
 def _argument(path: Path) -> str:

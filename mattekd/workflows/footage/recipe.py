@@ -49,8 +49,9 @@ def plan(
 ) -> dict[str, Any]:
     """Return the recipe: the shipped one, and what depends on the options and on this machine.
 
-    `footage` is what may be trained on. `host_seconds` are what labelling a frame takes beside the teacher's own time. Of an `earlier`
-    recipe the student stays, while its places and its labels follow the options.
+    `footage` is what may be trained on. `host_seconds` are what labelling a frame takes beside the
+    teacher's own time. Of an `earlier` recipe the student stays, while its places and its labels
+    follow the options.
     """
     seconds = seconds_a_frame(teacher, size, training_device())
     frames, labelled = (60 * options.minutes / each for each in (seconds, seconds + host_seconds))

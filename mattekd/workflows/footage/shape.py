@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from torch import nn
 
 from mattekd.errors import MattekdError
 from mattekd.export.timing import bits_predictor, frame_times, onnx_predictor
@@ -57,7 +58,7 @@ def choose_shape(teacher: MattingNetwork, size: Size, speedup: float) -> Shape:
     for rung in _LADDER:
         widths = _widths(teacher, rung)
         if not found or widths != found[-1].widths:
-            student = onnx_predictor(MattingNetwork(variant, widths=widths).eval())
+            student = onnx_predictor(_seeing_nobody(MattingNetwork(variant, widths=widths).eval()))
             fitted = _fit_frame_size(reference, student, size, sides, speedup)
             found.append(Shape(variant, widths, *fitted))
         if (shape := found[-1]).speedup >= _SLOWEST * speedup:
@@ -82,6 +83,12 @@ def choose_binary_shape(
     if shape.speedup < _SLOWEST * speedup:
         raise _out_of_reach(speedup, size, shape.speedup)
     return shape
+
+
+def _seeing_nobody(network: MattingNetwork) -> MattingNetwork:
+    """An untrained network's matte is all edge, which takes longer to lift than a person's."""
+    nn.init.constant_(network.get_parameter("project_mat.conv.bias"), -100)
+    return network
 
 
 def _out_of_reach(speedup: float, size: Size, reached: float) -> MattekdError:
