@@ -19,7 +19,7 @@ def unclamped_alpha(frame: Any, maps: Any) -> Any:
 
 
 def foreground(frame: Any, maps: Any, alpha: Any, lean: bool) -> Any:
-    first, second = maps[:, 2:5], maps[:, 5:]
+    first, second = maps[:, -6:-3], maps[:, -3:]
     if not lean:
         return (frame + first * frame + second).clip(0, 1)
     # The person gets their share of what the two colours do not explain (Forte and Pitié, 2021).

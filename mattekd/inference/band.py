@@ -1,6 +1,6 @@
 """Matting a large 8-bit frame with full-size work only on the person's edge. It needs no torch."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
@@ -13,23 +13,32 @@ Matte = tuple[np.ndarray, np.ndarray]
 """A foreground (H, W, 3) and an alpha (H, W), in uint8."""
 
 NAN = "The network's result is NaN: its weights are damaged, or overflow."
-_TILE = 8
-_TILES_AT_ONCE = 256
-"""Their floats fit in a processor's cache."""
+_TILE, _SOLID = 8, np.uint64(2**64 - 1)
+"""So the alphas of a tile's row are one number."""
+_RUNS_AT_ONCE = 4000
+"""Their floats fit in a processor's cache, and their pixels in one row of `cv2.remap`."""
 _HALF_A_LEVEL = 0.5 / 255
 
 
 def shrink(frame: np.ndarray, ratio: float) -> np.ndarray:
-    """Sample the places that the network's own resizing would."""
+    """Return (3, h, w) in [0, 1], as the network's own resizing would, from the rows that count."""
     if ratio == 1:
-        return frame
+        return to_planes(frame)
     ratio = safe_ratio(size := frame.shape[:2], ratio)
     height, width = (int(side * ratio) for side in size)
-    return np.ascontiguousarray(cv2.resize(frame, None, fx=ratio, fy=ratio)[:height, :width])
+    above, share = np.divmod((np.arange(height) + 0.5) / ratio - 0.5, 1)
+    # In floats, since rounding to 8 bits would move a matte by up to 1 MAD.
+    rows = frame.take(np.concatenate([above, above + 1]).astype(int), 0, mode="clip")
+    planes = [cv2.resize(x.astype(np.float32), None, fx=ratio, fy=1) for x in cv2.split(rows)]
+    upper, lower = np.split(np.array(planes)[..., :width] / 255, 2, axis=1)
+    return upper + share.astype(np.float32)[:, None] * (lower - upper)
 
 
 def lift(frame: np.ndarray, maps: np.ndarray, lean: bool) -> Matte:
-    """Apply the maps (C, h, w) of lifting.py. Where the alpha is 0 or 255, the frame is kept."""
+    """Apply the maps (C, h, w) of lifting.py. Where the alpha is 0 or 255, the frame is kept.
+
+    The unit of work is a run, which is one row of a tile.
+    """
     maps, (height, width) = maps.astype(np.float32, copy=False), frame.shape[:2]
     if np.isnan(maps.sum()):
         raise MattekdError(NAN)
@@ -38,21 +47,23 @@ def lift(frame: np.ndarray, maps: np.ndarray, lean: bool) -> Matte:
     darkest, brightest = maps[1], maps[0] + maps[1]
     empty = _whole_tiles(np.maximum(darkest, brightest) < _HALF_A_LEVEL, rows, columns)
     solid = _whole_tiles(np.minimum(darkest, brightest) > 1 - _HALF_A_LEVEL, rows, columns)
-    pha = np.repeat(np.repeat(solid * np.uint8(255), _TILE, 1), _TILE, 0)
-    colours, alphas = (x.reshape(len(rows), _TILE, len(columns), -1) for x in (fgr, pha))
-    for down, across in _in_parts(*np.nonzero(~(empty | solid))):
-        places = np.tile(columns[across], _TILE), np.repeat(rows[down], _TILE, 1)
-        fixed = cv2.convertMaps(*places, cv2.CV_32FC2)[0]
-        large = np.stack([cv2.remap(x, fixed, None, cv2.INTER_LINEAR) for x in maps])[None]
-        pixels = colours[down, :, across].reshape(len(down), -1, 3)
-        planes = np.divide(cv2.split(pixels), 255, dtype=np.float32)[None]
-        alpha = unclamped_alpha(planes, large).clip(0, 1)
-        levels = cv2.convertScaleAbs(alpha[0, 0], alpha=255)
-        alphas[down, :, across] = levels.reshape(len(down), _TILE, -1)
-        if len(maps) > 2:
-            soft = cv2.inRange(levels, np.array(1), np.array(254))
-            cv2.copyTo(planes_to_bytes(foreground(planes, large, alpha, lean)[0]), soft, pixels)
-            colours[down, :, across] = pixels.reshape(len(down), _TILE, -1)
+    alphas = np.repeat(solid * _SOLID, _TILE, 0).ravel()
+    colours, heights = fgr.reshape(len(alphas), -1), np.repeat(rows.reshape(-1, 1), _TILE, 1)
+    band = np.flatnonzero(np.repeat(~(empty | solid), _TILE, 0))
+    for first in range(0, len(band), _RUNS_AT_ONCE):
+        down, across = np.divmod(runs := band[first : first + _RUNS_AT_ONCE], len(columns))
+        places = columns.take(across, 0), heights.take(down, 0)
+        planes = to_planes(colours.take(runs, 0).reshape(1, -1, 3))[None]
+        alpha = unclamped_alpha(planes, _sampled(maps[:2], places)).clip(0, 1)
+        alphas[runs] = levels = cv2.convertScaleAbs(alpha[0, 0], alpha=255).view(np.uint64)[0]
+        if len(maps) > 2 and len(soft := np.flatnonzero((levels != 0) & (levels != _SOLID))):
+            planes, alpha = (_chosen(each, soft) for each in (planes, alpha))
+            large = _sampled(maps[2:], [each.take(soft, 0) for each in places])
+            pixels = colours.take(runs[soft], 0).reshape(1, -1, 3)
+            mixed = cv2.inRange(levels[soft].view(np.uint8)[None], np.array(1), np.array(254))
+            cv2.copyTo(planes_to_bytes(foreground(planes, large, alpha, lean)[0]), mixed, pixels)
+            colours[runs[soft]] = pixels.reshape(len(soft), -1)
+    pha = alphas.view(np.uint8).reshape(fgr.shape[:2])
     return np.ascontiguousarray(fgr[:height, :width]), np.ascontiguousarray(pha[:height, :width])
 
 
@@ -66,6 +77,13 @@ def composite(matte: Matte, scene: np.ndarray) -> np.ndarray:
         layers = (x.reshape(-1, 3).take(places, 0)[None] for x in (fgr, scene))
         result.reshape(-1, 3)[places] = cv2.blendLinear(*layers, share, 1 - share)[0]
     return result
+
+
+def to_planes(picture: np.ndarray) -> np.ndarray:
+    """Turn (H, W, C) uint8 into (C, H, W) in [0, 1]."""
+    planes = np.array(cv2.split(picture), np.float32)
+    planes /= 255
+    return planes
 
 
 def planes_to_bytes(planes: np.ndarray) -> np.ndarray:
@@ -89,6 +107,13 @@ def _whole_tiles(holds: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np
     return misses == 0
 
 
-def _in_parts(down: np.ndarray, across: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for first in range(0, len(down), _TILES_AT_ONCE):
-        yield down[first : first + _TILES_AT_ONCE], across[first : first + _TILES_AT_ONCE]
+def _sampled(maps: np.ndarray, places: Sequence[np.ndarray]) -> np.ndarray:
+    x, y = (each.reshape(1, -1) for each in places)
+    values = np.empty((len(maps), *x.shape), np.float32)
+    for plane, own in zip(maps, values, strict=True):
+        cv2.remap(plane, x, y, cv2.INTER_LINEAR, own)
+    return values[None]
+
+
+def _chosen(planes: np.ndarray, runs: np.ndarray) -> np.ndarray:
+    return planes.reshape(planes.shape[1], -1, _TILE).take(runs, 1).reshape(*planes.shape[:3], -1)

@@ -104,7 +104,7 @@ class TorchPredictor(Predictor):
     @torch.inference_mode()
     def begin(self, frames: Sequence[np.ndarray], ratio: float | None) -> DeferredMattes:
         ratio, lean = ratio or self.default_ratio(frames[0].shape[1::-1]), self.network.lean
-        base = to_floats([shrink(frame, ratio) for frame in frames], self.device)
+        base = torch.from_numpy(np.stack([shrink(each, ratio) for each in frames])).to(self.device)
         if ratio == 1 and not lean:
             fgr, pha = map(to_bytes, self(base, 1))
             return lambda: [(f, a[..., 0]) for f, a in zip(fgr, pha, strict=True)]

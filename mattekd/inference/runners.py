@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from mattekd.errors import BadValueError, MattekdError
-from mattekd.inference.band import NAN, Matte, lift, planes_to_bytes, shrink
+from mattekd.inference.band import NAN, Matte, lift, planes_to_bytes, shrink, to_planes
 from mattekd.inference.bits.native import BitsModel
 from mattekd.inference.onnx_session import OnnxSession
 from mattekd.lifting import MAPS
@@ -32,10 +32,10 @@ class OnnxModel(OnnxSession):
             return _matte_fitted(partial(self.matte, ratio=ratio), frame, self.fixed_size)
         shrunk_by = ratio or default_ratio(size, self.frame_size)
         if self.maps_name and (is_lean or shrunk_by < 1):
-            feed = self.feed(_planes(shrink(frame, shrunk_by))[None], self._states_now(), 1)
+            feed = self.feed(shrink(frame, shrunk_by)[None], self._states_now(), 1)
             maps, self._states = self.run_for_maps(feed)
             return lift(frame, maps[0], is_lean)
-        fgr, pha = self.matte_floats(_planes(frame), ratio)
+        fgr, pha = self.matte_floats(to_planes(frame), ratio)
         if np.isnan(pha.sum()):
             raise MattekdError(NAN)
         return planes_to_bytes(fgr) if self.has_foreground else frame, planes_to_bytes(pha)
@@ -78,7 +78,3 @@ def _matte_fitted(matte: Callable[[np.ndarray], Matte], frame: np.ndarray, size:
         return fgr, pha[top:, left : left + width]
 
     return matte_resized(with_bars, frame, (width, height))
-
-
-def _planes(frame: np.ndarray) -> np.ndarray:
-    return np.divide(cv2.split(frame), 255, dtype=np.float32)

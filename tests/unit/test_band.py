@@ -42,8 +42,8 @@ def test_the_band_is_the_dense_matte(seed):
 )
 def test_a_frame_is_shrunk_as_the_network_would(size, ratio):
     frame = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
-    expected = to_bytes(rescale(to_floats([frame]), ratio))[0]
-    assert abs(shrink(frame, ratio).astype(int) - expected).max() <= 1
+    expected = rescale(to_floats([frame]), ratio)[0].numpy()
+    assert abs(shrink(frame, ratio) - expected).max() < 1e-4
 
 
 def test_a_composite_is_the_formula():
