@@ -39,8 +39,18 @@ def pack(model: onnx.ModelProto, layers: Sequence[Codes]) -> None:
     if not by_levels:
         return
     kind = graph.input[0].type.tensor_type.elem_type
-    flat = np.concatenate([each.ravel() for each in in_16_bits.values()]).astype(np.float16)
-    nodes.split(nodes.add("Cast", flat, to=kind), in_16_bits)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind)
+    # Whole numbers with a unit for each tensor. Halves would move a matte by up to 0.3 MAD.
+    units = {name: max(float(abs(x).max()), 1e-30) / 32767 for name, x in in_16_bits.items()}
+    whole = {f"{n}/whole": np.rint(x.astype(float) / units[n]) for n, x in in_16_bits.items()}
+    flat = np.concatenate([each.ravel() for each in whole.values()]).astype(np.int16)
+    nodes.split(nodes.add("Cast", flat, to=TensorProto.FLOAT), whole)
+    for name, unit in units.items():
+        if kind == TensorProto.FLOAT:
+            nodes.add("Mul", f"{name}/whole", np.array(unit, np.float32), output=name)
+        else:
+            value = nodes.add("Mul", f"{name}/whole", np.array(unit, np.float32))
+            nodes.add("Cast", value, output=name, to=kind)
     for levels, own in by_levels.items():
         digits = np.concatenate([codes.ravel() for codes in own.values()]) + (levels - 1) / 2
         powers = levels ** np.arange(weights_a_byte(levels), dtype=np.int32)
@@ -49,7 +59,7 @@ def pack(model: onnx.ModelProto, layers: Sequence[Codes]) -> None:
         values = nodes.add("Cast", packed.astype(np.uint8)[:, None], to=TensorProto.INT32)
         values = nodes.add("Mod", nodes.add("Div", values, powers), np.array(levels, np.int32))
         values = nodes.add("Cast", nodes.add("Reshape", values, np.array([-1])), to=kind)
-        middle = np.array((levels - 1) / 2, onnx.helper.tensor_dtype_to_np_dtype(kind))
+        middle = np.array((levels - 1) / 2, dtype)
         parts = {f"{name}/codes": codes for name, codes in own.items()}
         parts[f"{levels}/padding"] = padding
         nodes.split(nodes.add("Sub", values, middle), parts)
