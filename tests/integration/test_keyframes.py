@@ -109,8 +109,7 @@ def test_a_correction_follows_its_object(clip):
 def test_only_the_frames_within_reach_are_held_back(clip):
     taken, frame = [], TimedFrame(example_clip((64, 48), 1)[0], "", Fraction(0), Fraction(1))
     stream = (
-        taken.append(n) or (frame, (frame.pixels, np.zeros((48, 64), np.uint8)))
-        for n in range(500)
+        taken.append(n) or (frame, (frame.pixels, np.zeros((48, 64), np.uint8))) for n in range(500)
     )
     correct = Corrector(
         load_network(clip / "mobilenetv3.pth"), {400: clip / "plain/0.png"}, 3, None, None
