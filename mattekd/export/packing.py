@@ -86,7 +86,8 @@ def shorten(graph: onnx.GraphProto) -> None:
         graph.node.remove(node)
     del graph.initializer[:], graph.value_info[:]
     for name, tensor in tensors.items():
-        tensor.name = ""
+        # ONNX Runtime rewrites a layer's 8-bit tensors, and fails if another layer shares them.
+        tensor.name = name if tensor.data_type == TensorProto.INT8 else ""
         if (content := tensor.SerializeToString()) not in constants:
             tensor.name = constants[content] = short(name)
             graph.initializer.append(tensor)

@@ -55,7 +55,7 @@ def test_weights_and_an_export_are_compared_on_one_page(teacher, exported, tmp_p
     run("compare", teacher, f"{exported}@0.5", *flags)
     report = json.loads((output / "report.json").read_text())
     rows, (verdict,) = {row["name"]: row for row in report["rows"]}, report["verdicts"]
-    assert (report["version"], report["timed_size"]) == (1, [96, 64])
+    assert (report["version"], report["timed_size"]) == (2, [96, 64])
     assert [clip["frames"] for clip in report["clips"]] == [4, 1]
     assert rows["teacher.pth"]["mad"] == 0
     # One network at one ratio, in two sessions, of which one is shared by several ratios.

@@ -73,8 +73,19 @@ def test_a_fixed_export_has_only_static_shapes_and_mattes_a_file(tmp_path, preci
     matte_video(weights, tmp_path / "in.png", output_alpha=tmp_path / "b.png", downsample_ratio=0.5)
     ours, theirs = (np.asarray(Image.open(tmp_path / name), float) for name in ("a.png", "b.png"))
     assert abs(ours - theirs).mean() < (0.01 if precision == "fp32" else 2.5)
-    with pytest.raises(MattekdError, match="with --input-resize 96 64"):
-        load_predictor(output)(torch.rand(1, 3, 32, 32), None)
+
+
+@pytest.mark.parametrize("variant", ["tiny", "tiny_lean"])
+def test_a_file_declares_its_channels_and_mattes_the_edge_as_it_does_every_pixel(tmp_path, variant):
+    export_onnx(calibrated(variant, tmp_path), output := tmp_path / "s.onnx")
+    graph = onnx.load(output).graph
+    declared = {each.name: each.type.tensor_type.shape.dim[1].dim_value for each in graph.output}
+    assert declared == {"fgr": 3, "pha": 1, "r1o": 4, "r2o": 4, "r3o": 4, "r4o": 4}
+    assert not any(a.name == "ceil_mode" and a.i for node in graph.node for a in node.attribute)
+    stream, clip = MattingStream(output, downsample_ratio=0.3), example_clip((250, 141), 3)
+    alphas = np.stack([stream.matte(frame)[1] for frame in clip]) / 255
+    dense = load_predictor(output)(to_floats(clip), 0.3)[1][:, 0].numpy()
+    assert abs(alphas - dense).max() < 0.01 < dense.std()
 
 
 def test_no_rounding_of_the_ratio_changes_the_size_that_the_network_sees(tmp_path):
@@ -126,5 +137,6 @@ def test_a_fixed_export_can_leave_out_the_foreground(tmp_path, ratio, precision)
     alphas = np.stack([stream.matte(frame)[1] for frame in clip]) / 255
     expected = in_pytorch(weights, to_floats(clip, CPU), ratio)[:, 3].numpy()
     assert abs(alphas - expected).mean() < 0.01 < expected.std()
-    with pytest.raises(MattekdError, match="takes frames of 96×64"):
-        stream.matte(clip[0][:, :32])
+    upright = stream.matte(clip[0][:, :32])[1]
+    between_bars = stream.matte(np.pad(clip[0][:, :32], ((0, 0), (32, 32), (0, 0))))[1]
+    assert np.array_equal(upright, between_bars[:, 32:64])
