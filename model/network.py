@@ -139,7 +139,7 @@ class Network(Tappable, ABC):
     def predict(
         self,
         src: Tensor,
-        rec: Sequence[Tensor | None] = (),
+        rec: Sequence[Tensor | None] = _NO_STATE,
         downsample_ratio: float = 1,
         segmentation_pass: bool = False,
     ) -> Prediction:

@@ -103,7 +103,8 @@ class PluggedNetwork(Network):
         # A copy, since it may normalise in place.
         seen = seen.to(next(halves, base.dtype), copy=True, memory_format=torch.contiguous_format)
         clips = seen.reshape(-1, frames, *seen.shape[1:])
-        result = self.net(clips, *(tree_unflatten(rec, self._nesting) if rec else ()))
+        carries_on = any(state is not None for state in rec)
+        result = self.net(clips, *(tree_unflatten(rec, self._nesting) if carries_on else ()))
 
         parts = list(result) if isinstance(result, tuple | list) else [result]
         shapes = [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in parts]

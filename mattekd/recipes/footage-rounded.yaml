@@ -1,5 +1,12 @@
-# What `mattekd distill --megabytes` puts on top of footage.yaml.
+# What `mattekd distill --megabytes` trains with. It adds the teacher, the footage, the student's
+# shape and rounding, and the number of steps.
 version: 1
+passes: unlabeled
+inherit: true
+seq_length_lr: 2
+stream_length: 8
+batch_size_per_gpu: 2
+freeze_bn: true
 deepspeed_config: ds_configs/fp32.json
 optimizer: lamb  # its steps are relative to each layer's weights, as the grids are
 rounded_rate: 8e-3
@@ -9,7 +16,11 @@ learning_rate_decoder: 3e-4
 learning_rate_refiner: 5e-4
 lr_schedule: polynomial  # weights stop jumping between two levels only as the rate falls
 lr_power: 1
+warmup_steps: 20
 ema_decay: 0.99
+epoch_end: 1000000
+log_train_loss_interval: 10
+distill: true
 distill_terms:
   backbone:
     kind: standardized

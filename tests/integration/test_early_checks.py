@@ -42,7 +42,7 @@ def test_check_data_reads_what_each_shipped_recipe_trains_on(data, tmp_path, rec
     words = ["--stages", f"recipes/{recipe}", "--prefix", tmp_path]
     with pytest.raises(SystemExit, match=r"problem|needs --unlabeled"):
         check_data(tmp_path, *words)
-    on_footage = recipe in ("pretrain.yaml", "footage.yaml", "footage-1bit.yaml")
+    on_footage = recipe.startswith(("pretrain", "footage"))
     more = ["--unlabeled", data / "Backgrounds"] if on_footage else []
     check_data(tmp_path, *words, *more, "--prefix", data, "--sample=1")
     assert (tmp_path / "sheet.png").exists()

@@ -95,7 +95,8 @@ def test_a_run_takes_its_network_from_the_checkpoint(make_job, tmp_path):
     job = make_job(checkpoint=tmp_path / "start.pth", config=zero(1, "bf16"))
     assert (job.settings.model_variant, job.settings.widths) == (start.variant, {"block12": 32})
     assert job.learner.task.network.frame_size == 96
-    assert torch.equal(job.learner.engine.weights()["network.description"], start.description)
+    described = job.learner.engine.weights()["network.description"]
+    assert torch.equal(described, start.state_dict()["description"])
     with pytest.raises(MattekdError, match=r"at these --widths\. Of another shape"):
         make_job(checkpoint=tmp_path / "start.pth", widths="{decode4: 8}")
     with pytest.raises(MattekdError, match=r"--model-variant: .* Did you mean 'resnet50'"):

@@ -158,7 +158,7 @@ def test_a_run_says_what_it_optimises_and_how_far_the_teacher_is(
     given = {"max_steps": 2, "validation_interval": 1, "disable_validation": False}
     started = time.time()
     result = run_here(cluster, flags(**taught, **given, distill_weight=2, passes="matting"))
-    said, rows = capsys.readouterr().out, metrics(tmp_path / "run")
+    said, rows = capsys.readouterr().out, metrics(tmp_path / "run", timed=True)
     times = [started, *(row["time"] for row in rows), time.time() + 0.001]
     assert times == sorted(times)
     task, distill = rows[0]["train_lr_total"], 2 * rows[0]["train_lr_distill"]

@@ -143,4 +143,4 @@ def _later_results(folder, clip):
     for name in ("teacher.pth", "teacher.onnx"):
         stream = inference.MattingStream(folder / name, downsample_ratio=0.5, device="cpu")
         values[name] = [torch.from_numpy(np.dstack(stream.matte(frame))) for frame in frames]
-    return values
+    return values | {"frames": torch.from_numpy(frames)}

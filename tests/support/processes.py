@@ -105,10 +105,10 @@ def running(process):
         return False
 
 
-def metrics(run):
+def metrics(run, timed=False):
     path = run / "log/metrics.jsonl"
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+    return [{k: v for k, v in json.loads(line).items() if timed or k != "time"} for line in lines]
 
 
 class Ranks:

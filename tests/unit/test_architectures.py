@@ -81,7 +81,7 @@ def test_a_published_network_is_described_only_while_it_has_a_frame_size():
 @pytest.mark.parametrize(
     ("description", "message"),
     [
-        (described(version=2), "has version 2.*Upgrade"),
+        (described(version=3), "has version 3.*Upgrade"),
         (described()[:-3], "description is damaged"),
         (described(variant="mine"), "variant 'mine' is none of .* --plugin"),
         (described(variant="timm/local-dir:/tmp"), "timm has no model"),

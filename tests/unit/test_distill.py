@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from mattekd import MattekdError, cli
+from mattekd.config.settings import Settings
 from mattekd.config.terms import parse_terms
 from mattekd.distill import Distiller
 from mattekd.distill.pairs import find_pairs
@@ -36,8 +37,9 @@ def networks():
 
 
 def distilled(network, teacher, terms=LAYERS):
-    passes_of = links_with_passes(parse_terms(terms), network, {"matting": teacher}, PASSES, {})
-    return network, Distiller(network, {"matting": teacher}, list(passes_of)), passes_of
+    teachers, settings = {"matting": teacher}, Settings(distill=True, distill_terms=terms)
+    passes_of = links_with_passes(parse_terms(terms), network, teachers, PASSES, {}, settings)
+    return network, Distiller(network, teachers, list(passes_of)), passes_of
 
 
 def losses(student, teacher, src, name="lr"):

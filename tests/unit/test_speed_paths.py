@@ -20,9 +20,8 @@ from tests.support.processes import zero
 @pytest.fixture
 def plain(monkeypatch):
     """Return a function that switches to the formulas that a compiler is given, unfused."""
-    compiling = SimpleNamespace(
-        **vars(torch) | {"compiler": SimpleNamespace(is_compiling=lambda: True)}
-    )
+    compiler = SimpleNamespace(is_compiling=lambda: True, is_exporting=lambda: False)
+    compiling = SimpleNamespace(**vars(torch) | {"compiler": compiler})
 
     def switch():
         for module in (layers, ops):

@@ -98,7 +98,7 @@ struct Kernels {
   void (*measure)(const Map& image, const Map& output, const float* box, const Map& means,
                   const Map& statistics);
   void (*fit)(const Map& statistics, const Map& slopes, const Map& means);
-  void (*keep_colours)(const Map& image, const Map& output, const Map& lines);
+  void (*keep_colours)(const Map& image, const Map& output, const Map& weighted, const Map& lines);
   void (*lift)(const Frame&, const Tap* rows, const Tap* columns, const Map& lines, bool lean);
 };
 

@@ -53,7 +53,8 @@ std::unique_ptr<Program> Network::refiner() {
   });
   const Map found = learned ? slopes(*program, statistics) : Map{};
   program->add([this, statistics, found] { kernels_.fit(statistics, found, lines_); });
-  if (lean_) program->add([this] { kernels_.keep_colours(guide_, output_, lines_); });
+  if (lean_)
+    program->add([this, statistics] { kernels_.keep_colours(guide_, output_, statistics, lines_); });
   return program;
 }
 

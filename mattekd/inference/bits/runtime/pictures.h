@@ -105,18 +105,36 @@ static void fit(const Map& statistics, const Map& slopes, const Map& means) {
     }
 }
 
-// Puts a lean network's own foreground in the place of the colours' offsets.
-static void keep_colours(const Map& image, const Map& output, const Map& lines) {
+// Puts a lean network's nearby colours in the lines: the scene's as slopes, and the person's as
+// offsets. `weighted` is scratch space.
+static void keep_colours(const Map& image, const Map& output, const Map& weighted,
+                         const Map& lines) {
+  const auto weigh = [](Pixel colour, float share) {
+    colour[3] = 1;
+    return colour * (share * share * share * share + 1e-4f);
+  };
   EACH_ROW for (int y = 0; y < lines.height; y++)
     for (int x = 0; x < lines.width; x++) {
-      Pixel offset = clamp(load_pixel(output.at(y, x)) + load_pixel(image.at(y, x)), 0, 1);
-      offset[3] = lines.at(y, x)[7];
-      store(lines.at(y, x) + 4, offset);
+      const Pixel colour = load_pixel(image.at(y, x));
+      const Pixel person = clamp(load_pixel(output.at(y, x)) + colour, 0, 1);
+      store(weighted.at(y, x), weigh(colour, 1 - person[3]));
+      store(weighted.at(y, x) + 4, weigh(person, person[3]));
+    }
+  EACH_ROW for (int y = 0; y < lines.height; y++)
+    for (int x = 0; x < lines.width; x++) {
+      Floats sums{};
+      for (int row = y > 2 ? y - 2 : 0; row <= y + 2 && row < lines.height; row++)
+        for (int column = x > 2 ? x - 2 : 0; column <= x + 2 && column < lines.width; column++)
+          sums += load(weighted.at(row, column));
+      UNROLL for (int c = 0; c < 3; c++) {
+        lines.at(y, x)[c] = sums[c] / sums[3];
+        lines.at(y, x)[c + 4] = sums[c + 4] / sums[7];
+      }
     }
 }
 
 // Enlarges the lines to the frame's size, and hands out what they make of the frame. With `lean`,
-// the foreground is that of `keep_colours`, and turns into the frame where the alpha is solid.
+// the foreground follows from the colours of `keep_colours`, as in mattekd/lifting.py.
 static void lift(const Frame& frames, const Tap* rows, const Tap* columns, const Map& lines,
                  bool lean) {
   EACH_ROW for (int y = 0; y < frames.height; y++) {
@@ -134,8 +152,8 @@ static void lift(const Frame& frames, const Tap* rows, const Tap* columns, const
         const Pixel colour = read(frame, y, x);
         Pixel result = slope * guide(colour) + offset + colour;
         if (lean) {
-          const Pixel alpha = clamp(result[3] - Pixel{}, 0, 1), square = alpha * alpha;
-          result = offset + square * square * (colour - offset);
+          const Pixel alpha = clamp(result[3] - Pixel{}, 0, 1);
+          result = offset + alpha * (colour - slope - alpha * (offset - slope));
           result[3] = alpha[3];
         }
         write(frame, y, x, result);
