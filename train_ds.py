@@ -73,15 +73,16 @@ def training_step(
         teachers.teach(distiller.teacher_readers, src, current.call, info.states)
         # Inside the engine, so that the adapters too get its precision and its ZeRO stage.
         (prediction, side_outputs), distill_loss = student(run_student)
+        views = task.views(current, info)  # For the logs, before the layers' outputs are freed.
 
-        # `matting_loss` or `segmentation_loss` of train_loss.py, as the pass has mattes or masks.
-        terms = current.loss(prediction, batch, task.hard_share(info))
-        terms |= {name: current.loss(side, batch)["total"] for name, side in side_outputs.items()}
-        task_loss = sum(w * terms[name] for name, w in task.loss_weights.items() if name in terms)
+    # `matting_loss` or `segmentation_loss` of train_loss.py, as the pass has mattes or masks.
+    terms = current.loss(prediction, batch, task.hard_share(info))
+    terms |= {name: current.loss(side, batch)["total"] for name, side in side_outputs.items()}
+    task_loss = sum(w * terms[name] for name, w in task.loss_weights.items() if name in terms)
 
-        loss = task_loss + task.settings.distill_weight * distill_loss
-        terms["distill"] = distill_loss
-        return task.report(teachers, current, batch, info, prediction, terms, task_loss, loss)
+    loss = task_loss + task.settings.distill_weight * distill_loss
+    terms["distill"] = distill_loss
+    return task.report(teachers, current, batch, info, prediction, views, terms, task_loss, loss)
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ class Distiller(nn.Module):
         edged = any(link.spec.edge_weight for link in self._watched)
         edges = matte_edges(matte) if edged and matte is not None else None
         losses = {}
-        for link in self._watched:
+        for link in reversed(self._watched):  # A decoder's last maps need the most scratch space.
             ours, theirs = self.both_sides(link, student, teachers)
             if not isinstance(adapter := self.adapters[link.key], nn.Identity):
                 frames = ours.flatten(0, 1).to(next(adapter.parameters(), ours).dtype)
@@ -134,7 +134,7 @@ class Distiller(nn.Module):
                     losses[link.name] = link.term.mean_error(*pair)
                 else:
                     losses[link.name] = weighted_mean(link.term.error(*pair), edges, weight)
-        return losses
+        return dict(reversed(losses.items()))
 
     def features(self) -> tuple[Features, dict[str, Features]]:
         """Return what the hooks have kept: the student's, and each teacher's."""

@@ -1,5 +1,6 @@
 """Standardised features, and the distance between two sets of them."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,14 +37,15 @@ class _StandardDistance(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, student: Tensor, teacher: Tensor) -> Tensor:
-        ours, theirs = student - _mean(student), teacher - _mean(teacher)
-        our_variance, their_variance = _mean(ours * ours), _mean(theirs * theirs)
+        # Memory peaks here, so the teacher's clips are centred anew for each use.
+        ours, theirs = student - _mean(student), partial(torch.sub, teacher, _mean(teacher))
+        our_variance, their_variance = _mean(ours * ours), _mean(theirs().square_())
         our_spread, their_spread = our_variance + _EPSILON, their_variance + _EPSILON
         scale = (our_spread * their_spread).sqrt()
-        correlation = _mean(ours * theirs) / scale
+        correlation = _mean(theirs().mul_(ours)) / scale
         if ctx.needs_input_grad[0]:
             slope = (correlation + _EPSILON / our_spread) / our_spread
-            ctx.save_for_backward(ours.mul_(slope).addcmul_(theirs, -1 / scale))
+            ctx.save_for_backward(ours.mul_(slope).addcmul_(theirs(), -1 / scale))
         return (our_variance / our_spread + their_variance / their_spread - 2 * correlation).mean()
 
     @staticmethod

@@ -9,7 +9,6 @@ from torch import Tensor
 from mattekd.model.blocks.ops import at_least_fp32
 
 _aten = torch.ops.aten
-_LEAST_OUTPUTS = 32  # With fewer, `_weight_gradient` spends more on copying than it saves.
 
 
 def _where_within_one(values: Tensor, x: Tensor, out: Tensor) -> Tensor:
@@ -21,7 +20,7 @@ class SignWithCodes(torch.autograd.Function):
     """Returns the signs, and a byte for each that is all that two backward passes need.
 
     A code has the value's sign, and is ±2 where |x| > 1, so where no gradient passes. With
-    `scratch`, the input is overwritten.
+    `scratch`, the input is overwritten and then freed.
     """
 
     @staticmethod
@@ -29,6 +28,8 @@ class SignWithCodes(torch.autograd.Function):
         signs = x.sign()
         inside = _where_within_one(signs, x, x.detach() if scratch else torch.empty_like(x))
         codes = inside.sub_(signs, alpha=2).to(torch.int8).neg_()
+        if scratch:  # Its callers would hold it until the layers after this one have run.
+            x.data = x.new_empty(0)
         ctx.mark_non_differentiable(codes)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(codes)
@@ -73,30 +74,12 @@ class ConvolveSigns(torch.autograd.Function):
         for_signs, _, for_weight, for_bias, _ = ctx.needs_input_grad
         weight = weight.to(gradient.dtype)  # Under autocast the convolution ran in 16 bits.
         signs = codes.sign().to(gradient.dtype)
-        outputs, _, side, _ = weight.shape
-        wide = side == 3 and ctx.stride == 1 and outputs >= _LEAST_OUTPUTS
-        by_hand = for_weight and wide and gradient.is_cpu and len(codes) > 1
         by_signs, by_weight, by_bias = _aten.convolution_backward(
-            *(gradient, signs, weight, [outputs] if for_bias else None),
+            *(gradient, signs, weight, [len(weight)] if for_bias else None),
             *(*_geometry(weight, ctx.stride), False, [0, 0], 1),
-            [for_signs, for_weight and not by_hand, for_bias],
+            [for_signs, for_weight, for_bias],
         )
-        if by_hand:
-            by_weight = _weight_gradient(gradient, signs)
         return by_signs, None, by_weight, by_bias, None
-
-
-def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
-    """That of a 3x3 convolution, as one matrix product. oneDNN's runs at half a CPU's speed."""
-
-    def with_neighbours(maps: Tensor, dim: int) -> Tensor:
-        padded = F.pad(maps, (0, 0, 1, 1) if dim == 2 else (1, 1))
-        (frames, channels, *size), (frame, channel, *place) = maps.shape, padded.stride()
-        steps = frame, *place, place[dim - 2], channel
-        return padded.as_strided((frames, *size, 3, channels), steps).reshape(-1, 3 * channels)
-
-    products = with_neighbours(gradient, 2).T @ with_neighbours(x, 3)
-    return products.view(3, gradient.shape[1], 3, -1).permute(1, 3, 0, 2).flip(2)
 
 
 def centre(weight: Tensor) -> Tensor:

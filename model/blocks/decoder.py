@@ -100,7 +100,8 @@ class _OutputStage(nn.Module):
         x = x if image is None else _upsample_and_join(x, image)
         if self.conv_1x1 is None or mask is None:
             return self.conv(x)
-        return self.conv_1x1(x).addcmul_(self.conv(x), resize(mask, x.shape[-2:]))
+        mask = resize(mask, x.shape[-2:])
+        return self.conv_1x1(x).addcmul_(self.conv(x), mask)
 
 
 class Decoder(nn.Module):

@@ -141,6 +141,12 @@ class MattingTask(Task):
     def hard_share(self, info: StepInfo) -> float:
         return hard_share(self.settings, info.share)
 
+    def views(self, current: Pass, info: StepInfo) -> tuple[Tagged, Tagged]:
+        """Return the pairs' similarities and their pictures, if this step logs them."""
+        links = self.links_in(current.name)
+        alike = similarities(self.distiller, links) if info.logged or info.pictured else {}
+        return alike, pictures(self.distiller, links) if info.pictured else {}
+
     def report(
         self,
         teachers: Teachers,
@@ -148,6 +154,7 @@ class MattingTask(Task):
         batch: Batch,
         info: StepInfo,
         prediction: Prediction,
+        views: tuple[Tagged, Tagged],
         terms: Tagged,
         task_loss: Tensor | float,
         loss: Tensor,
@@ -157,22 +164,16 @@ class MattingTask(Task):
         logged = {k: v for k, v in ({"total": loss} | terms).items() if links or k != "distill"}
         scalars = {current.tag(term): value for term, value in logged.items()}
         scalars |= {f"distill_{name}/{pair}": value for pair, value in distiller.losses.items()}
-        images, parts = {}, None
-        if info.logged or info.pictured:
-            alike = similarities(distiller, links)
-            scalars |= {f"similarity_{name}/{pair}": value for pair, value in alike.items()}
+        (alike, shown), images, parts = views, {}, None
+        scalars |= {f"similarity_{name}/{pair}": value for pair, value in alike.items()}
         if info.weighed and links:
             weight, by_term = self.settings.distill_weight, distiller.terms(info.share)
-            parts = (
-                torch.as_tensor(task_loss),
-                {term: weight * x for term, x in by_term.items()},
-            )
+            parts = torch.as_tensor(task_loss), {term: weight * x for term, x in by_term.items()}
         if info.pictured:
-            shown = current.images(prediction, batch)
-            images = {current.tag(key): clips.detach() for key, clips in shown.items()}
-            shown, src = pictures(distiller, links), current.source(batch)
-            for teacher in dict.fromkeys(link.teacher for link in links):  # Last: its hooks fire.
-                theirs = teachers.predict(teacher, src, current.call)
+            own = current.images(prediction, batch)
+            images = {current.tag(key): clips.detach() for key, clips in own.items()}
+            for teacher in dict.fromkeys(link.teacher for link in links):
+                theirs = teachers.predict(teacher, current.source(batch), current.call)
                 if (both := one_above_the_other(prediction, theirs)) is not None:
                     shown[f"student_above_{teacher}"] = both
             images |= {f"distill_{name}/{key}": clips for key, clips in shown.items()}
