@@ -22,7 +22,7 @@ from mattekd.evaluation.comparison.side_by_side import SideBySideVideo
 from mattekd.evaluation.comparison.verdicts import infer_command, judge
 from mattekd.evaluation.scoring import Result, means_by_frame
 from mattekd.export.timing import one_thread
-from mattekd.media.footage import Excerpt, spread
+from mattekd.media.footage import Excerpt
 from mattekd.storage import atomic
 from mattekd.storage.outputs import check_ours, check_outputs
 
@@ -74,7 +74,8 @@ def compare(
     with one_thread():
         scores = score(timed, chosen, video)
         main = [entry for entry in timed.entries if entry.role != "smaller"]
-        frames = map(chosen.first_frame, spread(chosen.clips, _FRAMES_FOR_SCENES))
+        widest = sorted(chosen.clips, key=lambda clip: clip.size[1] / clip.size[0])
+        frames = map(chosen.first_frame, widest[:_FRAMES_FOR_SCENES])  # They show the most room.
         scenes = [scene_scores(main, frame) for frame in frames if frame]
     report = _report(timed, scores, scenes, chosen)
     atomic.write_file(json_file, f"{json.dumps(report.model_dump(), indent=1)}\n".encode())
