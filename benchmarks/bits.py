@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from mattekd.inference import export_bits, export_onnx
-from mattekd.inference.predictors import load_predictor, to_floats
+from mattekd.inference.in_torch import to_floats
+from mattekd.inference.loading import load_predictor
 from mattekd.inference.sources import open_source
 from mattekd.memory import reuse_freed_memory
 
@@ -23,7 +24,7 @@ STATES = ("r1", "r2", "r3", "r4")
 
 
 def with_matter(path: Path) -> Runner:
-    predictor = load_predictor(path, "cpu")
+    predictor = load_predictor(path, "cpu", threads=torch.get_num_threads())
     return lambda frame: predictor(frame, None)
 
 

@@ -22,8 +22,8 @@ from mattekd.model import MattingNetwork, load_network
 SCALES = {1: "mobilenetv3", 10: "resnet50"}
 """Where the input is a network, the larger has seven times the weights."""
 PREPARING = (
-    "ffmpeg -stream_loop -1 -i {video} -s 1920x1080 -frames:v {frames} -preset veryfast -an {n}.mp4",
-    "ffmpeg -stream_loop -1 -i {video} -s 512x288 -frames:v {few} -an small{n}.mp4",
+    "ffmpeg -stream_loop -1 -i {video} -s 1920x1080 -frames {frames} -preset veryfast -an {n}.mp4",
+    "ffmpeg -stream_loop -1 -i {video} -s 512x288 -frames {few} -an small{n}.mp4",
     "{python} {here}/deepspeeds_own.py {variant} engine{n}",
 )
 COMMANDS = {

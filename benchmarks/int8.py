@@ -14,8 +14,8 @@ import numpy as np
 
 from mattekd.export.onnx import serialize_onnx
 from mattekd.inference import export_onnx
+from mattekd.inference.in_torch import load_for_use
 from mattekd.inference.onnx_session import OnnxSession
-from mattekd.inference.predictors import load_for_use
 from mattekd.inference.sources import open_source
 from mattekd.media.readers import resized
 

@@ -10,8 +10,8 @@ import torch
 
 from mattekd.evaluation import pha_mad
 from mattekd.evaluation.folders import find_truth
+from mattekd.inference.in_torch import TorchPredictor, load_for_use, to_bytes, to_floats
 from mattekd.inference.keyframes import Corrector
-from mattekd.inference.predictors import TorchPredictor, load_for_use, to_bytes, to_floats
 from mattekd.media.images import read_image
 from mattekd.media.readers import TimedFrame
 from mattekd.model.keyframes.fusion import load_fusion

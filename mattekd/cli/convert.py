@@ -6,6 +6,7 @@ from typing import Annotated
 from mattekd.config.sections import Section
 from mattekd.config.values import UserPath, argument
 from mattekd.errors import MattekdError
+from mattekd.memory import uncollected
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ class Options(Section):
     such as student."""
 
 
+@uncollected()
 def run(options: Options) -> None:
     from mattekd.storage.outputs import check_outputs
 

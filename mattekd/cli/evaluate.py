@@ -9,6 +9,7 @@ from mattekd.config.sections import Section
 from mattekd.config.values import File, Folder, UserPath, Whole, argument
 from mattekd.errors import MattekdError
 from mattekd.inference.options import Device, Ratio
+from mattekd.memory import reuse_freed_memory, uncollected
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +50,9 @@ class Options(Section):
 def run(options: Options) -> None:
     if bool(options.pred_dir) == bool(options.checkpoint):
         raise MattekdError("Give either --pred-dir or --checkpoint.")
-    from mattekd.evaluation import benchmark, reports
-    from mattekd.inference.predictors import load_predictor
-    from mattekd.memory import reuse_freed_memory
+    with uncollected():
+        from mattekd.evaluation import benchmark, reports
+        from mattekd.inference.loading import load_predictor
 
     reuse_freed_memory()
     metrics, models = list(dict.fromkeys(options.metrics)), options.checkpoint

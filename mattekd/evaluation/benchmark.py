@@ -12,7 +12,7 @@ from mattekd.cores import usable_cores
 from mattekd.errors import MattekdError, blaming, listing
 from mattekd.evaluation.folders import Layers, ScoredFolder, find_predictions, find_truth
 from mattekd.evaluation.scoring import BadFrame, ClipScorer, Result
-from mattekd.inference.pipeline import sharing_threads
+from mattekd.inference.in_torch import sharing_threads
 from mattekd.inference.predictors import Predictor
 from mattekd.media.images import require_size
 from mattekd.media.sheets import tile

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from mattekd.dataset.sources import synthetic
 from mattekd.errors import MattekdError
-from mattekd.inference.predictors import Predictor, TorchPredictor, to_floats
+from mattekd.inference.in_torch import TorchPredictor, to_floats
+from mattekd.inference.predictors import ExportPredictor
 from mattekd.media.images import Size
 from mattekd.model.blocks.layers import Sign
 from mattekd.model.network import Network
@@ -17,7 +18,7 @@ _CASES = (((160, 96), 1.0), ((203, 301), 0.5))
 
 def check_agreement(
     network: Network,
-    exported: Predictor,
+    exported: ExportPredictor,
     fixed: tuple[Size, float] | None = None,
     half: bool = False,
 ) -> float:
@@ -46,7 +47,7 @@ def check_agreement(
     return max(errors)
 
 
-def _play(predictor: Predictor, src: Tensor, ratio: float | None) -> Tensor:
+def _play(predictor: TorchPredictor | ExportPredictor, src: Tensor, ratio: float | None) -> Tensor:
     """Matte a clip from its start, frame by frame, into RGBA (T, 4, H, W)."""
     predictor.reset()
     return torch.cat([torch.cat(predictor(frame, ratio), dim=1) for frame in src.split(1)])

@@ -9,7 +9,8 @@ import torch
 from mattekd.export.agreement import check_agreement
 from mattekd.export.folding import Layers, fold
 from mattekd.inference.bits.native import BitsModel
-from mattekd.inference.predictors import ExportPredictor, load_for_use
+from mattekd.inference.in_torch import load_for_use
+from mattekd.inference.predictors import ExportPredictor
 from mattekd.paths import user_path
 from mattekd.storage import atomic
 from mattekd.storage.outputs import check_outputs

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from mattekd import __version__
 from mattekd.errors import MattekdError, blaming, first_line, require
 from mattekd.export.agreement import check_agreement
-from mattekd.inference.predictors import ExportPredictor, load_for_use
+from mattekd.inference.in_torch import load_for_use
+from mattekd.inference.predictors import ExportPredictor
 from mattekd.inference.runners import OnnxModel
 from mattekd.lifting import MAPS
 from mattekd.media.footage import Excerpt, Footage

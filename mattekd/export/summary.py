@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from mattekd.export.timing import frame_times, one_thread
-from mattekd.inference.predictors import load_predictor
+from mattekd.export.timing import frame_times
+from mattekd.inference.loading import load_predictor
 from mattekd.paths import user_path
 
 _SIZE = 512, 288
@@ -13,8 +13,7 @@ _ROUNDS = 3
 def describe_export(path: Path, error: float, on_footage: bool) -> str:
     """Give the file's size and time, and say whether its difference from the weights matters."""
     file = user_path(path)
-    with one_thread():
-        predictor = load_predictor(file, "cpu")
+    predictor = load_predictor(file, "cpu", threads=1)
     width, height = size = predictor.fixed_size or _SIZE
     (milliseconds,) = frame_times([(predictor, None)], size, _ROUNDS)
     mad = 1000 * error

@@ -17,7 +17,7 @@ from mattekd.export.bits import encode
 from mattekd.export.folding import fold
 from mattekd.export.onnx import serialize_onnx
 from mattekd.inference.bits.native import BitsModel
-from mattekd.inference.pipeline import sharing_threads
+from mattekd.inference.in_torch import sharing_threads
 from mattekd.inference.predictors import ExportPredictor, Predictor
 from mattekd.inference.runners import OnnxModel
 from mattekd.media.images import Size
@@ -31,7 +31,7 @@ Case = tuple[Predictor, float | None]
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Hold torch and OpenCV to one thread, and any export that is opened meanwhile."""
+    """Hold torch and OpenCV to one thread."""
     before = cv2.getNumThreads()
     cv2.setNumThreads(1)
     try:
@@ -41,7 +41,7 @@ def one_thread() -> Iterator[None]:
         cv2.setNumThreads(before)
 
 
-def onnx_predictor(network: Network) -> Predictor:
+def onnx_predictor(network: Network) -> ExportPredictor:
     """Return a network in eval mode as ONNX Runtime runs its export, on one thread."""
     content = serialize_onnx(network)
     return ExportPredictor(OnnxModel(Path(network.variant), threads=1, content=content))
@@ -68,7 +68,7 @@ def frame_times(
 
     A machine's speed can double within seconds, so every round runs every case, and a case's
     time is its median share of a round, times the median round. Exports must have been opened
-    in `one_thread`, since only this thread's time counts. Cases may share a predictor.
+    with one thread, since only this thread's time counts. Cases may share a predictor.
     """
     src = synthetic.example_clip(size, 1)[0] if picture is None else cv2.resize(picture, size)
     with one_thread():

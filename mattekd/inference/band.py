@@ -74,8 +74,8 @@ def composite(matte: Matte, scene: np.ndarray) -> np.ndarray:
     if (soft := cv2.findNonZero(cv2.inRange(pha, np.array(1), np.array(254)))) is not None:
         places = soft.reshape(-1, 2) @ np.array([1, pha.shape[1]])
         share = pha.take(places)[None] * np.float32(1 / 255)
-        layers = (x.reshape(-1, 3).take(places, 0)[None] for x in (fgr, scene))
-        result.reshape(-1, 3)[places] = cv2.blendLinear(*layers, share, 1 - share)[0]
+        front, back = (x.reshape(-1, 3).take(places, 0)[None] for x in (fgr, scene))
+        result.reshape(-1, 3)[places] = cv2.blendLinear(front, back, share, 1 - share)[0]
     return result
 
 

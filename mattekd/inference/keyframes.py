@@ -12,8 +12,9 @@ from torch import Tensor
 
 from mattekd.errors import MattekdError, blaming
 from mattekd.inference.band import Matte
+from mattekd.inference.in_torch import TorchPredictor, to_bytes, to_floats
 from mattekd.inference.options import InferOptions
-from mattekd.inference.predictors import Predictor, TorchPredictor, to_bytes, to_floats
+from mattekd.inference.predictors import Predictor
 from mattekd.media.images import read_image
 from mattekd.media.readers import Reader, TimedFrame
 from mattekd.model import MattingNetwork

@@ -7,8 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-import torch
-
 T = TypeVar("T")
 
 _AHEAD, _BEHIND = 2, 3
@@ -44,17 +42,6 @@ def behind() -> Iterator[Callable[..., None]]:
             call.result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def sharing_threads(sharers: int) -> Iterator[None]:
-    """Divide torch's threads among some of ours, whose full teams would hold each other up."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(max(before // sharers, 1))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def in_chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import cv2
 import numpy as np
 
-from mattekd.errors import BadValueError, MattekdError
+from mattekd.errors import MattekdError
 from mattekd.inference.band import NAN, Matte, lift, planes_to_bytes, shrink, to_planes
-from mattekd.inference.bits.native import BitsModel
 from mattekd.inference.onnx_session import OnnxSession
 from mattekd.lifting import MAPS
 from mattekd.ratios import default_ratio
@@ -49,15 +47,6 @@ class OnnxModel(OnnxSession):
 
     def _states_now(self) -> list[np.ndarray]:
         return self._states or self.first_states()
-
-
-def open_export(path: Path, device: str | None, threads: int) -> OnnxModel | BitsModel:
-    """0 threads means all."""
-    if path.suffix.lower() == ".onnx":
-        return OnnxModel(path, device or "cpu", threads)
-    if device not in (None, "cpu"):
-        raise BadValueError(f"A .bits file runs on the CPU, not on --device {device}.")
-    return BitsModel(path, threads)
 
 
 def matte_resized(matte: Callable[[np.ndarray], Matte], frame: np.ndarray, size: Size) -> Matte:

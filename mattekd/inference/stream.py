@@ -1,18 +1,13 @@
 """Matting one 8-bit frame at a time. For an exported network, nothing here imports torch."""
 
 from os import PathLike
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mattekd.errors import BadValueError
-from mattekd.inference.bits.native import BitsModel
-from mattekd.inference.runners import EXPORT_SUFFIXES, OnnxModel, open_export
+from mattekd.inference.loading import load_predictor
 from mattekd.paths import user_path
-from mattekd.ratios import default_ratio, require_enough_pixels
-
-if TYPE_CHECKING:
-    from mattekd.inference.predictors import Predictor
+from mattekd.ratios import require_enough_pixels
 
 
 class MattingStream:
@@ -39,14 +34,7 @@ class MattingStream:
         if threads is not None and not 1 <= threads <= 1024:
             raise BadValueError("threads must be from 1 to 1024.")
         self._ratio, self._shape = downsample_ratio, tuple[int, ...]()
-        path = user_path(checkpoint)
-        self._model: OnnxModel | BitsModel | Predictor
-        if path.suffix.lower() in EXPORT_SUFFIXES:
-            self._model = open_export(path, device, threads or 0)
-        else:
-            from mattekd.inference.predictors import load_predictor
-
-            self._model = load_predictor(path, device)
+        self._model = load_predictor(user_path(checkpoint), device, threads=threads)
 
     def matte(self, frame: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the foreground (H, W, 3) and the alpha (H, W) of an RGB frame (H, W, 3).
@@ -63,7 +51,7 @@ class MattingStream:
             self.reset()
             self._shape = frame.shape
         size = frame.shape[1], frame.shape[0]
-        require_enough_pixels(size, self._ratio or default_ratio(size, self._model.frame_size))
+        require_enough_pixels(size, self._ratio or self._model.default_ratio(size))
         return self._model.matte(np.ascontiguousarray(frame), self._ratio)
 
     def reset(self) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from os import PathLike
 from pathlib import Path
@@ -14,21 +14,17 @@ from tqdm import tqdm
 
 from mattekd.errors import MattekdError, blaming, listing
 from mattekd.inference.backdrops import GREEN, Backdrop
-from mattekd.inference.band import composite
+from mattekd.inference.band import Matte, composite
 from mattekd.inference.destinations import (
     Destination,
     default_output,
     destination,
     outputs_for_each,
 )
-from mattekd.inference.keyframes import Corrector, Matted, corrector_for
+from mattekd.inference.loading import load_predictor
 from mattekd.inference.options import InferOptions
 from mattekd.inference.pipeline import behind, in_background, in_chunks
-from mattekd.inference.predictors import (
-    DeferredMattes,
-    Predictor,
-    load_predictor,
-)
+from mattekd.inference.predictors import DeferredMattes, Predictor
 from mattekd.inference.sources import find_sources
 from mattekd.media.images import MOST_PIXELS
 from mattekd.media.readers import Reader, TimedFrame
@@ -41,6 +37,8 @@ from mattekd.storage.outputs import check_outputs
 log = logging.getLogger(__name__)
 
 File = str | PathLike[str]
+Matted = tuple[TimedFrame, Matte]
+Corrector = Callable[[Iterable[Matted]], Iterator[Matted]]
 
 _FRAMES_BETWEEN_RELEASES = 100
 
@@ -86,8 +84,11 @@ def matte_video(checkpoint: File, input_source: File, **flags: Any) -> list[Path
         predictor = load_predictor(weights, options.device, options.variant, options.precision)
     if "foreground" in outputs and not predictor.has_foreground:
         raise MattekdError(f"--output-foreground: {weights} was exported with --outputs alpha.")
-    corrects = corrections or options.fusion_checkpoint
-    corrector = corrector_for(predictor, clips[0].source, options) if corrects else None
+    corrector: Corrector = iter
+    if corrections or options.fusion_checkpoint:
+        from mattekd.inference.keyframes import corrector_for  # It loads torch.
+
+        corrector = corrector_for(predictor, clips[0].source, options)
     written = []
     total = sum(clip.source.length for clip in clips)
     with tqdm(total=total, unit="frame", disable=not options.progress) as bar:
@@ -160,7 +161,7 @@ def _alone(source: Reader, outputs: Mapping[str, Path], output_type: str | None)
 
 
 def _matte_clip(
-    clip: _Clip, predictor: Predictor, corrector: Corrector | None, options: InferOptions, bar: tqdm
+    clip: _Clip, predictor: Predictor, corrector: Corrector, options: InferOptions, bar: tqdm
 ) -> None:
     """Decode, run the network, refine and encode, each on a thread of its own."""
     source, ratio, mbps = clip.source, options.downsample_ratio, options.output_video_mbps
@@ -174,7 +175,7 @@ def _matte_clip(
         cleanup.enter_context(closing(begun))
         matted = (pair for frames, finish in begun for pair in zip(frames, finish(), strict=True))
         with behind() as later:
-            for number, result in enumerate(corrector(matted) if corrector else matted, 1):
+            for number, result in enumerate(corrector(matted), 1):
                 for layer, writer in writers.items():
                     later(writer.write, _render(layer, result, backdrop))
                 bar.update()

@@ -18,7 +18,7 @@ from mattekd.dataset.sources import synthetic
 from mattekd.dataset.sources.foregrounds import find_foregrounds
 from mattekd.errors import MattekdError, require
 from mattekd.evaluation import pha_mad
-from mattekd.inference.predictors import to_bytes
+from mattekd.inference.in_torch import to_bytes
 from mattekd.media.footage import Footage
 from mattekd.media.index import Clips
 from mattekd.media.sheets import contact_sheet

@@ -12,7 +12,7 @@ from torch import nn
 from mattekd import MattekdError
 from mattekd.config.flags import parse_flags
 from mattekd.distill.teachers.plugged import TEACHERS
-from mattekd.inference.predictors import load_for_use
+from mattekd.inference.in_torch import load_for_use
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.parts import Call
 from mattekd.storage.weights import read_weights, write_weights

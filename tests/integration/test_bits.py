@@ -19,7 +19,8 @@ from mattekd.export.folding import fold
 from mattekd.inference import MattingStream, export_bits, matte_video
 from mattekd.inference.bits.building import built_library
 from mattekd.inference.bits.native import BitsModel
-from mattekd.inference.predictors import load_predictor, to_floats
+from mattekd.inference.in_torch import to_floats
+from mattekd.inference.loading import load_predictor
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.blocks.layers import Sign
 from mattekd.model.blocks.ops import rescale

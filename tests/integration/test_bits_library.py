@@ -16,7 +16,8 @@ from mattekd.export.folding import fold
 from mattekd.inference import export_bits
 from mattekd.inference.bits.building import FLAGS, SOURCES, built_library
 from mattekd.inference.bits.native import BitsModel
-from mattekd.inference.predictors import Predictor, to_bytes
+from mattekd.inference.in_torch import to_bytes
+from mattekd.inference.predictors import Predictor
 from mattekd.model import load_network
 from tests.support.marks import slow
 from tests.support.networks import calibrated

@@ -15,7 +15,7 @@ from mattekd.evaluation.comparison import Limits, compare
 from mattekd.export.bits import encode
 from mattekd.export.folding import fold
 from mattekd.export.onnx import serialize_onnx
-from mattekd.inference.predictors import load_for_use
+from mattekd.inference.in_torch import load_for_use
 from mattekd.model import MattingNetwork
 from tests.support import videos
 

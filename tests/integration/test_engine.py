@@ -9,7 +9,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from mattekd import MattekdError
 from mattekd.engine import trainable
-from mattekd.inference.predictors import load_for_use
+from mattekd.inference.in_torch import load_for_use
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import Mode
 from mattekd.model.transforms.batchnorm import BatchNormPolicy, convert_batchnorm

@@ -12,7 +12,8 @@ from mattekd import MattekdError, cli
 from mattekd.dataset.sources.synthetic import example_clip
 from mattekd.export import onnx as export
 from mattekd.inference import MattingStream, export_onnx, matte_video
-from mattekd.inference.predictors import load_predictor, to_floats
+from mattekd.inference.in_torch import to_floats
+from mattekd.inference.loading import load_predictor
 from mattekd.model.blocks.ops import rescale
 from tests.support.marks import slow
 from tests.support.networks import CPU, calibrated, in_pytorch

@@ -14,8 +14,8 @@ from mattekd import MattekdError, cli
 from mattekd.dataset.sources.foregrounds import find_foregrounds
 from mattekd.dataset.sources.synthetic import example_clip
 from mattekd.inference import matte_video
+from mattekd.inference.in_torch import load_for_use, to_floats
 from mattekd.inference.pipeline import behind, in_background
-from mattekd.inference.predictors import load_for_use, to_floats
 from mattekd.inference.sources import open_source
 from mattekd.storage.weights import read_weights, write_weights
 from tests.support.pictures import pan, photographs, save

@@ -17,7 +17,7 @@ from mattekd.export.int8 import export
 from mattekd.export.int8.footage import read_footage
 from mattekd.export.int8.rounding import round_rows
 from mattekd.inference import MattingStream, export_onnx
-from mattekd.inference.predictors import to_floats
+from mattekd.inference.in_torch import to_floats
 from mattekd.media.footage import Footage
 from mattekd.model import load_network
 from mattekd.workflows.footage import run

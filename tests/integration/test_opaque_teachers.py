@@ -17,7 +17,7 @@ from mattekd.distill.listing import list_taps
 from mattekd.distill.teachers.frozen import Teacher
 from mattekd.distill.teachers.plugged import TEACHERS
 from mattekd.export.onnx import serialize_onnx
-from mattekd.inference.predictors import to_floats
+from mattekd.inference.in_torch import to_floats
 from mattekd.model import load_network
 from mattekd.model.parts import Call
 from mattekd.training.teachers import load_teachers, teacher_sources

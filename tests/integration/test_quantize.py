@@ -9,7 +9,7 @@ from torch import nn
 from mattekd import MattekdError
 from mattekd.dataset.sources.synthetic import example_clip
 from mattekd.inference import MattingStream, export_onnx
-from mattekd.inference.predictors import to_floats
+from mattekd.inference.in_torch import to_floats
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.plugged import build_network
 from mattekd.model.quantize import LEVELS, bake, grid, quantize

@@ -69,14 +69,16 @@ def test_a_stream_refuses_what_is_no_frame(files, kind):
         MattingStream(files[kind], downsample_ratio=2)
 
 
-def test_an_export_runs_without_torch(files):
+def test_an_export_runs_without_torch(files, tmp_path):
     program = (
         "import sys, numpy\n"
-        "from mattekd.inference import MattingStream\n"
+        "from mattekd.inference import MattingStream, matte_video\n"
         "MattingStream(sys.argv[1], threads=1).matte(numpy.zeros((32, 32, 3), 'uint8'))\n"
+        "matte_video(*sys.argv[1:3], output_composition=sys.argv[3], progress=False)\n"
         "print('torch' in sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", program, files["all"]]) == b"False\n"
+    paths = files["all"], files["frames"], tmp_path / "out.mp4"
+    assert subprocess.check_output([sys.executable, "-c", program, *paths]) == b"False\n"
 
 
 def test_infer_blends_the_frame_itself_if_the_file_has_only_alpha(files, tmp_path):

@@ -6,7 +6,7 @@ from PIL import Image
 
 from mattekd.dataset.sampling import seeded
 from mattekd.dataset.sources import synthetic
-from mattekd.inference.predictors import to_floats
+from mattekd.inference.in_torch import to_floats
 from mattekd.model import MattingNetwork
 from mattekd.storage.weights import write_weights
 from tests.support import tiny, videos  # noqa: F401  (It registers the architecture.)

@@ -3,7 +3,7 @@
 import torch
 
 from mattekd.dataset.sources.synthetic import example_clip
-from mattekd.inference.predictors import to_floats
+from mattekd.inference.in_torch import to_floats
 from mattekd.model import MattingNetwork, load_network
 from mattekd.storage.weights import write_weights
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mattekd.inference.band import composite, lift, shrink
-from mattekd.inference.predictors import to_bytes, to_floats
+from mattekd.inference.in_torch import to_bytes, to_floats
 from mattekd.model import MattingNetwork
 from mattekd.model.blocks.ops import rescale
 from mattekd.model.blocks.refiners import FastGuidedFilter

@@ -7,7 +7,8 @@ from torch import nn
 from mattekd.dataset.sources import synthetic
 from mattekd.errors import MattekdError
 from mattekd.inference import export_onnx
-from mattekd.inference.predictors import load_predictor, to_floats
+from mattekd.inference.in_torch import to_floats
+from mattekd.inference.loading import load_predictor
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.transforms import pruning
 from mattekd.model.transforms.least_squares import factorise

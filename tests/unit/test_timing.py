@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from mattekd.export import timing
-from mattekd.inference.predictors import Predictor, TorchPredictor, load_for_use
+from mattekd.inference.in_torch import TorchPredictor, load_for_use
+from mattekd.inference.predictors import Predictor
 
 
 def test_a_network_traced_in_memory_mattes_as_torch_does(teacher):

@@ -5,8 +5,8 @@ from pydantic import BeforeValidator, Field
 from mattekd.config.sections import Section
 from mattekd.config.values import Several, Share, UserPath, Whole
 
-_WEIGHTS = ("w1", "w1.58", "w2", "w4", "w8")
-_Scheme = Literal["float", *_WEIGHTS, *(f"{each}a8" for each in _WEIGHTS)]  # type: ignore[valid-type]
+_Weights = Literal["w1", "w1.58", "w2", "w4", "w8"]
+_Scheme = Literal["float", _Weights, "w1a8", "w1.58a8", "w2a8", "w4a8", "w8a8"]
 
 
 def _preset(given: Any) -> Any:

@@ -9,8 +9,10 @@ from pathlib import Path
 from mattekd.errors import MattekdError
 from mattekd.export.agreement import check_agreement
 from mattekd.export.onnx import tracing_users_code
-from mattekd.export.timing import one_thread, onnx_predictor
-from mattekd.inference.predictors import Predictor, TorchPredictor, load_predictor
+from mattekd.export.timing import onnx_predictor
+from mattekd.inference.in_torch import TorchPredictor
+from mattekd.inference.loading import load_predictor
+from mattekd.inference.predictors import Predictor
 from mattekd.media.images import Size
 from mattekd.paths import user_path
 
@@ -78,8 +80,7 @@ def _parse(spec: str) -> tuple[Path, float | None]:
 
 
 def _open(path: Path) -> Predictor:
-    with one_thread():
-        predictor = load_predictor(path, "cpu")
+    predictor = load_predictor(path, "cpu", threads=1)
     if not isinstance(predictor, TorchPredictor):
         return predictor
     network = predictor.network

@@ -11,7 +11,8 @@ from mattekd.errors import MattekdError
 from mattekd.export.int8.footage import Clip, read_footage
 from mattekd.export.int8.graph import quantize
 from mattekd.export.int8.rounding import round_weights
-from mattekd.inference.predictors import ExportPredictor, Predictor, TorchPredictor, to_floats
+from mattekd.inference.in_torch import TorchPredictor, to_floats
+from mattekd.inference.predictors import ExportPredictor
 from mattekd.inference.runners import OnnxModel
 from mattekd.media.footage import Excerpt
 from mattekd.media.images import Size
@@ -64,7 +65,7 @@ def export_int8(
 
 
 def _differences(
-    ours: Predictor, theirs: Predictor, clip: Clip, ratio: float | None
+    ours: ExportPredictor, theirs: TorchPredictor, clip: Clip, ratio: float | None
 ) -> Iterator[float]:
     ours.reset()
     theirs.reset()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mattekd.export.int8.footage import Clip
-from mattekd.inference.predictors import to_floats
+from mattekd.inference.in_torch import to_floats
 from mattekd.model.blocks.ops import rescale
 from mattekd.model.network import Network
 from mattekd.model.quantize import evening_gains, reads_joined_maps

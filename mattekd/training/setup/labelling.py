@@ -26,7 +26,7 @@ from mattekd.dataset.unreadable import by_file, require_readable
 from mattekd.distill.teachers.failures import FAILED, not_finite
 from mattekd.distill.teachers.frozen import Teacher
 from mattekd.errors import MattekdError, listing
-from mattekd.inference.predictors import to_bytes, to_floats
+from mattekd.inference.in_torch import to_bytes, to_floats
 from mattekd.media.footage import Footage, Piece, spread
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import Call, Mode, Tappable

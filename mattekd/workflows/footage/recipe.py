@@ -12,7 +12,7 @@ import yaml
 
 from mattekd.config.recipes import as_recipe, read_text, shipped
 from mattekd.export.int8.footage import read_footage
-from mattekd.inference.predictors import to_floats
+from mattekd.inference.in_torch import to_floats
 from mattekd.media.footage import Excerpt
 from mattekd.media.images import Size
 from mattekd.model import MattingNetwork
