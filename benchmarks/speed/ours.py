@@ -13,6 +13,7 @@ from mattekd.dataset.sampling import Crop
 from mattekd.training.distributed.cluster import Cluster
 from mattekd.training.distributed.launch import read_launch
 from mattekd.training.job import Job, build_job
+from mattekd.training.tasks import StepInfo
 
 
 class Ours(Side):
@@ -24,7 +25,8 @@ class Ours(Side):
     def step(self, work: Work) -> Action:
         job = self._job(work)
         current, clip = job.plan.slots[0][0], random_clip(work, self._cluster.device)
-        return lambda: job.learner.step(current, [clip])
+        info = StepInfo(logged=work.logs, weighed=work.logs)
+        return lambda: job.learner.step(current, [clip], info)
 
     def matting_samples(self, work: Work) -> Action:
         return self._samples(work, "lr")

@@ -129,6 +129,12 @@ class Benchmark:
             yield _row(f"{name}, seconds", *(t / work.ITERATIONS for t in times))
             yield _row(f"{name}, peak MiB", peer.ask("mebibytes"), ours.ask("mebibytes"))
 
+    def logs(self) -> Iterator[str]:
+        taught = Work(teacher=self._arguments.teacher)
+        with self._ranks() as one, self._ranks() as other:
+            plain, logged = self._times("step", (one, taught), (other, taught._replace(logs=True)))
+            yield f"| a distilling step, and with all logs | | {plain:.3g} s, {logged:.3g} s | |"
+
     def length(self) -> Iterator[str]:
         with self._ranks() as ours:
             for frames in (5, 15, 30, 50):
@@ -154,7 +160,7 @@ def _row(name: str, theirs: float, ours: float) -> str:
 
 
 def main() -> None:
-    parts = ["loader", "step", "compile", "iteration", "ranks", "distill", "length"]
+    parts = ["loader", "step", "compile", "iteration", "ranks", "distill", "logs", "length"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prefix", type=Path, required=True, help="Data in the standard layout.")
     parser.add_argument("--bimatting", type=Path, required=True, help="A checkout of BiMatting.")

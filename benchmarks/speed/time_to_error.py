@@ -11,7 +11,7 @@ from as_clips import link_as_clips
 from matplotlib.figure import Figure
 from small_sets import SmallSet
 
-RATES, TRIAL_MINUTES, MINUTES = (1, 5, 25), 5, 120
+TRIAL_MINUTES, MINUTES = 5, 120
 Curve = dict[float, list[float]]
 """By minutes, the error on each set."""
 small_set = cache(SmallSet)
@@ -30,7 +30,7 @@ def errors(weights: Path, sets: list[Path]) -> list[float]:
 def train_all(given: argparse.Namespace) -> dict[str, Path]:
     """Return each run's folder, by its name in the plot."""
     link_as_clips(given.prefix, data := given.output / "data")
-    folders = {rate: given.output / f"published-{rate}" for rate in RATES}
+    folders = {rate: given.output / f"published-{rate}" for rate in given.rates}
 
     def train_published(rate: int, minutes: int) -> Path:
         if not (last := folders[rate] / f"{minutes}.pth").exists():
@@ -38,7 +38,7 @@ def train_all(given: argparse.Namespace) -> dict[str, Path]:
             train("train_published.py", folders[rate], **flags)
         return last
 
-    best = min(RATES, key=lambda r: fmean(errors(train_published(r, TRIAL_MINUTES), given.tune)))
+    best = min(folders, key=lambda r: fmean(errors(train_published(r, TRIAL_MINUTES), given.tune)))
     train_published(best, MINUTES)
     runs = {"published code": folders[best]}
     for name, teacher, seed in (
@@ -85,6 +85,7 @@ def main() -> None:
     parser.add_argument("--teacher", type=Path, required=True, help="A mobilenetv3's weights.")
     for name, use in (("tune", "choose the published code's rate"), ("test", "report on")):
         parser.add_argument(f"--{name}", type=Path, nargs="+", required=True, help=f"To {use}.")
+    parser.add_argument("--rates", type=int, nargs="+", default=[1, 5, 25], help="As multiples.")
     parser.add_argument("--minutes", type=float, default=12, help="For each run of mattekd's.")
     parser.add_argument("--output", type=Path, required=True)
     given = parser.parse_args()

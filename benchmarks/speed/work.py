@@ -25,6 +25,8 @@ class Work(NamedTuple):
     """A factor on the published rates, for the published side."""
     teacher: Path | None = None
     """A mobilenetv3's weights, to distil with the terms of `TERMS`."""
+    logs: bool = False
+    """Whether mattekd's step also finds the similarities and each term's share of the gradient."""
     flags: tuple[str, ...] = ()
     """More flags, for mattekd's side."""
 

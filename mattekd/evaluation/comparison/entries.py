@@ -18,8 +18,6 @@ from mattekd.ratios import SMALLEST_SIDE, require_enough_pixels, scaled
 SAME_TIME = 0.05
 """How far a rival's time may be from its model's."""
 _SMALLER = (0.75, 0.5, 0.375, 0.25)
-_WORTH_A_REFINER = 1.25
-"""The rival is on plainly resized frames if that lets it see sides so many times as long."""
 _ROUNDS_TO_ESTIMATE, _ROUNDS_TO_CHECK, _ROUNDS_TO_REPORT = 3, 9, 9
 
 
@@ -121,11 +119,10 @@ def time_entries(models: Sequence[Model], clock: Clock) -> TimedEntries:
     )
     rivals, seconds = dict(refined), []
     for entry, rival in resized.items():
-        gain = rival.ratio_at(size) / refined[entry].ratio_at(size)
-        if gain > _WORTH_A_REFINER:
-            rivals[entry], rival = rival, refined[entry]
-        if gain > 1 + SAME_TIME and rival is not first:  # It may still do better.
-            seconds.append(replace(rival, role="smaller"))
+        # More pixels are worth more than the refiner. The other one may still do better.
+        if rival.ratio_at(size) > (1 + SAME_TIME) * refined[entry].ratio_at(size):
+            rivals[entry] = rival
+            seconds.append(replace(refined[entry], role="smaller"))
     pairs = (entry for pair in rivals.items() for entry in pair)
     entries = list(dict.fromkeys([first, *pairs, *ladder.values(), *seconds]))
     return TimedEntries(clock, clock(entries, _ROUNDS_TO_REPORT), rivals)
