@@ -17,7 +17,6 @@ from mattekd.inference import export_bits
 from mattekd.inference.bits.building import FLAGS, SOURCES, built_library
 from mattekd.inference.bits.native import BitsModel
 from mattekd.inference.in_torch import to_bytes
-from mattekd.inference.predictors import Predictor
 from mattekd.model import load_network
 from tests.support.marks import slow
 from tests.support.networks import calibrated
@@ -57,7 +56,7 @@ def alphas_of(program, model, frames, *ratio, kernels=""):
     return np.frombuffer(result.stdout, np.uint8).reshape(len(frames), height, width)
 
 
-class Example(Predictor):
+class Example:
     """The example as the export's check sees it. It is given the whole clip so far each time."""
 
     has_foreground = False
