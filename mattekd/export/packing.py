@@ -95,6 +95,8 @@ def shorten(graph: onnx.GraphProto) -> None:
     for node in graph.node:
         node.ClearField("name")
         node.input[:], node.output[:] = [*map(short, node.input)], [*map(short, node.output)]
+        if node.op_type in ("Slice", "Gather"):  # ONNX Runtime 1.21 names their fusions after them.
+            node.name = node.output[0]
 
 
 def _fitting(
