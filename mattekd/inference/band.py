@@ -1,7 +1,5 @@
 """Matting a large 8-bit frame with full-size work only on the person's edge. It needs no torch."""
 
-from collections.abc import Sequence
-
 import cv2
 import numpy as np
 
@@ -16,7 +14,7 @@ NAN = "The network's result is NaN: its weights are damaged, or overflow."
 _TILE, _SOLID = 8, np.uint64(2**64 - 1)
 """So the alphas of a tile's row are one number."""
 _RUNS_AT_ONCE = 4000
-"""Their floats fit in a processor's cache, and their pixels in one row of `cv2.remap`."""
+"""Their floats fit in a processor's cache."""
 _HALF_A_LEVEL = 0.5 / 255
 
 
@@ -48,17 +46,17 @@ def lift(frame: np.ndarray, maps: np.ndarray, lean: bool) -> Matte:
     empty = _whole_tiles(np.maximum(darkest, brightest) < _HALF_A_LEVEL, rows, columns)
     solid = _whole_tiles(np.minimum(darkest, brightest) > 1 - _HALF_A_LEVEL, rows, columns)
     alphas = np.repeat(solid * _SOLID, _TILE, 0).ravel()
-    colours, heights = fgr.reshape(len(alphas), -1), np.repeat(rows.reshape(-1, 1), _TILE, 1)
+    colours, wide = fgr.reshape(len(alphas), -1), _widened(maps, width)
     band = np.flatnonzero(np.repeat(~(empty | solid), _TILE, 0))
     for first in range(0, len(band), _RUNS_AT_ONCE):
         down, across = np.divmod(runs := band[first : first + _RUNS_AT_ONCE], len(columns))
-        places = columns.take(across, 0), heights.take(down, 0)
+        heights = rows.take(down)
         planes = to_planes(colours.take(runs, 0).reshape(1, -1, 3))[None]
-        alpha = unclamped_alpha(planes, _sampled(maps[:2], places)).clip(0, 1)
+        alpha = unclamped_alpha(planes, _sampled(wide[:2], heights, across)).clip(0, 1)
         alphas[runs] = levels = cv2.convertScaleAbs(alpha[0, 0], alpha=255).view(np.uint64)[0]
         if len(maps) > 2 and len(soft := np.flatnonzero((levels != 0) & (levels != _SOLID))):
             planes, alpha = (_chosen(each, soft) for each in (planes, alpha))
-            large = _sampled(maps[2:], [each.take(soft, 0) for each in places])
+            large = _sampled(wide[2:], heights[soft], across[soft])
             pixels = colours.take(runs[soft], 0).reshape(1, -1, 3)
             mixed = cv2.inRange(levels[soft].view(np.uint8)[None], np.array(1), np.array(254))
             cv2.copyTo(planes_to_bytes(foreground(planes, large, alpha, lean)[0]), mixed, pixels)
@@ -107,12 +105,21 @@ def _whole_tiles(holds: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np
     return misses == 0
 
 
-def _sampled(maps: np.ndarray, places: Sequence[np.ndarray]) -> np.ndarray:
-    x, y = (each.reshape(1, -1) for each in places)
-    values = np.empty((len(maps), *x.shape), np.float32)
-    for plane, own in zip(maps, values, strict=True):
-        cv2.remap(plane, x, y, cv2.INTER_LINEAR, own)
-    return values[None]
+def _widened(maps: np.ndarray, width: int) -> np.ndarray:
+    """Enlarge only the rows of the maps, and cut them into runs: (C, h, tiles, `_TILE`)."""
+    wide = np.zeros((*maps.shape[:2], width + -width % _TILE), np.float32)
+    for plane, own in zip(maps, wide, strict=True):
+        cv2.resize(plane, (width, len(plane)), own[:, :width])
+    return wide.reshape(*maps.shape[:2], -1, _TILE)
+
+
+def _sampled(wide: np.ndarray, heights: np.ndarray, across: np.ndarray) -> np.ndarray:
+    """Not `cv2.remap`, which before OpenCV 5 rounds each place to a 32nd of a cell."""
+    runs, (above, below) = wide.reshape(len(wide), -1, _TILE), (np.floor(heights), np.ceil(heights))
+    upper, lower = (runs.take(y.astype(int) * wide.shape[2] + across, 1) for y in (above, below))
+    lower -= upper
+    lower *= (heights - above).repeat(_TILE).reshape(-1, _TILE)
+    return np.add(upper, lower, out=upper).reshape(1, len(wide), 1, -1)
 
 
 def _chosen(planes: np.ndarray, runs: np.ndarray) -> np.ndarray:

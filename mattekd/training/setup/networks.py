@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -34,7 +35,8 @@ def resolve_network(settings: Settings, resumed: Checkpoint | None) -> Settings:
     if not weights and isinstance(settings.checkpoint, Path):
         with blaming("--checkpoint: "):
             weights = read_network(settings.checkpoint)
-    variant, widths, quantize = settings.model_variant, settings.widths or {}, settings.quantize
+    variant, widths = settings.model_variant, settings.widths or {}
+    quantize: Any = settings.quantize
     if saved := description_of(weights):
         if description.KEY in weights and variant == DEFAULT_VARIANT != saved.variant:
             log.info("The checkpoint holds a %s, so that is the variant.", saved.variant)
