@@ -15,6 +15,7 @@ from mattekd.dataset.sources.split import Split
 from mattekd.dataset.sources.synthetic import example_clip
 from mattekd.export.int8 import export
 from mattekd.export.int8.footage import read_footage
+from mattekd.export.int8.graph import _SATURATION
 from mattekd.export.int8.rounding import round_rows
 from mattekd.inference import MattingStream, export_onnx
 from mattekd.inference.in_torch import to_floats
@@ -86,6 +87,10 @@ def test_training_rounds_about_as_much_as_the_export_does(weights, clips, tmp_pa
         for alpha, network in zip(alphas, (plain, rounding), strict=True)
     )
     assert torch.cosine_similarity(exact, rounded, dim=0) > 0.9
+
+
+def test_a_shut_gate_stays_shut_for_a_thousand_frames():
+    assert 1000 * torch.tensor(-float(_SATURATION["Sigmoid"])).sigmoid() < 0.01
 
 
 def test_a_fixed_export_of_a_real_backbone_is_small(clips, tmp_path):
