@@ -9,7 +9,8 @@ import numpy as np
 
 from mattekd.inference.band import Matte
 from mattekd.inference.bits.native import BitsModel
-from mattekd.inference.runners import OnnxModel, Size, matte_resized
+from mattekd.inference.runners import OnnxModel, matte_resized
+from mattekd.media.images import Size
 from mattekd.ratios import default_ratio, scaled
 
 if TYPE_CHECKING:

@@ -10,10 +10,8 @@ from mattekd.errors import MattekdError
 from mattekd.inference.band import NAN, Matte, lift, planes_to_bytes, shrink, to_planes
 from mattekd.inference.onnx_session import OnnxSession
 from mattekd.lifting import MAPS
+from mattekd.media.images import Size
 from mattekd.ratios import default_ratio
-
-Size = tuple[int, int]
-EXPORT_SUFFIXES = (".onnx", ".bits")
 
 
 class OnnxModel(OnnxSession):

@@ -133,7 +133,7 @@ class Costing(Predictor):
     def reset(self):
         pass
 
-    __call__ = begin = None
+    begin = None
 
 
 def timed(monkeypatch, teacher, student, refining=0, real=(512, 288)):

@@ -25,7 +25,7 @@ def test_times_keep_their_proportion_while_the_machines_speed_swings(monkeypatch
         def reset(self):
             pass
 
-        __call__ = begin = None
+        begin = None
 
         def matte(self, src, ratio):
             self.clock += ratio * next(slowness)
@@ -43,7 +43,7 @@ def test_a_frames_time_is_that_of_a_second_frame_in_milliseconds(monkeypatch):
         def reset(self):
             self.seconds = 5
 
-        __call__ = begin = None
+        begin = None
 
         def matte(self, src, ratio):
             self.clock, self.seconds = self.clock + self.seconds, 0.002

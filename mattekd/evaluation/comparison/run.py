@@ -128,14 +128,8 @@ def _row(key: Scored, timed: TimedEntries, result: Result, chosen: Selection) ->
     clips = result.clips
     mads = [fmean(each["pha_mad"]) for each in clips.values()]
     dtssds = [fmean(each["pha_dtssd"]) for each in clips.values() if "pha_dtssd" in each]
-    of_videos, of_photos = (
-        [
-            mad
-            for mad, clip in zip(mads, chosen.clips, strict=True)
-            if (clip.length == 1) == is_photo
-        ]
-        for is_photo in (False, True)
-    )
+    of_videos = [mad for mad, clip in zip(mads, chosen.clips, strict=True) if clip.length != 1]
+    of_photos = [mad for mad, clip in zip(mads, chosen.clips, strict=True) if clip.length == 1]
     runs = [
         run
         for clip in chosen.clips

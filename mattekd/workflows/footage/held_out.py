@@ -9,7 +9,7 @@ from mattekd.dataset.sources.split import Held, Split
 from mattekd.errors import MattekdError, blaming
 from mattekd.media.footage import Footage, Piece
 from mattekd.media.images import Size
-from mattekd.ratios import default_ratio
+from mattekd.ratios import default_ratio, scaled
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class HeldOutFiles(NamedTuple):
     def size(self) -> Size:
         """The commonest of all the footage, as far as a teacher sees it. Speeds are taken at it."""
         size = self.footage.commonest_size()
-        return round(size[0] * default_ratio(size)), round(size[1] * default_ratio(size))
+        return scaled(size, default_ratio(size))
 
     @property
     def has_smaller(self) -> bool:
