@@ -5,7 +5,7 @@ import json
 from contextlib import ExitStack
 from pathlib import Path
 
-from work import ITERATIONS, SAMPLES, TERMS, Action, Side, Work, crop_of, random_clip
+from work import SAMPLES, TERMS, Action, Side, Work, crop_of, random_clip
 
 from mattekd.config.flags import parse_flags
 from mattekd.dataset.loader import to_device
@@ -42,7 +42,7 @@ class Ours(Side):
         )
 
         def run() -> None:
-            for _ in range(ITERATIONS):
+            for _ in range(work.iterations):
                 for current in job.plan.passes(job.state.progress):
                     job.learner.step(current, [to_device(next(batches), self._cluster.device)])
                 job.state.progress = job.plan.advance(job.state.progress)

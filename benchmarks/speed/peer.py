@@ -17,7 +17,7 @@ from plain_hooks import PlainHooks
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchvision.transforms.functional import center_crop
-from work import ITERATIONS, SAMPLES, Action, Crop, Side, Work, crop_of, random_clip
+from work import SAMPLES, Action, Crop, Side, Work, crop_of, random_clip
 
 
 class Peer(Side):
@@ -48,7 +48,8 @@ class Peer(Side):
 
     def iterations(self, work: Work) -> Action:
         iterate = self.trainer(work, work.workers)
-        return lambda: [iterate(n, lambda n=n: crop_of(n, work.size)) for n in range(ITERATIONS)]
+        numbers = range(work.iterations)
+        return lambda: [iterate(n, lambda n=n: crop_of(n, work.size)) for n in numbers]
 
     def trainer(self, work: Work, workers: int) -> Callable[[int, Callable[[], Crop]], None]:
         """Return what runs the iteration of a number, given what draws each pass's crop."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import work
-from work import Side, Work
+from work import LOOP, STEP, Side, Work
 
 
 def _serve(
@@ -83,7 +83,7 @@ class Benchmark:
     def step(self) -> Iterator[str]:
         for variant in self._peers:
             with self._ranks(variant) as peer, self._ranks() as ours:
-                sides, what = (peer, ours), Work(variant)
+                sides, what = (peer, ours), STEP._replace(variant=variant)
                 yield _row(
                     f"{variant} step, seconds", *self._times("step", *((s, what) for s in sides))
                 )
@@ -96,25 +96,22 @@ class Benchmark:
 
     def compile(self) -> Iterator[str]:
         with self._ranks("bimobilenet") as peer, self._ranks() as eager, self._ranks() as compiled:
-            first = compiled.ask("prepare", "step", Work(flags=("--compile",)))
-            theirs, *ours = self._times("step", (peer, Work()), (eager, Work()), (compiled, None))
+            first = compiled.ask("prepare", "step", STEP._replace(flags=("--compile",)))
+            theirs, *ours = self._times("step", (peer, STEP), (eager, STEP), (compiled, None))
             for name, time in zip(("eager", "with --compile"), ours, strict=True):
                 yield _row(f"bimobilenet step, {name}, seconds", theirs, time)
             yield f"| the first step with --compile, seconds | | {first:.0f} | |"
 
     def iteration(self) -> Iterator[str]:
         with self._ranks("bimobilenet", threads=2) as peer, self._ranks(threads=2) as ours:
-            times = self._times(
-                "iterations", *((side, Work(frames=15, workers=1)) for side in (peer, ours))
-            )
-            yield _row(
-                "stage-1 iteration, 15 × 256², seconds", *(t / work.ITERATIONS for t in times)
-            )
+            loop = LOOP._replace(workers=LOOP.workers or 1)
+            times = self._times("iterations", (peer, loop), (ours, loop))
+            yield _row("stage-1 iteration, seconds", *(t / loop.iterations for t in times))
 
     def ranks(self) -> Iterator[str]:
         with self._ranks("bimobilenet", ranks=2) as peer, self._ranks(ranks=2) as ours:
             for scope in ("global", "off"):
-                what = Work(flags=(f"--sync-bn={scope}",))
+                what = STEP._replace(flags=(f"--sync-bn={scope}",))
                 times = self._times("step", (peer, what), (ours, what))
                 yield _row(f"step on two ranks, --sync-bn {scope}, seconds", *times)
                 counts = ours.ask("counts")
@@ -122,15 +119,15 @@ class Benchmark:
                 yield f"| the same, collectives and MB sent | | {sent} | |"
 
     def distill(self) -> Iterator[str]:
-        taught = Work(frames=15, teacher=self._arguments.teacher)
+        taught = LOOP._replace(teacher=self._arguments.teacher)
         with self._ranks("bimobilenet") as peer, self._ranks() as ours:
             times = self._times("iterations", (peer, taught), (ours, taught))
-            name = "distilling iteration, 15 × 256², one core"
-            yield _row(f"{name}, seconds", *(t / work.ITERATIONS for t in times))
+            name = "distilling iteration"
+            yield _row(f"{name}, seconds", *(t / LOOP.iterations for t in times))
             yield _row(f"{name}, peak MiB", peer.ask("mebibytes"), ours.ask("mebibytes"))
 
     def logs(self) -> Iterator[str]:
-        taught = Work(teacher=self._arguments.teacher)
+        taught = STEP._replace(teacher=self._arguments.teacher)
         with self._ranks() as one, self._ranks() as other:
             plain, logged = self._times("step", (one, taught), (other, taught._replace(logs=True)))
             yield f"| a distilling step, and with all logs | | {plain:.3g} s, {logged:.3g} s | |"

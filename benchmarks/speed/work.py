@@ -21,6 +21,7 @@ class Work(NamedTuple):
     size: int = 256
     clips: int = 1
     workers: int = 0
+    iterations: int = 4
     rate: float = 1
     """A factor on the published rates, for the published side."""
     teacher: Path | None = None
@@ -36,6 +37,12 @@ TERMS = {3: ("f2", "f3"), 2: ("aspp", *(f"decoder.decode{n}" for n in (4, 3, 2, 
 
 SMALL = Work(frames=2, size=128, clips=4)
 """What both sides train on, to measure their time to an error. Four GPUs take four clips too."""
+
+ON_GPU = torch.cuda.is_available()
+STEP = Work(frames=15, size=512) if ON_GPU else Work()
+"""A GPU gets the clips of the published stage 1, and a CPU what it can do in seconds."""
+LOOP = STEP._replace(workers=8, iterations=40) if ON_GPU else Work(frames=15)
+"""On a GPU it has more iterations than the loaders can prepare ahead."""
 
 
 class Side(ABC):
@@ -54,10 +61,10 @@ class Side(ABC):
 
     @abstractmethod
     def iterations(self, work: Work) -> Action:
-        """Run `ITERATIONS` of stage 1 with their loading, and with the crops of `crop_of`."""
+        """Run iterations of stage 1 with their loading, and with the crops of `crop_of`."""
 
 
-SAMPLES, ITERATIONS = 8, 4
+SAMPLES = 8
 
 
 def crop_of(number: int, size: int) -> Crop:
@@ -78,14 +85,14 @@ def random_clip(work: Work, device: torch.device) -> dict[str, Tensor]:
 def seconds(action: Action) -> float:
     start = time.perf_counter()
     action()
-    if torch.cuda.is_available():
+    if ON_GPU:
         torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
 def mebibytes(action: Action) -> float:
     """Return the peak of the tensors that the action makes."""
-    if torch.cuda.is_available():
+    if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         action()
