@@ -41,7 +41,8 @@ class ConvGRU(nn.Module):
         bypass, recurrent = split_channels(x)
         inputs = split_frames(recurrent, frames)
         masks = [None] * frames if mask is None else split_frames(mask, frames)
-        h = torch.zeros_like(inputs[0]) if state is None else state.to(x.dtype).expand_as(inputs[0])
+        shape = inputs[0].shape  # ncnn's converter has no `expand_as`.
+        h = torch.zeros_like(inputs[0]) if state is None else state.to(x.dtype).expand(shape)
         outputs = []
         with binarising_once(self):
             for frame, edges in zip(inputs, masks, strict=True):

@@ -14,6 +14,7 @@ from mattekd.export import onnx as export
 from mattekd.inference import MattingStream, export_onnx, matte_video
 from mattekd.inference.in_torch import to_floats
 from mattekd.inference.loading import load_predictor
+from mattekd.model import MattingNetwork
 from mattekd.model.blocks.ops import rescale
 from tests.support.marks import slow
 from tests.support.networks import CPU, calibrated, in_pytorch
@@ -87,6 +88,14 @@ def test_a_file_declares_its_channels_and_mattes_the_edge_as_it_does_every_pixel
     alphas = np.stack([stream.matte(frame)[1] for frame in clip]) / 255
     dense = load_predictor(output)(to_floats(clip), 0.3)[1][:, 0].numpy()
     assert abs(alphas - dense).max() < 0.01 < dense.std()
+
+
+def test_a_traced_student_has_no_operator_that_ncnn_lacks():
+    network, frame = MattingNetwork("mobilenetv3_lean").eval(), torch.rand(1, 3, 64, 64)
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        traced = torch.jit.trace(network, (frame, *network(frame)[2:]), check_trace=False)
+    operators = {node.kind() for node in traced.inlined_graph.nodes()}
+    assert operators & {"aten::_convolution", "aten::expand_as"} == {"aten::_convolution"}
 
 
 def test_no_rounding_of_the_ratio_changes_the_size_that_the_network_sees(tmp_path):
