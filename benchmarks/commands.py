@@ -11,12 +11,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 
+import mattekd
 from mattekd import evaluation, train_loss
-from mattekd.inference import export_bits, export_onnx, matte_video
+from mattekd.distill import Distiller
+from mattekd.inference import MattingStream, export_bits, export_onnx, matte_video
 from mattekd.model import MattingNetwork, load_network
 
 SCALES = {1: "mobilenetv3", 10: "resnet50"}
@@ -85,18 +88,46 @@ def link_without_record(n: int) -> None:
         Path(f"bare{n}", folder.name).symlink_to(folder.resolve())
 
 
-def entries(student: Path, n: int) -> dict[str, Callable[[], object]]:
+def entries(student: Path, prefix: Path, n: int) -> dict[str, Callable[[], object]]:
     torch.save(MattingNetwork(SCALES[n]).state_dict(), weights := f"weights{n}.pth")
     torch.save(MattingNetwork("bimobilenet" + "_small" * (n == 1)).state_dict(), f"binary{n}.pth")
     fgr, pha = torch.rand(2, 1, 2 * n, 3, 288, 512), torch.rand(2, 1, 2 * n, 1, 288, 512)
+    frames, stream = fgr[0, 0].mul(255).byte().movedim(1, -1).numpy(), MattingStream(student)
+    networks = [MattingNetwork().eval().requires_grad_(False) for _ in range(2)]
+    distiller = Distiller(*networks, {"standardized": {}}, example=fgr[0, :, :1, :, :64, :64])
+
+    def distil() -> None:
+        with distiller.watching():
+            for network in networks:
+                network(fgr[0])
+        distiller.loss()
+
+    def train() -> None:
+        folder = tempfile.mkdtemp(dir=".")
+        mattekd.train(
+            **{"prefix": prefix, "checkpoint_dir": folder, "log_dir": folder, "max_steps": 4 * n},
+            **{"backbone_weights": "none", "resolution_lr": 128, "seq_length_lr": 2},
+            **{"num_workers": 0, "disable_validation": True, "disable_progress_bar": True},
+        )
+
+    metrics = [f"pha_{name}" for name in ("mad", "mse", "dtssd", "grad", "conn")]
     return {
+        "train": train,
+        "Distiller": distil,
+        "MattingNetwork": lambda: networks[0](fgr[0]),
+        "MattingStream": lambda: list(map(stream.matte, frames)),
         "load_network": lambda: load_network(weights),
         "export_onnx": lambda: export_onnx(weights, f"entry{n}.onnx"),
         "export_bits": lambda: export_bits(f"binary{n}.pth", f"entry{n}.bits"),
         "matte_video": lambda: matte_video(student, f"small{n}.mp4", progress=False),
         "matting_loss": lambda: train_loss.matting_loss(fgr[0], pha[0], fgr[1], pha[1]),
-        "pha_grad": lambda: evaluation.pha_grad(*pha),
-        "pha_conn": lambda: evaluation.pha_conn(*pha),
+        "coarse_matting_loss": lambda: train_loss.coarse_matting_loss(
+            fgr[0, ..., ::16, ::16], pha[0, ..., ::16, ::16], fgr[1], pha[1]
+        ),
+        "segmentation_loss": lambda: train_loss.segmentation_loss(*pha),
+        **{name: partial(getattr(evaluation, name), *pha) for name in metrics},
+        "fgr_mad": lambda: evaluation.fgr_mad(*fgr, pha[1]),
+        "fgr_mse": lambda: evaluation.fgr_mse(*fgr, pha[1]),
     }
 
 
@@ -125,10 +156,10 @@ def main() -> None:
             for n in SCALES if name == "compose" else ():
                 link_without_record(n)
         if "python" in given.only:
-            small, large = (entries(given.student, n) for n in SCALES)
+            small, large = (entries(given.student, given.prefix, n) for n in SCALES)
             for name, action in small.items():
                 action()  # For its imports.
-                print(f"| {name} | {seconds(action):.2f} s | {seconds(large[name]):.2f} s |")
+                print(f"| {name} | {seconds(action):.3f} s | {seconds(large[name]):.3f} s |")
 
 
 if __name__ == "__main__":
