@@ -98,7 +98,7 @@ def abort(message: str, rank: int | None = None) -> NoReturn:
 class ProgressBar(tqdm):
     """A bar that outlives its pipe, as messages do, and does not flood a log file."""
 
-    def __init__(self, done: int, total: int, disable: bool) -> None:
+    def __init__(self, done: int, total: int | None, disable: bool) -> None:
         seconds = 0.1 if sys.stderr.isatty() else 10
         super().__init__(
             initial=done, total=total, disable=disable, mininterval=seconds, dynamic_ncols=True

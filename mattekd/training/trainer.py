@@ -55,7 +55,8 @@ class Trainer:
         self._skips_in_a_row: Counter[str] = Counter()
         self._bad_teachers = BadTeachers(job)
         done = job.state.progress.iterations
-        total = done + job.schedule.remaining
+        # A run that goes by the clock knows its length only after a step.
+        total = None if job.settings.schedule_minutes else done + job.schedule.remaining
         hidden = job.settings.disable_progress_bar or job.cluster.rank > 0
         self._bar = cleanup.enter_context(ProgressBar(done, total, hidden))
 

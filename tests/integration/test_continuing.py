@@ -1,5 +1,6 @@
 """A run continues only what it should, and replaces nothing of another's."""
 
+import re
 import resource
 import shutil
 import signal
@@ -94,6 +95,12 @@ def test_a_run_prints_what_differs_and_then_its_notices(run):
     assert "--lr-power" not in output
     assert output.index("Versions:") < output.index("Notice: --unlabeled is not used")
     assert "the last 1 of this run have a learning rate of 0" in output
+
+
+def test_the_bar_of_a_timed_run_never_counts_its_endless_epochs(flags, cluster, capsys):
+    own = {"passes": "matting", "model_variant": "tiny", "disable_progress_bar": False}
+    run_here(cluster, flags(schedule_minutes=1e-4, epoch_end=10**6, **own))
+    assert set(re.findall(r"\d+/\d+", capsys.readouterr().err)) == {"1/1"}
 
 
 def test_a_step_that_fp16_skips_is_said(run):

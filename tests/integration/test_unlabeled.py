@@ -74,6 +74,7 @@ def test_footage_alone_is_enough(flags, footage, teacher, tmp_path):
     settings = {"unlabeled": footage, "teacher_checkpoint": teacher, "num_workers": 1}
     output = train(flags(prefix=None, epoch_end=1, disable_validation=False, **settings)).succeed()
     assert "data/" not in output
+    assert "--prefix" not in output
     assert [row["train_unlabeled_total"] > 0 for row in metrics(tmp_path / "run")] == [True] * 9
     assert (tmp_path / "run/ckpt/epoch-0.pth").exists()
 

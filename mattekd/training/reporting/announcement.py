@@ -30,9 +30,10 @@ def announce(job: Job) -> None:
     """Print the settings that differ from the defaults, the task, the data and the versions."""
     cluster, plan = job.cluster, job.plan
     defaults = Settings(crop_shapes="published", learning_rate_refiner=0).as_json()
-    given = job.settings.as_json().items()
     changed = [
-        f"  {flag(name)} {as_typed(value)}" for name, value in given if value != defaults[name]
+        f"  {flag(name)} {as_typed(value)}"
+        for name, value in job.settings.as_json().items()
+        if value not in (None, defaults[name])
     ]
     log.info("Settings that differ from the defaults:\n%s", "\n".join(changed))
     if job.settings.deepspeed_config:
