@@ -15,7 +15,7 @@ from mattekd import MattekdError
 from mattekd.evaluation.comparison import Limits, Report, Row, entries, error_against_time
 from mattekd.evaluation.comparison.models import Model
 from mattekd.evaluation.comparison.selection import Selection, open_footage
-from mattekd.evaluation.comparison.verdicts import infer_command, judge
+from mattekd.evaluation.comparison.verdicts import infer_command, judge, with_one_rival_each
 from mattekd.inference.predictors import Predictor, ResizingPredictor
 from mattekd.media.footage import Excerpt, Footage, Piece
 from tests.support import videos
@@ -164,6 +164,7 @@ def test_on_large_frames_the_rival_is_spared_a_slow_refiner(monkeypatch):
     result, _, rival = timed(monkeypatch, teacher, student, refining=50, real=(2048, 1152))
     assert result.name(rival) == "t resized to 256×144"
     assert result.milliseconds[rival] == pytest.approx(22.5)
+    assert [entry.resizes for entry in result.entries if entry.role == "rival"] == [True, False]
 
 
 def test_a_rival_keeps_pace_with_its_model_and_stays_within_reach(monkeypatch):
@@ -207,6 +208,22 @@ def test_the_verdict_is_plain(mad, smaller_mad, outcome, command, words):
     assert (verdict.outcome, verdict.command, verdict.speedup) == (outcome, command, 6)
     assert verdict.headline.startswith("teacher" if outcome == "worse" else "student")
     assert words in " ".join(verdict.details)
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "mad", "taken", "outcome"),
+    [(16.5, 15, "refined", "level"), (16.5, 25, "at 0.3", "better"), (30, 15, "at 0.3", "better")],
+)
+def test_the_rival_is_the_better_of_two_that_take_the_models_time(
+    milliseconds, mad, taken, outcome
+):
+    _, rows = judged(15)
+    rows.insert(3, row("refined", "rival", milliseconds, mad, rival_of="student"))
+    verdict = judge(rows[1], rows[2], rows, {each.name: each.name for each in rows})
+    assert (verdict.rival, verdict.outcome) == (taken, outcome)
+    rows = with_one_rival_each(rows, [verdict])
+    assert [each.role for each in rows[2:]] == ["rival", "smaller", "smaller", "constant"]
+    assert rows[2].name == taken
 
 
 @pytest.mark.parametrize("name", ["it's $(here) `now`.mp4", "-a b", "new\nline'\\\udcff.mp4"])

@@ -78,7 +78,7 @@ class TimedEntries:
     milliseconds: dict[Entry, float]
     """For every entry, from one run. The first model comes first, and a rival after its model."""
     rivals: dict[Entry, Entry]
-    """That of a model which is no faster than the first is the first itself."""
+    """The likelier one of each model. That of one which saves no time is the first itself."""
 
     @property
     def entries(self) -> list[Entry]:
@@ -117,14 +117,13 @@ def time_entries(models: Sequence[Model], clock: Clock) -> TimedEntries:
         _find_rivals(list(ladder.values()), others, clock, resizes) if others else {}
         for resizes in (False, True)
     )
-    rivals, seconds = dict(refined), []
-    for entry, rival in resized.items():
-        # More pixels are worth more than the refiner. The other one may still do better.
-        if rival.ratio_at(size) > (1 + SAME_TIME) * refined[entry].ratio_at(size):
-            rivals[entry] = rival
-            seconds.append(replace(refined[entry], role="smaller"))
-    pairs = (entry for pair in rivals.items() for entry in pair)
-    entries = list(dict.fromkeys([first, *pairs, *ladder.values(), *seconds]))
+    rivals, entries = dict(refined), [first]
+    for entry in others:
+        # More pixels are mostly worth more than the refiner. The verdict takes the better one.
+        if resized[entry].ratio_at(size) > (1 + SAME_TIME) * refined[entry].ratio_at(size):
+            rivals[entry] = resized[entry]
+        entries += [entry, rivals[entry], refined[entry]]
+    entries += ladder.values()
     return TimedEntries(clock, clock(entries, _ROUNDS_TO_REPORT), rivals)
 
 

@@ -19,7 +19,7 @@ from mattekd.evaluation.comparison.scenes import scene_scores
 from mattekd.evaluation.comparison.scoring import CONSTANTS, Scored, Scores, score
 from mattekd.evaluation.comparison.selection import Limits, Selection, open_footage
 from mattekd.evaluation.comparison.side_by_side import SideBySideVideo
-from mattekd.evaluation.comparison.verdicts import infer_command, judge
+from mattekd.evaluation.comparison.verdicts import infer_command, judge, with_one_rival_each
 from mattekd.evaluation.scoring import Result, means_by_frame
 from mattekd.export.timing import one_thread
 from mattekd.media.footage import Excerpt
@@ -109,14 +109,15 @@ def _report(
             "Use footage that shows people against a background."
         )
     commands = {rows[entry].name: infer_command(entry, example) for entry in timed.entries}
+    verdicts = [
+        judge(rows[model], rows[rival], all_rows, commands, max(timed.clock.real_size))
+        for model, rival in timed.rivals.items()
+    ]
     return Report(
-        verdicts=[
-            judge(rows[model], rows[rival], all_rows, commands, max(timed.clock.real_size))
-            for model, rival in timed.rivals.items()
-        ],
+        verdicts=verdicts,
         has_true_mattes=chosen.truth is not None,
         timed_size=timed.clock.real_size,
-        rows=all_rows,
+        rows=with_one_rival_each(all_rows, verdicts),
         clips=[
             ScoredClip(name=clip.name, size=clip.size, frames=clip.length) for clip in chosen.clips
         ],

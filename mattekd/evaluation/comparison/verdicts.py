@@ -21,6 +21,9 @@ def judge(
     first, constant, milliseconds = rows[0], rows[-1], model.milliseconds
     assert milliseconds
     assert model.speedup
+    longest = (1 + 2 * SAME_TIME) * milliseconds
+    fitted = (x for x in rows if x.rival_of == model.name and (x.milliseconds or 0) <= longest)
+    rival = min([rival, *fitted], key=lambda row: row.mad)
     assert rival.milliseconds
     # Smaller frames are sometimes better, and to beat the rival is then not enough.
     own = [row for row in rows if row.role in ("first", "smaller", "rival")]
@@ -89,6 +92,15 @@ def judge(
         details=details,
         command=None if outcome == "better" else commands[best.name],
     )
+
+
+def with_one_rival_each(rows: Sequence[Row], verdicts: Sequence[Verdict]) -> list[Row]:
+    """List a rival that its verdict has passed over among the smaller ones."""
+    taken = {(each.model, each.rival) for each in verdicts}
+    others = [row for row in rows if row.rival_of and (row.rival_of, row.name) not in taken]
+    *kept, constant = (row for row in rows if row not in others)
+    smaller = (row.model_copy(update={"role": "smaller", "rival_of": None}) for row in others)
+    return [*kept, *smaller, constant]
 
 
 def infer_command(entry: Entry, clip: Clip) -> str:
