@@ -4,6 +4,7 @@ import argparse
 import subprocess
 import sys
 from functools import cache
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -41,15 +42,14 @@ def train_all(given: argparse.Namespace) -> dict[str, Path]:
     best = min(folders, key=lambda r: fmean(errors(train_published(r, TRIAL_MINUTES), given.tune)))
     train_published(best, MINUTES)
     runs = {"published code": folders[best]}
-    for name, teacher, seed in (
-        ("no teacher", None, 0),
-        ("distilled, seed 0", given.teacher, 0),
-        ("distilled, seed 1", given.teacher, 1),
-    ):
-        runs[name] = given.output / f"{'distilled' if teacher else 'alone'}-{seed}"
-        if not runs[name].exists():
-            flags = {"prefix": data, "teacher": teacher, "seed": seed, "minutes": given.minutes}
-            train("train_distilled.py", runs[name], **flags)
+    wanted = [(None, 0, given.minutes[0]), *product([given.teacher], (0, 1), given.minutes)]
+    for teacher, seed, minutes in wanted:
+        kind = "distilled" if teacher else "alone"
+        name = f"distilled, seed {seed}" if teacher else "no teacher"
+        runs[f"{name}, {minutes:g} min"] = folder = given.output / f"{kind}-{seed}-{minutes:g}"
+        if not folder.exists():
+            flags = {"prefix": data, "teacher": teacher, "seed": seed, "minutes": minutes}
+            train("train_distilled.py", folder, **flags)
     return runs
 
 
@@ -65,7 +65,7 @@ def print_table(curves: dict[str, Curve], sets: list[Path], constant: list[float
 
 
 def draw(curves: dict[str, Curve], constant: float, file: Path) -> None:
-    figure = Figure((6.4, 3.4), layout="constrained")
+    figure = Figure((6.4, 3.9), layout="constrained")
     axes = figure.subplots()
     axes.axhline(constant, color="grey", linestyle=":", label="a constant matte")
     for name, curve in curves.items():
@@ -74,7 +74,7 @@ def draw(curves: dict[str, Curve], constant: float, file: Path) -> None:
     axes.set(ylabel="error of bimobilenet (MAD)")
     axes.set_xticks(ticks := [1, 2, 5, 12, 24, 60, 120], map(str, ticks))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=2, loc="lower left")
+    figure.legend(frameon=False, ncols=3, loc="outside lower center", fontsize="small")
     figure.savefig(file, metadata={"Date": None})
 
 
@@ -86,7 +86,7 @@ def main() -> None:
     for name, use in (("tune", "choose the published code's rate"), ("test", "report on")):
         parser.add_argument(f"--{name}", type=Path, nargs="+", required=True, help=f"To {use}.")
     parser.add_argument("--rates", type=int, nargs="+", default=[1, 5, 25], help="As multiples.")
-    parser.add_argument("--minutes", type=float, default=12, help="For each run of mattekd's.")
+    parser.add_argument("--minutes", type=float, nargs="+", default=[12, 60], help="For mattekd.")
     parser.add_argument("--output", type=Path, required=True)
     given = parser.parse_args()
     curves = {}
