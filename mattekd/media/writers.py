@@ -26,7 +26,7 @@ class _Codec(NamedTuple):
     """Used when no bit rate is given."""
 
 
-# With the macroblock tree, this preset's files are as small as veryfast's, in half the time.
+# With the macroblock tree, this preset's files are nearly veryfast's size, in half the time.
 _QUICK_X264 = {"preset": "superfast", "mbtree": "1", "rc-lookahead": "10"}
 _H264 = _Codec("libx264", "yuv420p", _QUICK_X264, {"crf": "18"})
 _VP9 = _Codec("libvpx-vp9", "yuv420p", {"cpu-used": "5", "row-mt": "1"}, {"crf": "24", "b": "0"})
