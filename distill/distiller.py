@@ -81,7 +81,7 @@ class Distiller(nn.Module):
             taps = [link.pair.student for link in self._watched]
             hooks.enter_context(self._reader.reading(taps, clips))
             for name, reader in self.teacher_readers.items():
-                taps = [link.pair.teacher for link in self._watched if link.teacher == name]
+                taps = [t for x in self._watched if x.teacher == name for t in x.teacher_taps]
                 hooks.enter_context(reader.reading(taps, clips))
             yield
         self._forget_if_done()
@@ -93,7 +93,7 @@ class Distiller(nn.Module):
 
         Args:
             progress: How much of the run is over, from 0 to 1, for a term's `schedule`.
-            matte: The true alpha, for a term's `edge_weight` and `skip_empty`.
+            matte: The true alpha, for a term's `edge_weight` and `skip_mistakes`.
             failed: For each sample, whether to learn nothing from it.
         """
         if self._watched and (self._reader.taps or not self.losses):
@@ -126,8 +126,9 @@ class Distiller(nn.Module):
                 frames = ours.flatten(0, 1).to(next(adapter.parameters(), ours).dtype)
                 ours = adapter(frames).unflatten(0, ours.shape[:2])
             ours = without_gradient(ours, failed)
-            if link.spec.skip_empty and matte is not None:  # The teacher may see someone there.
-                ours = without_gradient(ours, ~matte.flatten(1).any(1))
+            their_matte = teachers[link.teacher].get("pha")  # A segmentation pass has none.
+            if link.spec.skip_mistakes and matte is not None and their_matte is not None:
+                ours = ours.detach().lerp(ours, agreement(their_matte, matte, ours))
             with torch.autocast(ours.device.type, enabled=False):
                 pair, weight = (at_least_fp32(ours), at_least_fp32(theirs)), link.spec.edge_weight
                 if edges is None or weight == 0:
@@ -168,7 +169,8 @@ class Distiller(nn.Module):
         """Leave the hooks on, as a compiled network needs. They still act only when watching."""
         for link in self.links:
             self._reader.hook_for_good(link.pair.student)
-            self.teacher_readers[link.teacher].hook_for_good(link.pair.teacher)
+            for tap in link.teacher_taps:
+                self.teacher_readers[link.teacher].hook_for_good(tap)
 
     def describe(self, notes: Mapping[Link, str] | None = None) -> str:
         lines, spec = [f"{len(self.links)} distillation pairs (student ← teacher):"], None
@@ -225,6 +227,13 @@ def same_size(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
         for x in (first, second)
     )
     return first, second
+
+
+def agreement(theirs: Tensor, true: Tensor, like: Tensor) -> Tensor:
+    """Return 1 for the places of `like` where two mattes agree, and 0 near those a third apart."""
+    error = torch.sub(*same_size(theirs.to(true), true)).abs().flatten(0, 1)
+    near = F.max_pool2d(F.adaptive_avg_pool2d(error, (like.shape[3], like.shape[4])), 3, 1, 1)
+    return (1 - 3 * near).clamp(min=0).unflatten(0, like.shape[:2]).to(like)
 
 
 def matte_edges(matte: Tensor) -> Tensor:

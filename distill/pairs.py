@@ -47,6 +47,10 @@ class Link:
         """The name of its adapter, in which a module allows no dots."""
         return f"{self.spec.name}:{self.pair.student}:{self.pair.teacher}".replace(".", "/")
 
+    @property
+    def teacher_taps(self) -> tuple[str, ...]:
+        return (self.pair.teacher, "pha") if self.spec.skip_mistakes else (self.pair.teacher,)
+
     def make_adapter(self) -> nn.Module:
         ours, theirs = self.pair.channels
         needed = self.spec.adapter
@@ -64,6 +68,8 @@ def find_links(
         name, term = spec.teacher or next(iter(teachers)), build_term(spec)
         if name not in teachers:
             raise MattekdError(f"the teachers are {listing(teachers)}, not '{name}'.")
+        if spec.skip_mistakes and "pha" not in teachers[name].taps:
+            raise MattekdError(f"skip_mistakes needs the matte of '{name}', which gives none.")
         pairs = find_pairs(spec.taps or term.default_taps, student, teachers[name])
     return [Link(spec, term, name, pair) for pair in pairs]
 

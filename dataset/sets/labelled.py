@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from mattekd.dataset.augment import geometry, photometric
+from mattekd.dataset.augment import geometry, hardening
 from mattekd.dataset.sampling import Crop, Rng, Sample, back_and_forth
 from mattekd.dataset.sources.identity import clips_id
 from mattekd.dataset.sources.labels import Labelled, LabelStore
@@ -16,7 +16,8 @@ from mattekd.media.index import Clips
 from mattekd.storage.digests import digest_of_text
 
 _VIDEO_SHARE = 0.4
-_PASTE_CHANCE, _EMPTY_CHANCE, _MOST_ZOOM = 0.4, 0.15, 1.6
+_PASTE_CHANCE, _EMPTY_CHANCE, _HARD_CHANCE, _CLUTTER_CHANCE = 0.4, 0.15, 0.5, 0.5
+_MOST_ZOOM = 1.6
 _SHAPES = ((9 / 16, 1), (9 / 16, 1), (3 / 4, 3 / 4), (7 / 8, 5 / 8))
 """Heights and widths of equal area, as shares of the long side of a wide frame."""
 _LARGEST_SAMPLE = 384
@@ -87,8 +88,8 @@ class LabelledFootage(HeldOutFootage):
         else:
             img, fgr, pha = _as_filmed(rng, stored, crop)
         _vary_colour(rng, img, fgr)
-        if rng.random() < 0.1:
-            photometric.add_noise(rng, [img], 0.5)
+        if rng.random() < _HARD_CHANCE:
+            hardening.film_badly(rng, img, fgr)
         return {"img": img, "fgr": fgr, "pha": pha}
 
     def _draw_frames(self, piece: Piece, rng: Rng, frames: int) -> list[Labelled]:
@@ -124,6 +125,12 @@ class LabelledFootage(HeldOutFootage):
         return _warp(strips, matrices, crop, cv2.BORDER_REFLECT)
 
     def _scene(self, rng: Rng, crop: Crop, frames: int) -> np.ndarray:
+        scene = self._background(rng, crop, frames)
+        for _ in range(rng.integers(1, 3) if rng.random() < _CLUTTER_CHANCE else 0):
+            hardening.clutter(rng, scene, self._background(rng, crop, 1)[0])
+        return scene
+
+    def _background(self, rng: Rng, crop: Crop, frames: int) -> np.ndarray:
         kind = self.backgrounds[int(rng.integers(len(self.backgrounds)))]
         length = kind.lengths[clip := int(rng.integers(len(kind)))]
         numbers = back_and_forth(rng.integers(length) + np.arange(frames), length)

@@ -31,7 +31,7 @@ class TermSpec:
     schedule: tuple[tuple[float, float], ...] = ((0, 1),)
     """Factors on the weight at shares of the horizon, joined by straight lines."""
     edge_weight: float = 0
-    skip_empty: bool = False
+    skip_mistakes: bool = False
     adapter: bool | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     """The kind's own, still as text."""
@@ -68,7 +68,7 @@ COMMON_KEYS = {
     "weight": Amount,
     "schedule": Annotated[dict[Any, Amount], Field(min_length=1), AfterValidator(_points)],
     "edge_weight": Amount,
-    "skip_empty": bool,
+    "skip_mistakes": bool,
     "adapter": bool,
 }
 

@@ -31,4 +31,4 @@ distill_terms:
     kind: l2
     taps: ["decoder.decode[1-4]"]
     weight: 8
-    skip_empty: true
+    skip_mistakes: true

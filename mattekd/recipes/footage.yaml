@@ -13,6 +13,8 @@ learning_rate_aspp: 5e-5
 learning_rate_decoder: 3e-4
 learning_rate_refiner: 5e-4
 warmup_steps: 20
+lr_schedule: polynomial
+lr_power: 1
 ema_decay: 0.9999
 epoch_end: 1000000
 log_train_loss_interval: 10
@@ -22,4 +24,5 @@ distill_terms:
     kind: l2
     taps: ["decoder.decode[1-4]"]
     weight: 8
-    skip_empty: true
+    schedule: {0: 1, 1: 0.25}  # the labels come from larger frames, so they get the last word
+    skip_mistakes: true
