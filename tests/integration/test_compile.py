@@ -131,10 +131,9 @@ def test_each_kind_of_run_is_captured_whole(
     kinds = sorted(set(TERMS) - {"codebook", "segmentation"})
     footage = {"passes": "unlabeled", "unlabeled": people, "labels": tmp_path / "labels"}
     footage |= {"inherit": True, "widths": "{decode3: 6}", "frame_size": 48, "stream_length": 2}
+    weighted = {"edge_weight": 1, "skip_mistakes": True}
     settings = {
-        "every term": {
-            "distill_terms": json.dumps({kind: {"kind": kind, "edge_weight": 1} for kind in kinds})
-        },
+        "every term": {"distill_terms": json.dumps(dict.fromkeys(kinds, weighted))},
         "footage": footage,
         "int8": {"quantize": "int8"},
         "foundation": {"foundation_teacher": dinov2, "teacher_checkpoint": None},

@@ -11,7 +11,7 @@ LONG_FIRST = next(
 )
 """A seed whose first streams last four steps."""
 THIN = "{decode3: 6, decode2: 4}"
-LAYERS = "{layers: {kind: l2, taps: ['decoder.decode[1-4]', r2, f3]}}"
+LAYERS = "{layers: {kind: l2, taps: ['decoder.decode[1-4]', r2, f3], skip_mistakes: true}}"
 
 
 def footage_settings(keyer, people, tmp_path):

@@ -210,6 +210,36 @@ def test_our_own_networks_and_several_teachers():
     torch.testing.assert_close(distiller.losses["alpha/pha"], F.l1_loss(ours[1], theirs[1]))
 
 
+class Matting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features, self.pha = nn.Conv2d(3, 4, 2, 2), nn.Identity()
+
+    def forward(self, src):
+        return self.features(src), self.pha(src[:, :1])
+
+
+@pytest.mark.parametrize(("error", "share"), [(0, 1), (0.1, 0.7), (0.4, 0)])
+def test_a_term_teaches_less_near_the_teachers_mistakes(error, share):
+    student, teacher, gradients = Matting(), Matting(), []
+    matte = PICTURES[:, None, :1].clone()
+    matte[0, ..., :4] += error
+    for skips in (False, True):
+        terms = {"l2": {"taps": ["features"], "skip_mistakes": skips}}
+        distiller = Distiller(student, teacher, terms, example=PICTURES)
+        with distiller.watching():
+            features, _ = student(PICTURES)
+            teacher(PICTURES)
+        gradients += torch.autograd.grad(distiller.loss(matte=matte), features)
+    gradients[0][0, ..., :3] *= share  # Two columns of features, and their neighbour.
+    torch.testing.assert_close(*gradients)
+
+
+def test_mistakes_cannot_be_skipped_without_the_teachers_matte():
+    with pytest.raises(MattekdError, match="skip_mistakes needs the matte"):
+        Distiller(Odd(4), Odd(4), {"l2": {"skip_mistakes": True}}, example=PICTURES)
+
+
 def test_the_adapters_are_made_on_the_students_device():
     distiller = Distiller(Odd(4).to("meta"), Odd(6), example=PICTURES)
     assert {parameter.device.type for parameter in distiller.parameters()} == {"meta"}
