@@ -42,7 +42,8 @@ class Meet(Predictor):
 
     def _matte(self, frame: np.ndarray) -> Matte:
         feed = {self._session.get_inputs()[0].name: frame[None] / np.float32(255)}
-        return frame, cv2.convertScaleAbs(self._session.run(None, feed)[0][0, ..., 1], alpha=255)
+        room, person = self._session.run(None, feed)[0][0].transpose(2, 0, 1)  # They are logits.
+        return frame, cv2.convertScaleAbs(1 + np.tanh((person - room) / 2), alpha=127.5)
 
 
 def fitted(picture: np.ndarray) -> np.ndarray:

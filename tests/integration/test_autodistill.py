@@ -75,6 +75,7 @@ def test_one_video_gives_a_student_a_report_and_a_recipe_that_repeats_it(distill
         distill(footage=footage, speedup=3)
 
 
+@pytest.mark.filterwarnings("error:Pydantic serializer warnings")
 def test_a_folder_follows_its_command_and_keeps_its_finished_student(
     distill, tmp_path, monkeypatch
 ):

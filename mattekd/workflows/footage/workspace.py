@@ -23,7 +23,7 @@ FORMAT_VERSION = 2
 _KEPT = ("speedup", "megabytes", "seed", "precision")
 
 
-class Record(BaseModel):
+class Record(BaseModel, validate_assignment=True):
     """distill.json: what lets a stopped run carry on."""
 
     version: int = FORMAT_VERSION
