@@ -75,6 +75,22 @@ def test_one_video_gives_a_student_a_report_and_a_recipe_that_repeats_it(distill
         distill(footage=footage, speedup=3)
 
 
+def test_a_rounded_students_rates_fall_with_the_root_of_its_minutes(keyer, people, monkeypatch):
+    shipped = recipe.as_written(recipe.shipped("recipes/footage-rounded.yaml"))
+    monkeypatch.setattr(recipe, "_rounded", lambda *_: shipped)
+
+    def plan(minutes, earlier=None):
+        options = DistillOptions(
+            teacher=keyer, footage=people, speedup=1.01, megabytes=1, minutes=minutes
+        )
+        return recipe.plan(options, load_network(keyer), (96, 64), None, earlier=earlier)
+
+    short, long = plan(0.1), plan(40)  # The long one has 60,000 steps.
+    for name in ("rounded_rate", "learning_rate_decoder"):
+        assert short[name] == float(shipped[name]) == pytest.approx(10 * long[name])
+        assert plan(80, earlier=long)[name] == long[name]
+
+
 @pytest.mark.filterwarnings("error:Pydantic serializer warnings")
 def test_a_folder_follows_its_command_and_keeps_its_finished_student(
     distill, tmp_path, monkeypatch

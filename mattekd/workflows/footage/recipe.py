@@ -33,6 +33,7 @@ _BINARY_STEPS, _SMALLEST_BINARY_SIDE = 8000, 160
 """A 1-bit student gets larger frames than these only if there is time for so many steps."""
 _COST_OF_BINARY_TRAINING = 3.2
 """For a pixel, as a multiple of what the teacher takes to matte one."""
+_STEPS_AT_FULL_RATES = 600
 
 
 def training_device() -> torch.device:
@@ -65,6 +66,8 @@ def plan(
     steps = frames / _frames_a_step(student)
     if options.is_binary:
         steps *= (max(size) / student["frame_size"]) ** 2 / _COST_OF_BINARY_TRAINING
+    if earlier is None and "rounded_rate" in student:
+        student |= rates_for(student, steps)
     budget = {
         "max_labelled_frames": max(round(_LABELLING_SHARE * labelled), _FEWEST_LABELS),
         "validation_interval": max(round(steps / _VALIDATIONS), 100),
@@ -120,6 +123,13 @@ def _rounded(
     )
     chosen = {"widths": widths | cuts.widths or None, "quantize": cuts.quantize}
     return chosen | as_written(shipped("recipes/footage-rounded.yaml"))
+
+
+def rates_for(recipe: dict[str, Any], steps: float) -> dict[str, float]:
+    """Noisy steps add up as a random walk, in which a long run would lose what it has inherited."""
+    share = min(_STEPS_AT_FULL_RATES / steps, 1) ** 0.5
+    rates = (name for name in recipe if name.startswith(("learning_rate", "rounded_rate")))
+    return {name: float(f"{share * float(recipe[name]):.2g}") for name in rates}
 
 
 def _binary_student(
