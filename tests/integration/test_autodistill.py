@@ -91,6 +91,15 @@ def test_a_rounded_students_rates_fall_with_the_root_of_its_minutes(keyer, peopl
         assert plan(80, earlier=long)[name] == long[name]
 
 
+def test_a_rounded_student_has_the_last_weights(distill, tmp_path, monkeypatch):
+    wild = {"quantize": {"decoder": "w4"}, "rounded_rate": 10, "warmup_steps": 0}
+    monkeypatch.setattr(recipe, "_rounded", lambda *_: wild | {"lr_schedule": "constant"})
+    distill(megabytes=1)
+    student, (last,) = read_weights(tmp_path / "out/student.pth"), tmp_path.glob("*/*/epoch-*.pth")
+    assert changed(student, read_weights(tmp_path / "out/checkpoint/best-mad.pth"))
+    assert not changed(student, read_weights(last))
+
+
 @pytest.mark.filterwarnings("error:Pydantic serializer warnings")
 def test_a_folder_follows_its_command_and_keeps_its_finished_student(
     distill, tmp_path, monkeypatch

@@ -76,7 +76,7 @@ def distill(options: DistillOptions, started: float) -> Report | None:
 
 
 def train_in_time(workspace: Workspace, reserve: float) -> Path | None:
-    """Train until `reserve` seconds are left. Return the best weights, or None if stopped."""
+    """Train until `reserve` seconds are left. Return the student's weights, or None if stopped."""
     best = workspace.checkpoints / "best-mad.pth"
     if workspace.weights.exists() and not best.exists():  # Only better weights may replace them.
         atomic.write_file(best, workspace.weights.read_bytes())
@@ -97,8 +97,13 @@ def train_in_time(workspace: Workspace, reserve: float) -> Path | None:
     result = mattekd.train(workspace.recipe, callback=lambda *_: workspace.note_time(), **own)
     if not result.finished:
         return None
-    taken = {"max_steps": result.step, "schedule_steps": result.step}
-    write_recipe(workspace.recipe, as_written(workspace.recipe) | taken)
+    recipe = as_written(workspace.recipe) | {
+        "max_steps": result.step,
+        "schedule_steps": result.step,
+    }
+    write_recipe(workspace.recipe, recipe)
+    if "rounded_rate" in recipe:  # Earlier weights still jump between levels, and win only by luck.
+        return result.weights
     return result.best_weights.get("valid_pha_mad", result.weights)
 
 
