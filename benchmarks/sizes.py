@@ -96,7 +96,7 @@ def draw(points: dict[str, tuple[float, float, float]], file: Path) -> None:
     axes.set_xticks(ticks := [0.25, 0.5, 1, 2, 4, 8, 16], map(str, ticks))
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, fontsize="small")
+    figure.legend(frameon=False, ncols=3, loc="outside lower center", fontsize="small")
     figure.savefig(file, metadata={"Date": None})
 
 

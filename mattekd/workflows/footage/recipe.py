@@ -126,7 +126,7 @@ def _rounded(
 
 
 def rates_for(recipe: dict[str, Any], steps: float) -> dict[str, float]:
-    """Noisy steps add up as a random walk, in which a long run would lose what it has inherited."""
+    """Noisy steps add up as a random walk, which takes a long run far from its start."""
     share = min(_STEPS_AT_FULL_RATES / steps, 1) ** 0.5
     rates = (name for name in recipe if name.startswith(("learning_rate", "rounded_rate")))
     return {name: float(f"{share * float(recipe[name]):.2g}") for name in rates}
