@@ -28,7 +28,10 @@ def grid(weight: Tensor, levels: int) -> tuple[Tensor, Tensor]:
     rows, top = weight.detach().float().flatten(1), (levels - 1) / 2
     step = rows.abs().amax(1, keepdim=True) / top
     if levels < LEVELS["w8"]:  # Start a little above the best step for a normal distribution.
-        step = step.minimum(3.1 * levels**-0.76 * rows.square().mean(1, keepdim=True).sqrt())
+        squares = (rows / step.clamp(min=1e-30)).square()
+        # Its variance comes from the fourth moment, or many small weights would clip the few large.
+        variance = squares.square().sum(1, True) / (3 * squares.sum(1, True)).clamp(min=1e-30)
+        step = step * (3.1 * levels**-0.76 * variance.sqrt()).clamp(max=1)
     for _ in range(_REFITS):
         codes = (rows / step.clamp(min=1e-30) + top).round().clamp(0, levels - 1) - top
         step = (rows * codes).sum(1, keepdim=True) / codes.square().sum(1, True).clamp(min=1e-30)
@@ -87,6 +90,12 @@ def quantize(network: nn.Module, patterns: Mapping[str, str]) -> None:
 
 def roundings(network: nn.Module) -> Iterator[Rounding]:
     return (x.forward for x in network.modules() if isinstance(x.forward, Rounding))
+
+
+def coarse_levels(layer: nn.Module) -> int | None:
+    """Return how many levels a layer's weights have, if they have fewer than 8 bits."""
+    levels = layer.forward.levels if isinstance(layer.forward, Rounding) else None
+    return None if levels == LEVELS["w8"] else levels
 
 
 @torch.no_grad()

@@ -1,12 +1,12 @@
 """The least-squares problems of pruning: what to keep, and how to make up for the rest."""
 
-from typing import Any
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-MOST_PLACES = 60_000
+from mattekd.model.quantize import coarse_levels
+from mattekd.model.transforms.probing import patches
+from mattekd.model.transforms.rounding import damped, round_together
+
 _RIDGE = 1e-3
 """The pull towards the teacher's own weights, as a share of the inputs' mean variance."""
 
@@ -14,20 +14,22 @@ _RIDGE = 1e-3
 def choose_channels(covariance: Tensor, weight: Tensor, count: int, parts: int) -> Tensor:
     """Take, again and again, the channel that explains most of what the reader still misses.
 
-    Each of so many equal parts of the channels gives an equal number.
+    They come in that order. Each of so many equal parts of the channels gives an equal number.
     """
     columns = weight.transpose(0, 1).flatten(1).double()
     left = covariance + 1e-6 * covariance.diagonal().mean() * torch.eye(len(covariance)) + 1e-12
     read = columns @ columns.T @ left
     kept = torch.zeros(parts, len(left) // parts, dtype=torch.bool)
-    for _ in range(count):
+    chosen = torch.empty(count, dtype=torch.long)
+    for number in range(count):
         closed = kept | (kept.sum(1, keepdim=True) == count // parts)
         gains = (left * read).sum(0) / left.diagonal().clamp(min=1e-18)
         best = int(gains.masked_fill(closed.flatten(), -torch.inf).argmax())
-        kept.view(-1)[best] = True
+        kept.view(-1)[best], chosen[number] = True, best
         explained = left[best] / left[best, best].clamp(min=1e-18)
-        read, left = read - read[:, best].outer(explained), left - left[:, best].outer(explained)
-    return kept.flatten().nonzero()[:, 0]
+        for each in (read, left):
+            each.addr_(each[:, best].clone(), explained, alpha=-1)
+    return chosen
 
 
 def factorise(power: Tensor, weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
@@ -46,27 +48,31 @@ def factorise(power: Tensor, weight: Tensor, rank: int) -> tuple[Tensor, Tensor]
 
 
 def refit(
-    target: Tensor, norm: nn.BatchNorm2d | None, layer: nn.Conv2d, inputs: tuple[Tensor]
+    target: Tensor | None, norm: nn.BatchNorm2d | None, layer: nn.Conv2d, inputs: tuple[Tensor]
 ) -> None:
-    """Add to a convolution the least change that its error on these inputs calls for."""
-    (x,) = inputs
-    output = layer.forward(x)
-    if output.shape[2:] == (1, 1):  # One value a clip is too little to fit to.
-        return
-    error = F.adaptive_avg_pool2d(target, (output.shape[2], output.shape[3])) - output
-    step = output[:, 0].numel() // MOST_PLACES | 1
-    geometry: Any = layer.kernel_size, layer.dilation, layer.padding, layer.stride
-    patches = torch.cat([F.unfold(frame, *geometry)[0, :, ::step].T for frame in x.split(1)])
-    errors = error.flatten(2)[:, :, ::step].mT.flatten(0, 1)
-    centre = patches.mean(0)
-    patches -= centre
-    gram = (patches.T @ patches).double()
+    """Add to a convolution the least change that its error on these inputs calls for.
+
+    `target` is its wanted output, sampled. With none, that is the present one. If the layer is to
+    have few levels, it is also rounded.
+    """
+    read = patches(layer, inputs[0], len(inputs[0]))
+    groups, unknowns, places = read.shape
+    weight = layer.weight.reshape(groups, -1, unknowns)
+    wanted = weight @ read
+    if target is not None:
+        target = target if layer.bias is None else target - layer.bias[:, None]
+        wanted = target.transpose(0, 1).reshape(wanted.shape)
+    centre = read.mean(2, keepdim=True)
+    if layer.bias is not None or norm is not None:
+        read = read - centre
     # With few places for each unknown, the teacher's weights are the better guess.
-    ridge = _RIDGE * max(1, 100 * len(gram) / len(patches))
-    gram.diagonal().add_(ridge * gram.diagonal().mean() + 1e-9)
-    change = torch.linalg.solve(gram, (patches.T @ errors).double()).float()
-    layer.weight += change.T.reshape(layer.weight.shape)
-    offset = errors.mean(0) - centre @ change
+    gram = damped(read @ read.mT, _RIDGE * max(1, 100 * unknowns / places))
+    errors = read @ (wanted - weight @ read).mT
+    weight = weight + torch.linalg.solve(gram.double(), errors.double()).float().mT
+    if levels := coarse_levels(layer):
+        weight = round_together(weight, gram, levels)
+    layer.weight.copy_(weight.reshape(layer.weight.shape))
+    offset = (wanted.mean(2, keepdim=True) - weight @ centre).flatten()
     if layer.bias is not None:
         layer.bias += offset
     elif norm is not None and norm.running_mean is not None:

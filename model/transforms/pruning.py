@@ -2,16 +2,18 @@
 
 Channels are chosen greedily. Then, in one forward pass, each convolution is solved by ridge
 regression from the student's own input to the teacher's output, so it makes up for what the
-layers before it have lost.
+layers before it have lost. Weights are rounded in that pass too, so that holds for their errors.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mattekd.errors import BadValueError
@@ -19,14 +21,28 @@ from mattekd.model.architectures import architecture_of
 from mattekd.model.architectures.base import LEAN_SUFFIX
 from mattekd.model.blocks.ops import rescale
 from mattekd.model.network import MattingNetwork
-from mattekd.model.transforms.least_squares import MOST_PLACES, choose_channels, factorise, refit
+from mattekd.model.quantize import coarse_levels
+from mattekd.model.transforms.least_squares import choose_channels, factorise, refit
 from mattekd.model.transforms.narrowing import narrowed
+from mattekd.model.transforms.probing import AT_ONCE, convolutions, output_sizes, sampled, watching
 
 Channels = dict[str, Tensor]
 """Numbers of the teacher's channels, by the path of a layer."""
 
 _FRESH_EVERY = 4
 """One clip in so many starts from no state, as a video's first frame does."""
+
+
+class _Samples(NamedTuple):
+    frames: Tensor
+    states: list[Tensor]
+    """The teacher's, before those frames."""
+    ratio: float
+
+    def show_to(self, teacher: MattingNetwork) -> None:
+        parts = (each.split(AT_ONCE) for each in (self.frames, *self.states))
+        for frames, *states in zip(*parts, strict=True):
+            teacher.predict(frames, states, self.ratio)
 
 
 class _Moments(NamedTuple):
@@ -68,19 +84,16 @@ def inherit(
     was_training = student.training
     student.eval()
     ratio = min(ratio, 0.999)  # The teacher's refiner has to run.
-    teacher = narrowed(teacher, student.widths, rescale(clips[:, -1], ratio))
-    states: list[Any] = [None] * 4
-    for frame in clips.unbind(1)[: max(clips.shape[1] - 1, 1)]:
-        states = teacher.predict(frame, states, ratio).rec
+    earlier, frames = clips[:, : max(clips.shape[1] - 1, 1)], clips[:, -1]
+    runs = [teacher.predict(x, downsample_ratio=ratio).rec for x in earlier.split(AT_ONCE)]
+    states = [torch.cat(each) for each in zip(*runs, strict=True)]
     for state in states:
         state[::_FRESH_EVERY] = 0
-
-    def run_teacher() -> None:
-        teacher.predict(clips[:, -1], states, ratio)
-
-    moments = _input_moments(student, teacher, run_teacher)
-    wiring = _Wiring(student, teacher, moments)
-    weights = _kept_weights(teacher, wiring.outputs, wiring.inputs)
+    samples = _Samples(frames, states, ratio)
+    gated = narrowed(teacher, student.widths, rescale(frames, ratio))
+    moments = _input_moments(student, gated, samples)
+    wiring = _Wiring(student, gated, moments)
+    weights = _kept_weights(gated, wiring.outputs, wiring.inputs)
     if "refiner.conv.6.weight" not in weights:  # With no slope, the student's own adds no noise.
         for parameter in student.get_submodule("refiner.conv.6").parameters():
             parameter.zero_()
@@ -88,14 +101,14 @@ def inherit(
     if student.variant != teacher.variant:
         _make_lean(student, weights, moments, wiring.inputs)
     student.load_state_dict(weights | student.markers())
-    targets = _targets(student, teacher, wiring.outputs, run_teacher)
+    targets = _targets(student, teacher, wiring.outputs, samples)
     kept_states = [state[:, wiring.taps[f"r{n}"]] for n, state in enumerate(states, start=1)]
     norms = _norms(student)
     with ExitStack() as hooks:
         for path, target in targets.items():
             hook = partial(refit, target, norms.get(path))
             hooks.enter_context(student.get_submodule(path).register_forward_pre_hook(hook))
-        student.predict(clips[:, -1], kept_states, ratio)
+        student.predict(frames, kept_states, ratio)
     student.train(was_training)
     return wiring.outputs | wiring.taps
 
@@ -106,7 +119,7 @@ class _Wiring:
     def __init__(
         self, student: MattingNetwork, teacher: MattingNetwork, moments: Mapping[str, _Moments]
     ) -> None:
-        self._ours, self._theirs = _convolutions(student), _convolutions(teacher)
+        self._ours, self._theirs = convolutions(student), convolutions(teacher)
         self._moments, self._norms = moments, _norms(teacher)
         self.outputs: Channels = {}
         self.inputs: Channels = {}
@@ -150,7 +163,7 @@ class _Wiring:
             if norm := self._norms.get(readers[0]):
                 weight = weight * _gains(norm.weight, norm.running_var, norm.eps)
             covariance = self._moments[readers[0]].covariance[:width, :width]
-            kept = choose_channels(covariance, weight, count, 2 if halves else 1)
+            kept = choose_channels(covariance, weight, count, 2 if halves else 1).sort().values
         self.outputs |= dict.fromkeys(writers, kept)
         for reader in readers:
             squeeze = self._ours.get(reader.removesuffix(".conv.0") + ".squeeze")
@@ -184,7 +197,7 @@ def _make_lean(
     inputs: Channels,
 ) -> None:
     """Change a full decoder's weights into a lean one's."""
-    for path, layer in _convolutions(student).items():
+    for path, layer in convolutions(student).items():
         key, (stage, _, name) = f"{path}.weight", path.rpartition(".")
         if name == "squeeze":
             reader, count = f"{stage}.conv.0", layer.in_channels
@@ -202,40 +215,48 @@ def _make_lean(
 
 
 def _input_moments(
-    student: MattingNetwork, teacher: MattingNetwork, run: Callable[[], None]
+    student: MattingNetwork, teacher: MattingNetwork, samples: _Samples
 ) -> dict[str, _Moments]:
-    moments, ours = {}, _convolutions(student)
+    ours, theirs = convolutions(student), convolutions(teacher)
+    dense = (path for path, layer in theirs.items() if layer.groups == 1)
+    paths = [path for path in dense if ours[path].in_channels < theirs[path].in_channels]
+    inputs = defaultdict[str, list[Tensor]](list)
 
     def keep(path: str, x: Tensor, _output: Tensor) -> None:
-        rows = x.movedim(1, -1).flatten(0, 2)
-        rows = rows[:: len(rows) // MOST_PLACES | 1]
-        rows = rows - (mean := rows.mean(0))
-        moments[path] = _Moments(mean.double(), (rows.T @ rows).double() / len(rows))
+        inputs[path].append(sampled(theirs[path], x, len(samples.frames)).mT.flatten(0, 1))
 
-    narrowed = [
-        path
-        for path, theirs in _convolutions(teacher).items()
-        if theirs.groups == 1 and ours[path].in_channels < theirs.in_channels
-    ]
-    with _watching(teacher, narrowed, keep):
-        run()
-    return moments
+    with watching(teacher, paths, keep):
+        samples.show_to(teacher)
+    rows = ((path, torch.cat(parts)) for path, parts in inputs.items())
+    return {p: _Moments(x.mean(0).double(), x.T.cov(correction=0).double()) for p, x in rows}
 
 
 def _targets(
-    student: MattingNetwork, teacher: MattingNetwork, outputs: Channels, run: Callable[[], None]
-) -> dict[str, Tensor]:
-    """Return the teacher's outputs for the dense convolutions, from the first that reads less."""
-    theirs, targets = _convolutions(teacher), dict[str, Tensor]()
-    ours = _convolutions(student)
+    student: MattingNetwork, teacher: MattingNetwork, outputs: Channels, samples: _Samples
+) -> dict[str, Tensor | None]:
+    """Return the teacher's sampled outputs for the convolutions, from the first that has changed.
+
+    A layer that the teacher lacks has none, nor has a narrowed gate, whose units are not traced.
+    """
+    ours, theirs = convolutions(student), convolutions(teacher)
+    sizes = output_sizes(student, samples.frames[:1], samples.ratio)
+
+    def is_same(path: str) -> bool:
+        same_shape = path in ours and ours[path].weight.shape == theirs[path].weight.shape
+        return same_shape and not coarse_levels(ours[path])
+
+    parts: dict[str, list[Tensor]] = {p: [] for p in dropwhile(is_same, theirs) if p in sizes}
 
     def keep(path: str, _input: Tensor, output: Tensor) -> None:
-        if targets or ours[path].weight[0].numel() < theirs[path].weight[0].numel():
-            targets[path] = output[:, outputs[path]] if path in outputs else output.clone()
+        output = F.adaptive_avg_pool2d(output, sizes[path])
+        output = sampled(ours[path], output, len(samples.frames))
+        parts[path].append(output[:, outputs[path]] if path in outputs else output)
 
-    with _watching(teacher, [path for path in theirs if theirs[path].groups == 1], keep):
-        run()
-    return targets
+    with watching(teacher, parts, keep):
+        samples.show_to(teacher)
+    targets = ((path, torch.cat(parts.pop(path))) for path in list(parts))
+    rounded = dict.fromkeys(path for path in sizes if coarse_levels(ours[path]))
+    return rounded | {path: x for path, x in targets if x.shape[1] == ours[path].out_channels}
 
 
 def _gains(weight: Tensor, variance: Tensor, eps: float) -> Tensor:
@@ -243,25 +264,7 @@ def _gains(weight: Tensor, variance: Tensor, eps: float) -> Tensor:
     return (weight / (variance + eps).sqrt()).view(-1, 1, 1, 1)
 
 
-def _convolutions(network: nn.Module) -> dict[str, nn.Conv2d]:
-    return {path: each for path, each in network.named_modules() if isinstance(each, nn.Conv2d)}
-
-
 def _norms(network: nn.Module) -> dict[str, Any]:
     """Return each BatchNorm by the path of the convolution before it."""
     pairs = pairwise(network.named_modules())
     return {path: norm for (path, _), (_, norm) in pairs if isinstance(norm, nn.BatchNorm2d)}
-
-
-@contextmanager
-def _watching(
-    network: nn.Module, paths: list[str], watch: Callable[[str, Tensor, Tensor], None]
-) -> Iterator[None]:
-    def hook(path: str, _layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        watch(path, inputs[0], output)
-
-    with ExitStack() as hooks:
-        for path in paths:
-            layer = network.get_submodule(path)
-            hooks.enter_context(layer.register_forward_hook(partial(hook, path)))
-        yield

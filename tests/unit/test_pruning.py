@@ -12,6 +12,7 @@ from mattekd.inference.loading import load_predictor
 from mattekd.model import MattingNetwork, load_network
 from mattekd.model.transforms import pruning
 from mattekd.model.transforms.least_squares import factorise
+from mattekd.model.transforms.probing import patches, sampled
 from mattekd.storage.weights import write_weights
 
 CPU = torch.device("cpu")
@@ -77,6 +78,36 @@ def test_refitting_beats_slicing(variant, widths, teacher, monkeypatch):
     monkeypatch.setattr(pruning, "refit", lambda *_: None)
     pruning.inherit(sliced, teacher, clips(24, 1), 0.75)
     assert error(refitted, teacher) < 0.8 * error(sliced, teacher)
+
+
+@pytest.mark.parametrize(
+    ("widths", "quantize"),
+    [({}, {"**": "w4"}), ({}, {"decoder": "w2"}), ({"gates": 16, "block12": 0}, None)],
+)
+def test_later_layers_make_up_for_rounding_and_dropping(widths, quantize, teacher, monkeypatch):
+    fitted, plain = (MattingNetwork("mobilenetv3", widths=widths) for _ in range(2))
+    for each in (fitted, plain):
+        each.round(quantize)
+    pruning.inherit(fitted, teacher, clips(24, 1), 0.75)
+    monkeypatch.setattr(pruning, "refit", lambda *_: None)
+    pruning.inherit(plain, teacher, clips(24, 1), 0.75)
+    assert error(fitted, teacher) < 0.8 * error(plain, teacher)
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        {"kernel_size": 1},
+        {"kernel_size": (3, 2), "stride": (2, 1), "padding": (1, 0), "groups": 2},
+        {"kernel_size": 5, "dilation": 2, "padding": 4, "groups": 4},
+    ],
+)
+@pytest.mark.parametrize("frames", [2, 5000])
+def test_sampled_patches_give_the_sampled_output(geometry, frames):
+    layer, x = nn.Conv2d(4, 8, **geometry, bias=False), torch.randn(2, 4, 11, 14)
+    read = patches(layer, x, frames)
+    found = (layer.weight.view(layer.groups, -1, read.shape[1]) @ read).flatten(0, 1)
+    torch.testing.assert_close(found, sampled(layer, layer(x), frames).transpose(0, 1).flatten(1))
 
 
 def test_channels_that_nothing_reads_are_the_ones_removed(teacher):

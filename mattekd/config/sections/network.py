@@ -26,7 +26,8 @@ class NetworkSettings(Section):
     keep the width that they have in the checkpoint, or else the architecture's own."""
     inherit: bool = False
     """Start from the teacher's weights. Where --widths is narrower, channels are removed and each
-    layer is refitted to the teacher. Distillation then compares the kept channels directly."""
+    layer is refitted to the teacher. Distillation then compares the kept channels directly. With
+    --quantize, each layer is rounded so that its errors cancel."""
     frame_size: Annotated[int, Field(ge=32, le=16384)] | None = None
     """Let the network work on smaller frames: samples of --resolution-lr are scaled to this side,
     and the refiner lifts the matte back. The weights file keeps it as its default."""

@@ -13,6 +13,7 @@ from mattekd.distill.teachers.failures import FAILED, not_finite
 from mattekd.errors import MattekdError, blaming, listing
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import Mode, Tappable
+from mattekd.model.quantize import coarse_levels
 from mattekd.model.transforms.pruning import check_can_inherit, inherit
 from mattekd.storage.checkpoint import Checkpoint
 from mattekd.training.passes import Pass
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 _KEPT = "kept."
 _PIXELS, _FEWEST_CLIPS, _MOST_CLIPS = 48 * 256 * 144, 8, 64
 """The refit sees about so many pixels, which bounds its memory."""
+_FOR_ROUNDING, _MOST_FOR_ROUNDING = 3, 128
+"""A rounded student gets so many times the clips, or its errors would cancel only on those."""
 
 
 class KeptChannels(nn.Module):
@@ -54,9 +57,9 @@ def parent_of(teachers: Mapping[str, Tappable]) -> tuple[str, MattingNetwork]:
 
 
 def check_inheritance(settings: Settings, teachers: Mapping[str, Tappable]) -> None:
-    teacher = parent_of(teachers)[1]
+    student, teacher = _student(settings), parent_of(teachers)[1]
     with blaming("--inherit: "):
-        check_can_inherit(_student(settings), teacher)
+        check_can_inherit(student, teacher)
 
 
 def inherited_start(
@@ -71,14 +74,15 @@ def inherited_start(
     assert settings.seed is not None
     ratio = first.call.downsample_ratio
     crop = first.draw_crop(seeded(settings.seed, "inherit"), samples.size)
-    count = min(
-        max(int(_PIXELS / (crop.height * crop.width * ratio**2)), _FEWEST_CLIPS), _MOST_CLIPS
-    )
+    student, seen = _student(settings), crop.height * crop.width * ratio**2
+    count = min(max(int(_PIXELS / seen), _FEWEST_CLIPS), _MOST_CLIPS)
+    if any(map(coarse_levels, student.modules())):
+        count = min(_FOR_ROUNDING * count, _MOST_FOR_ROUNDING)
     log.info("Refitting the teacher's weights to the student on %d clips.", count)
     draws = shuffled(settings.seed, "inherit", len(samples), range(count))
     loader = Loader({first.name: samples}, 0, most_unreadable=settings.max_unreadable_share)
     (batch,) = loader.load([Request(first.name, settings.seed, draws, crop, frames=2)])
-    student, clips = _student(settings), first.source(to_device(batch, torch.device("cpu")))
+    clips = first.source(to_device(batch, torch.device("cpu")))
     teacher = parent_of(teachers)[1].eval()
     with torch.no_grad():
         failed = torch.cat([not_finite(teacher(x[None], downsample_ratio=ratio)) for x in clips])
@@ -94,6 +98,9 @@ def inherited_start(
 
 
 def _student(settings: Settings) -> MattingNetwork:
-    return MattingNetwork(
+    student = MattingNetwork(
         settings.model_variant, widths=settings.widths, frame_size=settings.frame_size
     )
+    with blaming("--quantize: "):
+        student.round(settings.quantize)
+    return student
