@@ -3,17 +3,17 @@
 version: 1
 passes: unlabeled
 inherit: true
-seq_length_lr: 2
+seq_length_lr: 1  # a second frame would teach the backbone little that is new
 stream_length: 8
-batch_size_per_gpu: 2
+batch_size_per_gpu: 4
 freeze_bn: true
 deepspeed_config: ds_configs/fp32.json
 optimizer: lamb  # its steps are relative to each layer's weights, as the grids are
-rounded_rate: 8e-3
-learning_rate_backbone: 5e-4
-learning_rate_aspp: 5e-4
-learning_rate_decoder: 3e-4
-learning_rate_refiner: 5e-4
+rounded_rate: 2.5e-2
+learning_rate_backbone: 1.5e-3
+learning_rate_aspp: 1.5e-3
+learning_rate_decoder: 1e-3
+learning_rate_refiner: 1e-3
 lr_schedule: polynomial  # weights stop jumping between two levels only as the rate falls
 lr_power: 1
 warmup_steps: 20
@@ -23,12 +23,14 @@ log_train_loss_interval: 10
 distill: true
 distill_terms:
   backbone:
-    kind: standardized
+    kind: l2  # `standardized` would drop each picture's means, which say if anybody is there
     taps: [f3, aspp]
     adapter: false
-    weight: 3
+    weight: 100
+    schedule: {0: 1, 1: 0.25}
   decoder:
     kind: l2
     taps: ["decoder.decode[1-4]"]
     weight: 8
+    schedule: {0: 1, 1: 0.25}
     skip_mistakes: true

@@ -91,6 +91,18 @@ def test_a_rounded_students_rates_fall_with_the_root_of_its_minutes(keyer, peopl
         assert plan(80, earlier=long)[name] == long[name]
 
 
+def test_a_narrowed_student_spends_its_gain_on_larger_frames(monkeypatch):
+    def frame_times(cases, size, rounds):
+        """A network's time is its last block's width times its pixels."""
+        return [width * (ratio or 1) ** 2 for width, ratio in cases]
+
+    monkeypatch.setattr(shape, "onnx_predictor", lambda network: network.widths["block16"])
+    monkeypatch.setattr(shape, "frame_times", frame_times)
+    narrow = shape.Shape("mobilenetv3_lean", {"block16": 240}, 128, 16)
+    larger = shape.with_larger_frames(narrow, MattingNetwork("mobilenetv3"), (512, 288))
+    assert larger == narrow._replace(frame_size=256)
+
+
 def test_a_rounded_student_has_the_last_weights(distill, tmp_path, monkeypatch):
     wild = {"quantize": {"decoder": "w4"}, "rounded_rate": 10, "warmup_steps": 0}
     monkeypatch.setattr(recipe, "_rounded", lambda *_: wild | {"lr_schedule": "constant"})

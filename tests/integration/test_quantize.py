@@ -15,6 +15,7 @@ from mattekd.model.plugged import build_network
 from mattekd.model.quantize import LEVELS, bake, grid, quantize
 from mattekd.model.transforms.narrowing import narrowed
 from mattekd.model.transforms.pruning import inherit
+from mattekd.model.transforms.rounding import round_together
 from mattekd.storage.weights import write_weights
 from mattekd.workflows.footage import budget
 from tests.support import tiny, whole  # noqa: F401  (They register networks.)
@@ -36,6 +37,29 @@ def test_a_grid_has_its_levels_and_nearly_the_least_error(levels):
     least = (others - weight).square().sum((2, 3, 4)).amin(0)
     assert ((codes * step - weight).square().sum((1, 2, 3)) <= 1.25 * least).all()
     assert not torch.mul(*grid(torch.zeros(2, 3, 1, 1), levels)).any()
+
+
+def test_unread_inputs_do_not_narrow_a_grid():
+    weight = torch.randn(8, 200, generator=torch.Generator().manual_seed(0))
+    padded = torch.cat([weight, torch.zeros(8, 600)], dim=1)
+    torch.testing.assert_close(grid(padded, 15)[1], grid(weight, 15)[1])
+
+
+@pytest.mark.parametrize("levels", [2, 3, 4, 15])
+@pytest.mark.parametrize("groups", [1, 3])
+def test_errors_cancel_on_inputs_that_are_alike_and_the_layer_keeps_the_result(levels, groups):
+    torch.manual_seed(levels)
+    weight, mixing = torch.randn(groups, 16, 150), torch.randn(groups, 150, 20)
+    seen, unseen = (
+        mixing @ torch.randn(groups, 20, 900) + 0.3 * torch.randn(groups, 150, 900)
+        for _ in range(2)
+    )
+    together = round_together(weight, seen @ seen.mT, levels)
+    nearest, again = (
+        torch.mul(*grid(x.flatten(0, 1), levels)).view(x.shape) for x in (weight, together)
+    )
+    assert ((together - weight) @ unseen).norm() < 0.7 * ((nearest - weight) @ unseen).norm()
+    torch.testing.assert_close(again, together)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +156,8 @@ def test_the_export_is_plain_onnx_that_agrees_and_does_not_drift(keyer, tmp_path
 def test_a_weight_takes_its_bits_in_the_file():
     network = build_network("tiny", {"decode4": 128}).eval()
     count = network.get_parameter("decoder.decode4.gru.ih.0.weight").numel()
-    sizes = {s: budget.file_bytes(network, {"decoder.decode4.gru.ih": s}) for s in LEVELS}
+    cuts = {s: budget.Cuts({}, {"decoder.decode4.gru.ih": s}) for s in LEVELS}
+    sizes = {s: budget.file_bytes(network, each) for s, each in cuts.items()}
     bits = [8 - 8 * (sizes["w8"] - size) / count for size in sizes.values()]
     assert bits == pytest.approx([1, 1.6, 2, 4, 8], abs=0.01)
 
@@ -172,11 +197,16 @@ def test_narrow_gates_are_refitted_and_dropped_blocks_are_gone(small, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_student_is_cut_to_a_size(small):
+def test_a_student_is_cut_to_a_size(small, tmp_path):
     student, clips = small
     with pytest.raises(MattekdError, match="05 is out of reach"):
         budget.check_within_reach(student, 0.05)
     cuts = budget.fit_to_size(student, clips, 0.45)
-    size = budget.file_bytes(narrowed(student, cuts.widths, clips[:, -1]), cuts.quantize)
-    assert 400_000 < size <= 450_000
+    small = MattingNetwork(student.variant, widths=cuts.widths, frame_size=64).eval()
+    small.round(cuts.quantize)
+    inherit(small, student, clips, 1)
+    write_weights(tmp_path / "s.pth", small.state_dict())
+    export_onnx(tmp_path / "s.pth", tmp_path / "s.onnx")
+    assert 400_000 < (tmp_path / "s.onnx").stat().st_size <= 450_000
+    assert any(0 < width < student.widths.get(name, 0) for name, width in cuts.widths.items())
     assert len(set(cuts.quantize.values())) > 2

@@ -15,19 +15,23 @@ log = logging.getLogger(__name__)
 
 Clip = list[np.ndarray]
 
-_RUNS = _PHOTOGRAPHS = 12
 _FRAMES = 16
 _SHOWINGS = 2  # Of a photograph, so that the states are not zero.
 
 
-def read_footage(excerpt: Excerpt, size: Size | None) -> tuple[list[Clip], list[Clip]]:
-    """Read runs from all over the excerpt, and set every fourth aside for the check."""
+def read_footage(
+    excerpt: Excerpt, size: Size | None, count: int = 12
+) -> tuple[list[Clip], list[Clip]]:
+    """Read so many runs, and as many photographs, from all over the excerpt.
+
+    Every fourth is set aside for the check.
+    """
     footage, pieces = excerpt
     moving = [piece for piece in pieces if len(piece.numbers) > 1]
     still = [piece for piece in pieces if len(piece.numbers) == 1]
     frames = min(frames_in(moving) // 2, _FRAMES)  # One short clip gives two runs.
     clips = []
-    for piece in sample(moving, _RUNS, frames) + sample(still, _PHOTOGRAPHS, 1):
+    for piece in sample(moving, count, frames) + sample(still, count, 1):
         try:
             clips.append(_read(footage, piece, size))
         except MattekdError as error:

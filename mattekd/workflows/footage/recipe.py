@@ -20,9 +20,14 @@ from mattekd.model.architectures import architecture_of
 from mattekd.model.transforms.pruning import inherit
 from mattekd.storage import atomic
 from mattekd.training.distributed.cluster import visible_gpus
-from mattekd.workflows.footage.budget import check_within_reach, file_bytes, fit_to_size
+from mattekd.workflows.footage.budget import Cuts, check_within_reach, file_bytes, fit_to_size
 from mattekd.workflows.footage.options import DistillOptions
-from mattekd.workflows.footage.shape import Shape, choose_binary_shape, choose_shape
+from mattekd.workflows.footage.shape import (
+    Shape,
+    choose_binary_shape,
+    choose_shape,
+    with_larger_frames,
+)
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +39,7 @@ _BINARY_STEPS, _SMALLEST_BINARY_SIDE = 8000, 160
 _COST_OF_BINARY_TRAINING = 3.2
 """For a pixel, as a multiple of what the teacher takes to matte one."""
 _STEPS_AT_FULL_RATES = 600
+_MEASURED_CLIPS = 48
 
 
 def training_device() -> torch.device:
@@ -60,8 +66,7 @@ def plan(
         log.info("Timing students at %d×%d.", *size)
         choose = _binary_student if options.is_binary else _float_student
         student = choose(options, teacher, size, frames)
-        if options.megabytes:
-            student |= _rounded(student, teacher, size, footage, options.megabytes)
+        student |= _rounded(student, options, teacher, size, footage)
     # Training on a frame takes about as long as labelling one.
     steps = frames / _frames_a_step(student)
     if options.is_binary:
@@ -102,17 +107,23 @@ def _float_student(
 
 
 def _rounded(
-    recipe: dict[str, Any], teacher: MattingNetwork, size: Size, footage: Excerpt, megabytes: float
+    recipe: dict[str, Any],
+    options: DistillOptions,
+    teacher: MattingNetwork,
+    size: Size,
+    footage: Excerpt,
 ) -> dict[str, Any]:
-    """Return what changes in the float student's recipe, for a file of at most that size."""
+    """Return what changes in the float student's recipe, for a file of at most --megabytes."""
+    if not (megabytes := options.megabytes):
+        return {}
     widths = recipe["widths"] or {}
     student = MattingNetwork(recipe["model_variant"], widths=widths).eval()
-    if file_bytes(student, {}) <= 0.99e6 * megabytes:
+    if file_bytes(student, Cuts({}, {})) <= 0.99e6 * megabytes:
         return {}
     check_within_reach(student, megabytes)
     log.info("Measuring what each layer can bear.")
     width, height = (round(side * recipe["frame_size"] / max(size)) for side in size)
-    runs = chain(*read_footage(footage, (width, height)))
+    runs = chain(*read_footage(footage, (width, height), _MEASURED_CLIPS // 2))
     clips = torch.stack([to_floats([run[0], run[-1]]) for run in runs])
     inherit(student, teacher, clips, 1)
     cuts = fit_to_size(student, clips, megabytes)
@@ -121,8 +132,14 @@ def _rounded(
         "For %g MB it gets the widths %s, and layers of %s.",
         *(megabytes, cuts.widths, ", ".join(f"{name}: {count}" for name, count in counts)),
     )
-    chosen = {"widths": widths | cuts.widths or None, "quantize": cuts.quantize}
-    return chosen | as_written(shipped("recipes/footage-rounded.yaml"))
+    shape = Shape(student.variant, widths | cuts.widths, recipe["frame_size"], options.speedup)
+    if cuts.widths:
+        _announce(shape := with_larger_frames(shape, teacher, size))
+    return {
+        "widths": shape.widths or None,
+        "frame_size": shape.frame_size,
+        "quantize": cuts.quantize,
+    } | as_written(shipped("recipes/footage-rounded.yaml"))
 
 
 def rates_for(recipe: dict[str, Any], steps: float) -> dict[str, float]:

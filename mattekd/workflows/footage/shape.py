@@ -58,8 +58,7 @@ def choose_shape(teacher: MattingNetwork, size: Size, speedup: float) -> Shape:
     for rung in _LADDER:
         widths = _widths(teacher, rung)
         if not found or widths != found[-1].widths:
-            student = onnx_predictor(_seeing_nobody(MattingNetwork(variant, widths=widths).eval()))
-            fitted = _fit_frame_size(reference, student, size, sides, speedup)
+            fitted = _fit_frame_size(reference, _untrained(variant, widths), size, sides, speedup)
             found.append(Shape(variant, widths, *fitted))
         if (shape := found[-1]).speedup >= _SLOWEST * speedup:
             if shape.frame_size >= sides[-1] * min(rung.least_gain / speedup, 1) ** 0.5:
@@ -70,6 +69,14 @@ def choose_shape(teacher: MattingNetwork, size: Size, speedup: float) -> Shape:
         largest = max(each.frame_size for each in fast)
         return next(each for each in fast if each.frame_size >= 0.85 * largest)
     raise _out_of_reach(speedup, size, max(each.speedup for each in found))
+
+
+def with_larger_frames(shape: Shape, teacher: MattingNetwork, size: Size) -> Shape:
+    """Spend on frames what a shape that has been narrowed further has gained in time."""
+    sides = [side for side in _frame_sizes(size, teacher.frame_size) if side >= shape.frame_size]
+    student = _untrained(shape.variant, shape.widths)
+    fitted = _fit_frame_size(onnx_predictor(teacher), student, size, sides, shape.speedup)
+    return Shape(shape.variant, shape.widths, *fitted)
 
 
 def choose_binary_shape(
@@ -85,10 +92,11 @@ def choose_binary_shape(
     return shape
 
 
-def _seeing_nobody(network: MattingNetwork) -> MattingNetwork:
-    """An untrained network's matte is all edge, which takes longer to lift than a person's."""
+def _untrained(variant: str, widths: dict[str, int]) -> Predictor:
+    """It sees nobody. Its matte would be all edge, which takes longer to lift than a person's."""
+    network = MattingNetwork(variant, widths=widths).eval()
     nn.init.constant_(network.get_parameter("project_mat.conv.bias"), -100)
-    return network
+    return onnx_predictor(network)
 
 
 def _out_of_reach(speedup: float, size: Size, reached: float) -> MattekdError:
@@ -98,11 +106,15 @@ def _out_of_reach(speedup: float, size: Size, reached: float) -> MattekdError:
     )
 
 
+def share_of(width: int, share: float) -> int:
+    return max(round(share * width / _BLOCK), 1) * _BLOCK
+
+
 def _widths(teacher: MattingNetwork, rung: _Rung) -> dict[str, int]:
     most = dict(zip(("decode4", "decode3", "decode2", "decode1"), rung.decoder, strict=True))
     if rung.backbone < 1 and teacher.backbone.channel_groups():
         for layer in backbone_widths(teacher.widths).keys() - {"gates"}:
-            most[layer] = max(round(rung.backbone * teacher.widths[layer] / _BLOCK), 1) * _BLOCK
+            most[layer] = share_of(teacher.widths[layer], rung.backbone)
     return {layer: min(most.get(layer, width), width) for layer, width in teacher.widths.items()}
 
 
