@@ -179,7 +179,8 @@ def test_a_teachers_untrained_refiner_gives_way_as_in_inference(make_job, distil
 
 
 def test_an_untrained_refiner_is_not_inherited(make_job, teacher):
-    job = make_job(inherit=True, teacher_checkpoint=teacher, backbone_weights=None)
+    # With the seed that made the teacher, the student's own random weights would be the same.
+    job = make_job(inherit=True, teacher_checkpoint=teacher, backbone_weights=None, seed=7)
     ours, theirs = job.learner.task.network, load_network(teacher)
     assert torch.equal(ours.project_mat.conv.weight, theirs.project_mat.conv.weight)
     assert not torch.equal(ours.refiner.conv[0].weight, theirs.refiner.conv[0].weight)
