@@ -245,7 +245,10 @@ def _targets(
         same_shape = path in ours and ours[path].weight.shape == theirs[path].weight.shape
         return same_shape and not coarse_levels(ours[path])
 
-    parts: dict[str, list[Tensor]] = {p: [] for p in dropwhile(is_same, theirs) if p in sizes}
+    rounded = dict.fromkeys(path for path in sizes if coarse_levels(ours[path]))
+    # One value a clip is too little to fit to, except among the many clips of a rounded student.
+    fitted = {path for path in sizes if rounded or sizes[path] != (1, 1)}
+    parts: dict[str, list[Tensor]] = {p: [] for p in dropwhile(is_same, theirs) if p in fitted}
 
     def keep(path: str, _input: Tensor, output: Tensor) -> None:
         output = F.adaptive_avg_pool2d(output, sizes[path])
@@ -255,7 +258,6 @@ def _targets(
     with watching(teacher, parts, keep):
         samples.show_to(teacher)
     targets = ((path, torch.cat(parts.pop(path))) for path in list(parts))
-    rounded = dict.fromkeys(path for path in sizes if coarse_levels(ours[path]))
     return rounded | {path: x for path, x in targets if x.shape[1] == ours[path].out_channels}
 
 

@@ -110,6 +110,13 @@ def test_sampled_patches_give_the_sampled_output(geometry, frames):
     torch.testing.assert_close(found, sampled(layer, layer(x), frames).transpose(0, 1).flatten(1))
 
 
+def test_a_float_layer_that_sees_one_value_a_clip_is_not_refitted(teacher):
+    student = MattingNetwork("mobilenetv3", widths={"block3": 48})
+    pruning.inherit(student, teacher, clips(8, 1), 0.75)
+    assert torch.equal(student.aspp.aspp2[1].weight, teacher.aspp.aspp2[1].weight)
+    assert not torch.equal(student.aspp.aspp1[0].weight, teacher.aspp.aspp1[0].weight)
+
+
 def test_channels_that_nothing_reads_are_the_ones_removed(teacher):
     teacher = MattingNetwork("mobilenetv3").eval()
     teacher.load_state_dict(lively("mobilenetv3").state_dict())
