@@ -58,10 +58,11 @@ def refit(
     read = patches(layer, inputs[0], len(inputs[0]))
     groups, unknowns, places = read.shape
     weight = layer.weight.reshape(groups, -1, unknowns)
-    wanted = weight @ read
-    if target is not None:
+    if target is None:
+        wanted = weight @ read
+    else:
         target = target if layer.bias is None else target - layer.bias[:, None]
-        wanted = target.transpose(0, 1).reshape(wanted.shape)
+        wanted = target.transpose(0, 1).reshape(groups, -1, places)
     centre = read.mean(2, keepdim=True)
     if layer.bias is not None or norm is not None:
         read = read - centre
