@@ -1,6 +1,6 @@
 """Harder views than the one that the teacher has labelled (after Yang et al., 2024).
 
-Each function changes clips (T, H, W, 3) uint8 in place, and leaves their matte true.
+Clips are (T, H, W, 3) uint8. They are changed in place, and their matte stays true.
 """
 
 import cv2
@@ -8,6 +8,9 @@ import numpy as np
 
 from mattekd.dataset.augment import photometric
 from mattekd.dataset.sampling import Rng
+
+_SMALLEST_CLOTH = 12
+"""Half the side of a square, in pixels."""
 
 
 def film_badly(rng: Rng, img: np.ndarray, fgr: np.ndarray) -> None:
@@ -46,3 +49,25 @@ def clutter(rng: Rng, scene: np.ndarray, picture: np.ndarray) -> None:
     share = cv2.blur((cv2.blur(mask, (15, 15)) > 127).astype(np.float32), (3, 3))
     for frame in scene:
         frame[:] = cv2.blendLinear(picture, frame, share, 1 - share)
+
+
+def lay_out_clothes(rng: Rng, scene: np.ndarray, img: np.ndarray, pha: np.ndarray) -> None:
+    """Put patches of what a picture's people wear in the scene. A teacher takes them for people."""
+    if (cloth := _cloth(img, pha)) is not None:
+        (height, width), half = scene.shape[1:3], len(cloth) / 2
+        scale = min(height * rng.uniform(0.25, 0.6) / len(cloth), 2)
+        turn = cv2.getRotationMatrix2D((half, half), rng.uniform(0, 360), scale)
+        tiled = cv2.warpAffine(cloth, turn, (width, height), borderMode=cv2.BORDER_REFLECT)
+        clutter(rng, scene, tiled)
+
+
+def _cloth(img: np.ndarray, pha: np.ndarray) -> np.ndarray | None:
+    """Return the largest square inside the people, below where their heads are likely to be."""
+    solid = (pha[..., 0] > 240).astype(np.uint8)
+    _, top, width, height = cv2.boundingRect(solid)
+    solid[: top + min(width, 2 * height // 3)] = 0  # One who stands is narrow, and a bust is wide.
+    depth = cv2.distanceTransform(np.pad(solid, 1), cv2.DIST_C, 3)[1:-1, 1:-1]
+    _, deepest, _, (x, y) = cv2.minMaxLoc(depth)
+    if (half := int(deepest) - 1) < _SMALLEST_CLOTH:
+        return None
+    return img[y - half : y + half, x - half : x + half]

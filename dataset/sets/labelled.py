@@ -16,8 +16,11 @@ from mattekd.media.index import Clips
 from mattekd.storage.digests import digest_of_text
 
 _VIDEO_SHARE = 0.4
-_PASTE_CHANCE, _EMPTY_CHANCE, _HARD_CHANCE, _CLUTTER_CHANCE = 0.4, 0.15, 0.5, 0.5
+_PASTE_CHANCE, _EMPTY_CHANCE, _HARD_CHANCE = 0.4, 0.2, 0.5
+_CLUTTER_CHANCE, _CLOTHES_CHANCE = 0.5, 0.4
 _MOST_ZOOM = 1.6
+_MOST_SCENE_ZOOM = 1.8
+"""Samples are smaller than the frames in use, and it is large things that pass for people."""
 _SHAPES = ((9 / 16, 1), (9 / 16, 1), (3 / 4, 3 / 4), (7 / 8, 5 / 8))
 """Heights and widths of equal area, as shares of the long side of a wide frame."""
 _LARGEST_SAMPLE = 384
@@ -80,6 +83,8 @@ class LabelledFootage(HeldOutFootage):
         stored = self._draw_frames(self.pieces[index], rng, frames)
         pastes = rng.random() < _PASTE_CHANCE or _zoom_to_fill(stored[0], crop) > _MOST_ZOOM
         if rng.random() < _EMPTY_CHANCE and (scene := self._empty(rng, stored, crop)) is not None:
+            if rng.random() < _CLOTHES_CHANCE:
+                hardening.lay_out_clothes(rng, scene, stored[0].img, stored[0].pha)
             img, fgr, pha = scene, scene.copy(), np.zeros_like(scene[..., :1])
         elif pastes and stored[0].has_clear_person:
             fgr, pha = _pasted(rng, stored, crop)
@@ -135,7 +140,7 @@ class LabelledFootage(HeldOutFootage):
         length = kind.lengths[clip := int(rng.integers(len(kind)))]
         numbers = back_and_forth(rng.integers(length) + np.arange(frames), length)
         source = open_frames(kind.frames(clip, numbers), "RGB")
-        scale = max(np.divide(crop[::-1], source.size)) * rng.uniform(1, 1.3)
+        scale = max(np.divide(crop[::-1], source.size)) * rng.uniform(1, _MOST_SCENE_ZOOM)
         matrices = _placed(rng, source.size, crop, scale, frames, moves=rng.random() < 0.3)
         scene = geometry.warp_clip(
             source, matrices, crop, detail=self.size, border=cv2.BORDER_REFLECT

@@ -3,8 +3,8 @@
 version: 1
 passes: unlabeled
 inherit: true
-seq_length_lr: 1  # a second frame would teach the backbone little that is new
-stream_length: 8
+seq_length_lr: 2  # single frames have no loss on coherence, and the student flickers
+stream_length: 4
 batch_size_per_gpu: 4
 freeze_bn: true
 deepspeed_config: ds_configs/fp32.json

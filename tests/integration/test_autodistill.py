@@ -85,7 +85,7 @@ def test_a_rounded_students_rates_fall_with_the_root_of_its_minutes(keyer, peopl
         )
         return recipe.plan(options, load_network(keyer), (96, 64), None, earlier=earlier)
 
-    short, long = plan(0.1), plan(40)  # The long one has 60,000 steps.
+    short, long = plan(0.1), plan(40)  # The long one has 30,000 steps.
     for name in ("rounded_rate", "learning_rate_decoder"):
         assert short[name] == float(shipped[name]) == pytest.approx(10 * long[name])
         assert plan(80, earlier=long)[name] == long[name]

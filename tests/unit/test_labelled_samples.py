@@ -25,6 +25,7 @@ class Store:
 
 def test_some_samples_show_nobody_and_every_label_fits_its_picture(monkeypatch):
     monkeypatch.setattr(hardening.photometric, "add_noise", lambda *_: None)
+    monkeypatch.setattr(hardening, "lay_out_clothes", lambda *_: None)
     footage, empty = LabelledFootage(Store(), [Piece(0, range(1))], (), 64, 2), 0
     for number in range(200):
         sample = footage.load(0, seeded(number), Crop(36, 64))
@@ -34,7 +35,7 @@ def test_some_samples_show_nobody_and_every_label_fits_its_picture(monkeypatch):
             assert np.ptp(grey) < 8
         elif (pha == 0).any():
             assert grey[pha == 255].mean() > grey[pha == 0].mean() + 20
-    assert 15 < empty < 45
+    assert 25 < empty < 55
 
 
 @pytest.mark.parametrize(
@@ -61,3 +62,22 @@ def test_clutter_stands_still_and_leaves_most_of_the_scene():
         hardening.clutter(seeded(number), scene, np.full_like(scene[0], 255))
     assert np.array_equal(scenes[:, 0], scenes[:, 1])
     assert 0.02 < scenes.mean() / 255 < 0.3
+
+
+@pytest.mark.parametrize(("width", "head"), [(40, 30), (150, 100)])
+def test_clothes_that_lie_about_hold_neither_a_head_nor_the_room(width, head):
+    img, pha = np.full((180, 200, 3), (0, 255, 0), np.uint8), np.zeros((180, 200, 1), np.uint8)
+    img[10:, :width], pha[10:, :width] = (0, 0, 255), 255
+    img[10 : 10 + head, :width] = 255, 0, 0
+    scenes = np.zeros((20, 2, 108, 192, 3), np.uint8)
+    for number, scene in enumerate(scenes):
+        hardening.lay_out_clothes(seeded(number), scene, img, pha)
+    assert not scenes[..., :2].any()
+    assert 0.02 < scenes[..., 2].mean() / 255 < 0.3
+
+
+@pytest.mark.parametrize("columns", [[], slice(8, 20)])
+def test_nobody_or_somebody_far_away_gives_no_clothes(columns):
+    scene, (img, _, pha) = np.zeros((1, 108, 192, 3), np.uint8), person_in(columns)
+    hardening.lay_out_clothes(seeded(0), scene, img, pha)
+    assert not scene.any()

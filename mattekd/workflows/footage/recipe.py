@@ -38,7 +38,7 @@ _BINARY_STEPS, _SMALLEST_BINARY_SIDE = 8000, 160
 """A 1-bit student gets larger frames than these only if there is time for so many steps."""
 _COST_OF_BINARY_TRAINING = 3.2
 """For a pixel, as a multiple of what the teacher takes to matte one."""
-_STEPS_AT_FULL_RATES = 600
+_STEPS_AT_FULL_RATES = 300
 _MEASURED_CLIPS = 48
 
 
