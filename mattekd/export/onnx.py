@@ -195,9 +195,10 @@ def serialize_onnx(
     if size is not None:
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     if layers := [(x.codes.numpy(), x.levels) for x in roundings(network) if x.codes is not None]:
-        from mattekd.export.packing import pack  # It imports onnx.
+        from mattekd.export.packing import pack, shorten  # It imports onnx.
 
         pack(model, layers)
+        shorten(model.graph)
     about = {
         "mattekd_format": _format_of(network),
         "mattekd": __version__,

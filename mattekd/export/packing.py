@@ -1,6 +1,7 @@
 """Storing rounded weights in an ONNX graph with as few bits as they have.
 
 Plain operators unpack them. A runtime does that once, as it loads the file, and then runs floats.
+ONNX Runtime would run a DequantizeLinear for each frame.
 """
 
 import math
@@ -67,7 +68,6 @@ def pack(model: onnx.ModelProto, layers: Sequence[Codes]) -> None:
             nodes.add("Mul", f"{name}/codes", f"{name}/steps", output=name)
     for name in {*in_16_bits, *(name for own in by_levels.values() for name in own)} & {*tensors}:
         graph.initializer.remove(tensors[name])
-    shorten(graph)
 
 
 def shorten(graph: onnx.GraphProto) -> None:

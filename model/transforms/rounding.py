@@ -21,14 +21,18 @@ def round_together(weight: Tensor, gram: Tensor, levels: int) -> Tensor:
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram.double()))
     shares = torch.linalg.cholesky(inverse, upper=True)
     shares = (shares / shares.diagonal(dim1=1, dim2=2)[..., None]).float()
-    step = grid(weight.flatten(0, 1), levels)[1].view(*weight.shape[:2], 1).clamp(min=1e-30)
+    nearest, step = grid(weight.flatten(0, 1), levels)
+    step = step.view(*weight.shape[:2], 1).clamp(min=1e-30)
     # In steps, with the inputs first. A row holds weights until its turn, and then their errors.
     left, top = (weight / step).mT.contiguous(), (levels - 1) / 2
-    codes = torch.empty_like(left)
+    codes = nearest.view(weight.shape).mT.contiguous()
+    # A channel's largest weight keeps its level, since whoever reads them finds the grid from it.
+    free = torch.arange(len(order))[:, None] != left.abs().argmax(1, keepdim=True)
     for start in range(0, len(order), _BLOCK):
         end = min(start + _BLOCK, len(order))
         for n in range(start, end):
-            codes[:, n] = (left[:, n] + top).round().clamp(0, levels - 1) - top
+            wanted = (left[:, n] + top).round().clamp(0, levels - 1) - top
+            codes[:, n] = wanted.where(free[:, n], codes[:, n])
             left[:, n] -= codes[:, n]
             left[:, n + 1 : end] -= shares[:, n, n + 1 : end, None] * left[:, n, None]
         left[:, end:] -= shares[:, start:end, end:].mT @ left[:, start:end]

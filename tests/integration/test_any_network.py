@@ -187,6 +187,16 @@ def test_an_export_takes_any_size_and_ratio(saved, tmp_path, name, ratio):
     assert np.abs(exported - streamed(path, frames, ratio)).max() <= 1
 
 
+def test_in_8_bits_it_is_small_and_still_computes_in_floats(registered, tmp_path):
+    network, frames = registered(lambda: whole.UNet(64)), example_clip((64, 48), 4)
+    write_weights(path := tmp_path / "mine.pth", network.state_dict())
+    footage = videos.write_video(tmp_path / "a.mp4", frames)
+    export_onnx(path, output := tmp_path / "out.onnx", precision="int8", footage=footage)
+    assert output.stat().st_size < 0.35 * path.stat().st_size
+    assert b"QuantizeLinear" not in output.read_bytes()
+    assert np.abs(streamed(output, frames) - streamed(path, frames)).max() <= 1
+
+
 def test_states_that_cannot_start_from_one_zero_need_a_size(saved, tmp_path):
     path, output = saved("joining"), tmp_path / "out.onnx"
     with pytest.raises(MattekdError, match="--size"):

@@ -16,11 +16,11 @@ from mattekd.dataset.sources.synthetic import example_clip
 from mattekd.export.int8 import export
 from mattekd.export.int8.footage import read_footage
 from mattekd.export.int8.graph import _SATURATION
-from mattekd.export.int8.rounding import round_rows
 from mattekd.inference import MattingStream, export_onnx
 from mattekd.inference.in_torch import to_floats
 from mattekd.media.footage import Footage
 from mattekd.model import load_network
+from mattekd.model.transforms.rounding import round_together
 from mattekd.workflows.footage import run
 from mattekd.workflows.footage.held_out import hold_out
 from tests.support.keyer import write_footage
@@ -108,7 +108,7 @@ def test_a_fixed_export_of_a_real_backbone_is_small(clips, tmp_path):
 def test_rounding_stays_on_the_grid_and_beats_the_nearest_level():
     inputs, weights = 2 + torch.randn(500, 4) @ torch.randn(4, 64), torch.randn(32, 64)
     weights[0] = 0
-    rounded = round_rows(weights, inputs.T @ inputs)
+    rounded = round_together(weights[None], (inputs.T @ inputs)[None], 255)[0]
     assert not rounded[0].any()
     weights, rounded = weights[1:], rounded[1:]
     steps = rounded.abs().amax(1, keepdim=True) / 127

@@ -35,19 +35,15 @@ def export_int8(
     """Return the mean difference of the alpha, on clips that the calibration did not see."""
     calibrating, checking = read_footage(footage, size)
     log.info("Calibrating on %d frames.", sum(map(len, calibrating)))
-    rounded, observed = round_weights(network, calibrating, ratio)
+    rounded, layers, observed = round_weights(network, calibrating, ratio)
     content = serialize(rounded)
     session = OnnxModel(target, threads=1, content=content)
     first = session.first_states()
     feeds = (
-        session.feed(
-            to_floats([frame]).numpy(),
-            states or first,
-            None,
-        )
+        session.feed(to_floats([frame]).numpy(), states or first, None)
         for frame, states in observed
     )
-    content = quantize(content, feeds)
+    content = quantize(content, layers, feeds)
 
     ours = ExportPredictor(OnnxModel(target, threads=torch.get_num_threads(), content=content))
     theirs = TorchPredictor(network)

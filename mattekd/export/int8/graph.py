@@ -2,17 +2,14 @@
 
 import logging
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
-from onnx.helper import make_node
 from onnxruntime import quantization
 
-from mattekd.export.int8.rounding import LARGEST, is_worth_storing
-from mattekd.export.packing import shorten
+from mattekd.export.packing import Codes, pack, shorten
 from mattekd.inference.onnx_session import Feed
 
 _SATURATION = {"Sigmoid": 12, "Tanh": 4}
@@ -28,21 +25,15 @@ class _Feeds(quantization.CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def quantize(content: bytes, feeds: Iterator[Feed]) -> bytes:
-    """The decoder computes in 8 bits. The backbone only stores its weights in them."""
+def quantize(content: bytes, layers: Sequence[Codes], feeds: Iterator[Feed]) -> bytes:
+    """Our decoder computes in 8 bits. Other layers only store their weights in them."""
     model = onnx.load_from_string(content)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
-    sizes = {each.name: int(np.prod(each.dims)) for each in model.graph.initializer}
-    computed, stored = [], set()
-    for node in model.graph.node:
-        if node.op_type == "Conv" and node.input[1] in sizes:
-            groups = onnx.helper.get_node_attr_value(node, "group")
-            if "/decoder/" in node.name:
-                computed.append(node)
-            elif is_worth_storing(sizes[node.input[1]], groups):
-                stored.add(node.input[1])
-    model = _with_integer_convolutions(model, computed, feeds)
-    _store_in_8_bits(model.graph, stored)
+    convolutions = (node for node in model.graph.node if node.op_type == "Conv")
+    # Given no nodes, the library would take them all.
+    if computed := [node for node in convolutions if node.name.startswith("/decoder/")]:
+        model = _with_integer_convolutions(model, computed, feeds)
+    pack(model, layers)
     shorten(model.graph)
     onnx.helper.set_model_props(model, metadata | {"precision": "int8"})
     return model.SerializeToString()
@@ -77,17 +68,3 @@ def _with_integer_convolutions(
             return onnx.load(path)
     finally:
         logging.root.removeHandler(silence)
-
-
-def _store_in_8_bits(graph: onnx.GraphProto, names: Collection[str]) -> None:
-    """With Cast and Mul, which ONNX Runtime does once. It would do DequantizeLinear each frame."""
-    for tensor in [each for each in graph.initializer if each.name in names]:
-        weights, name = numpy_helper.to_array(tensor), tensor.name
-        peaks = abs(weights).max((1, 2, 3), keepdims=True)
-        steps = np.maximum(peaks / np.float32(LARGEST), np.finfo(np.float32).tiny)
-        levels = np.rint(weights / steps).astype(np.int8)
-        tensor.CopyFrom(numpy_helper.from_array(levels, f"{name}/levels"))
-        graph.initializer.append(numpy_helper.from_array(steps, f"{name}/steps"))
-        cast = make_node("Cast", [f"{name}/levels"], [f"{name}/cast"], to=onnx.TensorProto.FLOAT)
-        graph.node.insert(0, make_node("Mul", [f"{name}/cast", f"{name}/steps"], [name]))
-        graph.node.insert(0, cast)

@@ -9,18 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from mattekd.export.int8.footage import Clip
+from mattekd.export.packing import Codes
 from mattekd.inference.in_torch import to_floats
 from mattekd.model.blocks.ops import rescale
 from mattekd.model.network import Network
-from mattekd.model.quantize import evening_gains, reads_joined_maps
+from mattekd.model.quantize import LEVELS, evening_gains, grid, reads_joined_maps
+from mattekd.model.transforms.rounding import round_together
 from mattekd.ratios import default_ratio
 
-LARGEST = 127
-"""The largest level of a weight."""
+_LEVELS = LEVELS["w8"]
 _FEWEST_WEIGHTS = 2048
+"""Small and depthwise layers hold few of the weights, and are the most easily harmed."""
 _FRAMES_APART = 5
 _PATCHES_A_FRAME = 128
-_DAMPING = 0.01
 
 
 class Observed(NamedTuple):
@@ -28,11 +29,6 @@ class Observed(NamedTuple):
 
     frame: np.ndarray
     states: list[np.ndarray]
-
-
-def is_worth_storing(weights: int, groups: int) -> bool:
-    """Small and depthwise layers hold few of the weights, and are the most easily harmed."""
-    return groups == 1 and weights >= _FEWEST_WEIGHTS
 
 
 class _Gain(nn.Module):
@@ -53,7 +49,7 @@ class _Inputs:
         self._generator = torch.Generator().manual_seed(0)
 
     def observe(self, conv: nn.Conv2d, inputs: tuple[Tensor]) -> None:
-        (x,) = inputs[0]
+        x = inputs[0][0]
         self.peaks = self.peaks.maximum(x.abs().amax((1, 2)))
         count = min(_PATCHES_A_FRAME, x[0].numel())
         rows, columns = (
@@ -69,8 +65,8 @@ class _Inputs:
 @torch.no_grad()
 def round_weights(
     network: Network, clips: Sequence[Clip], ratio: float | None
-) -> tuple[Network, list[Observed]]:
-    """Return a rounded copy, which is fit only for export, and the frames that it is based on.
+) -> tuple[Network, list[Codes], list[Observed]]:
+    """Return a rounded copy that is fit only for export, its codes, and the frames that it saw.
 
     Each output channel has its own grid, so folding a BatchNorm in keeps the weights on it.
     """
@@ -79,25 +75,25 @@ def round_weights(
     layers = {
         path: (conv, _Inputs(conv))
         for path, conv in network.named_modules()
-        if isinstance(conv, nn.Conv2d)
-        and (path.startswith("decoder.") or is_worth_storing(conv.weight.numel(), conv.groups))
+        if isinstance(conv, nn.Conv2d) and conv.groups == 1
+        if path.startswith("decoder.") or conv.weight.numel() >= _FEWEST_WEIGHTS
     }
     observed = [
         each for clip in clips for each in _play(network, clip, ratio, dict(layers.values()))
     ]
+    stored = []
     for path, (conv, inputs) in layers.items():
-        if not inputs.peaks.any():
-            continue
         if reads_joined_maps(path):
             gain = evening_gains(inputs.peaks)
             conv.weight /= gain.view(1, -1, 1, 1)
             gains = gain.repeat_interleave(conv.weight[0, 0].numel())
             inputs.moments *= gains.outer(gains)
             network.set_submodule(path, nn.Sequential(_Gain(gain), conv))
-        conv.weight.copy_(
-            round_rows(conv.weight.flatten(1), inputs.moments).view(conv.weight.shape)
-        )
-    return network, observed
+        rounded = round_together(conv.weight.flatten(1)[None], inputs.moments[None], _LEVELS)
+        codes, step = grid(rounded.view(conv.weight.shape), _LEVELS)
+        conv.weight.copy_(codes * step)
+        stored.append((codes.numpy(), _LEVELS))
+    return network, stored, observed
 
 
 def _play(
@@ -115,26 +111,3 @@ def _play(
         for hook in hooks:
             hook.remove()
     return observed
-
-
-def round_rows(weights: Tensor, moments: Tensor) -> Tensor:
-    """Round one input's weights at a time, and let the later inputs make up for the error.
-
-    This is GPTQ (Frantar et al., 2022). `moments` is the sum of x·xᵀ over the inputs x.
-    """
-    peaks, peak_places = weights.abs().max(1)
-    steps = peaks.clamp(min=torch.finfo(weights.dtype).tiny * LARGEST) / LARGEST
-    levels = (weights / steps[:, None]).T.contiguous()
-    # The largest weight of each row stays as it is, since the grid is later found from it.
-    pinned = torch.zeros_like(levels).scatter_(0, peak_places[None], 1) * levels.round()
-    lowest, highest = (pinned.where(pinned != 0, limit) for limit in (-LARGEST, LARGEST))
-    moments = moments.double()
-    moments = moments + _DAMPING * moments.diagonal().mean() * torch.eye(len(moments))
-    shares = torch.linalg.cholesky(torch.linalg.cholesky(moments).cholesky_inverse(), upper=True)
-    shares = (shares / shares.diagonal()[:, None]).T.to(levels.dtype).contiguous()
-    errors = torch.zeros_like(levels)
-    for n in range(len(levels)):
-        wanted = levels[n] - shares[n, :n] @ errors[:n]
-        levels[n] = wanted.round().clamp_(lowest[n], highest[n])
-        errors[n] = wanted - levels[n]
-    return levels.T * steps[:, None]
