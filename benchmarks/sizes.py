@@ -22,6 +22,7 @@ from mattekd.inference.runners import matte_resized
 from mattekd.media.footage import Footage, Piece
 from mattekd.media.readers import resized
 from mattekd.ratios import scaled
+from mattekd.storage.digests import digest_of_file, digest_of_text
 
 SIZE, MOST_FRAMES = (512, 288), 16
 Scores = dict[str, dict[str, float]]
@@ -120,10 +121,13 @@ def main() -> None:
         found[given.empty.name] = footage_clips(given.empty, None)
         return {name: list(clips) for name, clips in found.items()}
 
+    folders = [str(each.resolve()) for each in (*given.test, given.footage, given.empty)]
+    digests = {name: digest_of_file(file) for name, file in files.items()}
+    setting = digest_of_text(folders, next(iter(digests.values())))
     given.output.mkdir(parents=True, exist_ok=True)
     times, points = frame_times([(each, None) for each in predictors.values()], SIZE), {}
     for (name, predictor), milliseconds in zip(predictors.items(), times, strict=True):
-        if not (kept := given.output / f"{name}.json").exists():
+        if not (kept := given.output / f"{setting}-{digests[name]}.json").exists():
             kept.write_text(json.dumps(score(predictor, sets())))
         scores, megabytes = json.loads(kept.read_text()), files[name].stat().st_size / 1e6
         print(f"{name}: {megabytes:.3f} MB, {milliseconds:.1f} ms")
