@@ -25,7 +25,8 @@ class Store:
 
 def test_some_samples_show_nobody_and_every_label_fits_its_picture(monkeypatch):
     monkeypatch.setattr(hardening.photometric, "add_noise", lambda *_: None)
-    monkeypatch.setattr(hardening, "lay_out_clothes", lambda *_: None)
+    untidy = []
+    monkeypatch.setattr(hardening, "lay_out_clothes", lambda *_: untidy.append(True))
     footage, empty = LabelledFootage(Store(), [Piece(0, range(1))], (), 64, 2), 0
     for number in range(200):
         sample = footage.load(0, seeded(number), Crop(36, 64))
@@ -36,6 +37,7 @@ def test_some_samples_show_nobody_and_every_label_fits_its_picture(monkeypatch):
         elif (pha == 0).any():
             assert grey[pha == 255].mean() > grey[pha == 0].mean() + 20
     assert 25 < empty < 55
+    assert 0.2 < len(untidy) / empty < 0.6
 
 
 @pytest.mark.parametrize(
