@@ -125,16 +125,14 @@ class Distiller(nn.Module):
             if not isinstance(adapter := self.adapters[link.key], nn.Identity):
                 frames = ours.flatten(0, 1).to(next(adapter.parameters(), ours).dtype)
                 ours = adapter(frames).unflatten(0, ours.shape[:2])
-            ours = without_gradient(ours, failed)
+            ours, mistakes = without_gradient(ours, failed), None
             their_matte = teachers[link.teacher].get("pha")  # A segmentation pass has none.
             if link.spec.skip_mistakes and matte is not None and their_matte is not None:
-                ours = ours.detach().lerp(ours, agreement(their_matte, matte, ours))
+                mistakes = torch.sub(*same_size(their_matte.to(matte), matte)).abs()
             with torch.autocast(ours.device.type, enabled=False):
-                pair, weight = (at_least_fp32(ours), at_least_fp32(theirs)), link.spec.edge_weight
-                if edges is None or weight == 0:
-                    losses[link.name] = link.term.mean_error(*pair)
-                else:
-                    losses[link.name] = weighted_mean(link.term.error(*pair), edges, weight)
+                pair = at_least_fp32(ours), at_least_fp32(theirs)
+                own_edges = edges if link.spec.edge_weight else None
+                losses[link.name] = _pair_loss(link, pair, own_edges, mistakes)
         return dict(reversed(losses.items()))
 
     def features(self) -> tuple[Features, dict[str, Features]]:
@@ -229,10 +227,28 @@ def same_size(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return first, second
 
 
-def agreement(theirs: Tensor, true: Tensor, like: Tensor) -> Tensor:
-    """Return 1 for the places of `like` where two mattes agree, and 0 near those a third apart."""
-    error = torch.sub(*same_size(theirs.to(true), true)).abs().flatten(0, 1)
-    near = F.max_pool2d(F.adaptive_avg_pool2d(error, (like.shape[3], like.shape[4])), 3, 1, 1)
+def _pair_loss(
+    link: Link, pair: tuple[Tensor, Tensor], edges: Tensor | None, mistakes: Tensor | None
+) -> Tensor:
+    """Weigh the error, never its gradient.
+
+    A term that normalises is blind to a channel's mean and scale. A part of its gradient alone is
+    not, and would push those without end.
+    """
+    if edges is None and mistakes is None:
+        return link.term.mean_error(*pair)
+    if (error := link.term.error(*pair)).ndim != 5:
+        return error.mean()
+    error = error.mean(2, keepdim=True)
+    if mistakes is not None:
+        error = error * _trust(mistakes, error)
+    return error.mean() if edges is None else weighted_mean(error, edges, link.spec.edge_weight)
+
+
+def _trust(mistakes: Tensor, like: Tensor) -> Tensor:
+    """Return 1 for the places of `like` where a matte is right, and 0 near those a third off."""
+    frames = mistakes[:, -like.shape[1] :].flatten(0, 1)
+    near = F.max_pool2d(F.adaptive_avg_pool2d(frames, (like.shape[3], like.shape[4])), 3, 1, 1)
     return (1 - 3 * near).clamp(min=0).unflatten(0, like.shape[:2]).to(like)
 
 
@@ -245,10 +261,8 @@ def matte_edges(matte: Tensor) -> Tensor:
 
 def weighted_mean(error: Tensor, edges: Tensor, edge_weight: float) -> Tensor:
     """Count a place that touches the edge 1 + `edge_weight` times, within each clip."""
-    if error.ndim != 5:
-        return error.mean()
     edges = edges[:, -error.shape[1] :]
     touches = F.adaptive_max_pool2d(edges.flatten(0, 1), error.shape[-2:])
     weights = 1 + edge_weight * touches.unflatten(0, edges.shape[:2])
     weights = weights / weights.mean((1, 2, 3, 4), keepdim=True)
-    return (error.mean(2, keepdim=True) * weights).mean()
+    return (error * weights).mean()

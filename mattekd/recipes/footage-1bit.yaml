@@ -31,4 +31,3 @@ distill_terms:
     kind: standardized
     taps: [aspp, "decoder.decode[1-4]"]
     weight: 2
-    skip_mistakes: true

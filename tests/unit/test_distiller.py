@@ -16,6 +16,7 @@ from torchvision import models
 
 from mattekd import MattekdError
 from mattekd.distill import Distiller
+from mattekd.distill.terms.base import TERMS
 from mattekd.model import MattingNetwork
 from tests.support.processes import ROOT
 
@@ -233,6 +234,23 @@ def test_a_term_teaches_less_near_the_teachers_mistakes(error, share):
         gradients += torch.autograd.grad(distiller.loss(matte=matte), features)
     gradients[0][0, ..., :3] *= share  # Two columns of features, and their neighbour.
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("kind", sorted(TERMS.keys() - {"codebook"}))
+def test_with_weighted_places_a_terms_gradient_is_still_that_of_its_loss(kind):
+    """Any other would drive a channel's mean and scale without end, if the term ignores those."""
+    keys = {"taps": ["features"], "skip_mistakes": True, "edge_weight": 1, "adapter": False}
+    distiller = Distiller(Matting(), Matting(), {kind: keys}, example=PICTURES)
+    ours, theirs = torch.rand(2, 1, 2, 4, 3, 3, dtype=torch.float64)
+    right = torch.zeros(1, 2, 1, 6, 6)
+    wrong = F.pad(right[..., 2:], (2, 0), value=0.2)
+
+    def loss(features, their_matte=wrong):
+        teachers = {"teacher": {"features": theirs, "pha": their_matte}}
+        return distiller({"features": features}, teachers, right, None)[f"{kind}/features"]
+
+    assert 0.4 * loss(ours, right) < loss(ours) < loss(ours, right)
+    assert torch.autograd.gradcheck(loss, ours.requires_grad_(), fast_mode=True)
 
 
 def test_mistakes_cannot_be_skipped_without_the_teachers_matte():
