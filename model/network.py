@@ -354,9 +354,12 @@ def _revivable(alpha: Tensor, unclamped: Tensor) -> Tensor:
     """Let the gradient through the clamp in a frame that is all empty or all solid.
 
     Otherwise a network that once predicts only such frames has no gradient, and never recovers.
+    It falls with the distance beyond the clamp. Training steepens the alpha without end, and one
+    missed person would come to outweigh all other frames.
     """
     if not alpha.requires_grad:
         return alpha
     values = alpha.detach()
     stuck = (values.amax((2, 3), keepdim=True) == 0) | (values.amin((2, 3), keepdim=True) == 1)
-    return alpha.addcmul(unclamped - unclamped.detach(), stuck.to(alpha.dtype))
+    share = stuck / (1 + (unclamped.detach() - values).abs())
+    return alpha.addcmul(unclamped - unclamped.detach(), share.to(alpha.dtype))

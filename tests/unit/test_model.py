@@ -60,7 +60,18 @@ def test_a_matte_that_is_all_past_the_clamp_is_pulled_back_only_if_it_is_wrong(b
     pha = network(torch.rand(2, 3, 32, 32))[1]
     assert (pha == (bias > 0)).all()
     (pha - truth).abs().mean().backward()
-    assert network.project_mat.conv.bias.grad[3].item() == pytest.approx((bias > 0) - truth)
+    assert network.project_mat.conv.bias.grad[3].sign() == (bias > 0) - truth
+
+
+@pytest.mark.parametrize("variant", ["mobilenetv3_small", "bimobilenet_small"])
+def test_a_missed_person_pulls_no_harder_on_a_network_whose_alpha_is_steep(variant):
+    network = MattingNetwork(variant)
+    head, src, pulls = network.project_mat.conv, torch.rand(2, 3, 32, 32, requires_grad=True), []
+    for gain in (10, 10_000):
+        head.weight.data[3], head.bias.data[3] = -gain, -gain
+        assert not (pha := network(src)[1]).any()
+        pulls.append(torch.autograd.grad((1 - pha).mean(), src)[0].norm().item())
+    assert pulls[1] == pytest.approx(pulls[0], rel=0.1)
 
 
 def test_sign_keeps_zero_and_passes_gradients_up_to_one():
