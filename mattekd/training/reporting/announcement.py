@@ -62,7 +62,8 @@ def _taken_from_json(job: Job) -> Iterator[str]:
     yield str(config)
     yield f"{config.batch_size} clip(s) a rank, {config.accumulation} batch(es) a step"
     yield f"optimizer {config.optimizer}: {listed(config.optimizer_options)}"
-    yield f"rates: {listed({name: g.rate for name, g in job.learner.engine.groups.items()})}"
+    rates = {name: f"{group.rate:g}" for name, group in job.learner.engine.groups.items()}
+    yield f"rates: {listed(rates)}"
     if config.scheduler:
         yield f"scheduler {config.scheduler['type']}: {listed(config.scheduler['params'])}"
     if config.monitors:
