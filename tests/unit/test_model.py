@@ -69,7 +69,8 @@ def test_a_missed_person_pulls_no_harder_on_a_network_whose_alpha_is_steep(varia
     head, src, pulls = network.project_mat.conv, torch.rand(2, 3, 32, 32, requires_grad=True), []
     for gain in (10, 10_000):
         head.weight.data[3], head.bias.data[3] = -gain, -gain
-        assert not (pha := network(src)[1]).any()
+        pha = network(src)[1]
+        assert not pha.any()
         pulls.append(torch.autograd.grad((1 - pha).mean(), src)[0].norm().item())
     assert pulls[1] == pytest.approx(pulls[0], rel=0.1)
 
