@@ -32,12 +32,6 @@ def choose_channels(covariance: Tensor, weight: Tensor, count: int, parts: int) 
     return chosen
 
 
-def reading_only(kept: Tensor, weight: Tensor, gram: Tensor) -> Tensor:
-    """Return the weights of the `kept` inputs that best stand in for all, given their products."""
-    gram = damped(gram[None], _RIDGE)[0].double()
-    return torch.linalg.solve(gram[kept][:, kept], weight.double() @ gram[:, kept], left=False)
-
-
 def factorise(power: Tensor, weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """Return the matrices down to `rank` channels and up again that change a reader's output least.
 

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from mattekd.model.architectures.base import set_widths
 from mattekd.model.network import MattingNetwork
-from mattekd.model.transforms.least_squares import choose_channels, reading_only
+from mattekd.model.transforms.least_squares import choose_channels
 
 _WINDOWS = (1, 2, 3)
 """A gate sees one vector a frame, which is too few to fit to. So it also gets the frame's parts."""
+_RIDGE = 1e-3
 
 
 @torch.no_grad()
@@ -48,7 +49,12 @@ def _narrow(count: int, gate: Any, inputs: tuple[Tensor]) -> None:
     mean, covariance = hidden.mean(0), hidden.T.cov()
     first, second = (copy.deepcopy(layer) for layer in (gate.fc1, gate.fc2))
     kept = choose_channels(covariance, second.weight, count, 1)
-    fitted = reading_only(kept, weight := second.weight.flatten(1).double(), covariance)
+    among_kept = covariance[kept][:, kept]
+    ridge = (_RIDGE * among_kept.diagonal().mean() + 1e-12) * torch.eye(count)
+    weight = second.weight.flatten(1).double()
+    # The ridge pulls towards the kept units' own weights.
+    wanted = weight @ covariance[:, kept] + weight[:, kept] @ ridge.double()
+    fitted = torch.linalg.solve(among_kept + ridge, wanted, left=False)
     set_widths(gate.fc1, outputs=count)
     set_widths(gate.fc2, inputs=count)
     gate.fc1.load_state_dict({key: value[kept] for key, value in first.state_dict().items()})

@@ -14,7 +14,7 @@ from mattekd.distill.taps import read_taps
 from mattekd.model import MattingNetwork
 from mattekd.model.parts import Call, Mode
 from mattekd.model.quantize import LEVELS, grid
-from mattekd.model.transforms.least_squares import choose_channels, reading_only
+from mattekd.model.transforms.least_squares import choose_channels
 from mattekd.model.transforms.narrowing import narrowed
 from mattekd.model.transforms.probing import AT_ONCE, convolutions, output_sizes, patches, watching
 from mattekd.model.transforms.rounding import damped, round_together
@@ -43,14 +43,15 @@ class Harms:
 
     def of_fewer_inputs(self, path: str, counts: Sequence[int]) -> list[float]:
         """If a dense convolution reads only so many of its channels."""
-        weight, gram = self._layers[path].weight, self._gram(path)[0]
-        area, rows = weight[0, 0].numel(), weight.flatten(1)
-        order = choose_channels(gram[::area, ::area].double(), weight, max(counts), 1)
+        weight, gram = self._layers[path].weight, damped(self._gram(path), 1e-3)[0].double()
+        area, rows = weight[0, 0].numel(), weight.flatten(1).double()
+        order = choose_channels(gram[::area, ::area], weight, max(counts), 1)
         pruned = [torch.zeros_like(rows) for _ in counts]
         for each, count in zip(pruned, counts, strict=True):
             kept = (order[:count, None] * area + torch.arange(area)).flatten()
-            each[:, kept] = reading_only(kept, rows, gram).float()
-        return self._of_weights(path, pruned)
+            wanted = rows @ gram[:, kept]
+            each[:, kept] = torch.linalg.solve(gram[kept][:, kept], wanted, left=False)
+        return self._of_weights(path, [each.float() for each in pruned])
 
     def of_narrowing(self, widths: Mapping[str, int]) -> float:
         """Of narrower gates, or of dropping a block."""
