@@ -23,12 +23,12 @@ _MOST_SCENE_ZOOM = 1.8
 """Samples are smaller than the frames in use, and it is large things that pass for people."""
 _SHAPES = ((9 / 16, 1), (9 / 16, 1), (3 / 4, 3 / 4), (7 / 8, 5 / 8))
 """Heights and widths of equal area, as shares of the long side of a wide frame."""
-LARGEST_SAMPLE = 384
+_LARGEST_SAMPLE = 384
 """Larger ones would magnify most labels. They take longer, and teach no better."""
 
 
 def draw_whole_frame(rng: Rng, size: int) -> Crop:
-    shape, size = _SHAPES[rng.integers(len(_SHAPES))], min(size, LARGEST_SAMPLE)
+    shape, size = _SHAPES[rng.integers(len(_SHAPES))], min(size, _LARGEST_SAMPLE)
     return Crop(*(max(round(share * size / 4), 8) * 4 for share in shape))
 
 

@@ -12,7 +12,6 @@ from PIL import Image
 
 import mattekd
 from mattekd import cli
-from mattekd.dataset.sets.labelled import draw_whole_frame
 from mattekd.dataset.sources.labels import Labelled
 from mattekd.export import timing
 from mattekd.model import MattingNetwork, load_network
@@ -176,17 +175,6 @@ def planned(teacher, tmp_path):
         return recipe.plan(options, network, (512, 288), None)
 
     return plan
-
-
-def test_a_rounded_student_learns_at_its_whole_frame_size(planned, monkeypatch):
-    clip = np.zeros((2, 32, 32, 3), np.uint8)
-    monkeypatch.setattr(recipe, "read_footage", lambda *_: ([clip], [clip]))
-    monkeypatch.setattr(recipe, "fit_to_size", lambda *_: recipe.Cuts({}, {"backbone": "w4"}))
-    for slow in ("check_within_reach", "inherit"):
-        monkeypatch.setattr(recipe, slow, lambda *_: None)
-    settings = planned(speedup=6, megabytes=1)
-    size, rng = settings["resolution_lr"], np.random.default_rng(0)
-    assert settings["frame_size"] < size == max(draw_whole_frame(rng, size).width for _ in range(9))
 
 
 def test_a_binary_students_frames_grow_with_the_time_until_it_would_be_too_slow(planned):

@@ -11,7 +11,6 @@ import torch
 import yaml
 
 from mattekd.config.recipes import as_recipe, read_text, shipped
-from mattekd.dataset.sets.labelled import LARGEST_SAMPLE
 from mattekd.export.int8.footage import read_footage
 from mattekd.inference.in_torch import to_floats
 from mattekd.media.footage import Excerpt
@@ -140,8 +139,6 @@ def _rounded(
         "widths": shape.widths or None,
         "frame_size": shape.frame_size,
         "quantize": cuts.quantize,
-        # So it learns at its whole frame size. On smaller frames it lets more of a room through.
-        "resolution_lr": min(recipe["resolution_lr"], LARGEST_SAMPLE),
     } | as_written(shipped("recipes/footage-rounded.yaml"))
 
 
