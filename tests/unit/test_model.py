@@ -55,12 +55,14 @@ def test_small_frames(network, size):
 
 @pytest.mark.parametrize(("bias", "truth"), [(-50, 1), (50, 0), (-50, 0), (50, 1)])
 def test_a_matte_that_is_all_past_the_clamp_is_pulled_back_only_if_it_is_wrong(bias, truth):
-    network = MattingNetwork("mobilenetv3")
+    network = MattingNetwork("mobilenetv3").double()
     network.project_mat.conv.bias.data[3] = bias
-    pha = network(torch.rand(2, 3, 32, 32))[1]
+    network.project_mat.conv.weight.data[3] = 0  # So the unclamped alpha is the bias.
+    pha = network(torch.rand(2, 3, 32, 32).double())[1]
     assert (pha == (bias > 0)).all()
     (pha - truth).abs().mean().backward()
-    assert network.project_mat.conv.bias.grad[3].sign() == (bias > 0) - truth
+    pull = ((bias > 0) - truth) / (1 + abs(bias - (bias > 0)))
+    assert network.project_mat.conv.bias.grad[3].item() == pytest.approx(pull)
 
 
 @pytest.mark.parametrize("variant", ["mobilenetv3_small", "bimobilenet_small"])
