@@ -251,3 +251,14 @@ def test_the_plot_stands_alone_and_puts_a_better_model_below_its_rival():
     (x, y), rival, teacher = dots[name], dots["at 0.3"], dots["teacher"]
     assert dots["at 0.25"][0] < x == rival[0] < teacher[0]
     assert y == pytest.approx((rival[1] + teacher[1]) / 2, abs=0.1)
+
+
+@pytest.mark.parametrize(("milliseconds", "labelled"), [(11.3, False), (16, True)])
+def test_no_label_in_the_plot_lies_under_a_dot(milliseconds, labelled):
+    verdict, rows = judged(21, smaller_mad=20)
+    rows[1].milliseconds, rows[3].ratio = milliseconds, 0.25
+    about = {"has_true_mattes": False, "timed_size": (512, 288), "clips": [], "notes": []}
+    svg = ElementTree.fromstring(error_against_time(Report(verdicts=[verdict], rows=rows, **about)))
+    texts = [each.text for each in svg.findall("{*}text")]
+    assert ("0.25" in texts) == labelled
+    assert "student: 6.0× as fast" in texts

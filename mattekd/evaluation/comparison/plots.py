@@ -59,6 +59,12 @@ class _Plot:
     def y(self, value: float) -> float:
         return round(_BOTTOM - (_BOTTOM - _TOP) * value / self.y_ticks[-1], 1)
 
+    def has_room(self, dot: _Dot) -> bool:
+        """Whether its label, above it and to its right, is clear of the other dots."""
+        x, y = self.x(dot.point[0]), self.y(dot.point[1])
+        gaps = ((self.x(a) - x, y - self.y(b)) for a, b in (each.point for each in self.dots))
+        return not any(0 < right < 48 and 0 < above < 24 for right, above in gaps)
+
     def svg(self) -> str:
         legend, x, y = [], float(_LEFT), _BOTTOM + 76
         for key in self.keys:
@@ -98,15 +104,15 @@ def error_against_time(content: Report | Mapping[str, object]) -> str:
     plot.keys.append(_Key(f"{_short(first.name)}, by its ratio", GREY, "line"))
     for row in curve:
         if row.rival_of:
-            plot.dots.append(_dot(row, colour_of[row.rival_of], 6, "", hollow=True))
+            plot.dots.append(_dot(row, colour_of[row.rival_of], 6, hollow=True))
         else:
             plot.dots.append(_dot(row, GREY, 4, f"{row.ratio:.3g}"))
     for name, colour in colour_of.items():
         row = next(row for row in report.rows if row.name == name)
         for rival in (each for each in curve if each.rival_of == name):
             plot.lines.append(_Line([_point(row), _point(rival)], colour, dashed=True))
-        plot.dots.append(_dot(row, colour, 7, f"{figure(row.speedup)}×"))
-        plot.keys.append(_Key(_short(name), colour, "dot"))
+        plot.dots.append(_dot(row, colour, 7))
+        plot.keys.append(_Key(f"{_short(name)}: {figure(row.speedup)}× as fast", colour, "dot"))
     if any(row.rival_of for row in curve):
         colour = _COLOURS[0] if len(colour_of) == 1 else GREY
         plot.keys.append(_Key("rival at the same time", colour, "ring"))
@@ -178,7 +184,7 @@ def _point(row: Row) -> Point:
     return row.milliseconds, row.mad
 
 
-def _dot(row: Row, colour: str, radius: int, label: str, hollow: bool = False) -> _Dot:
+def _dot(row: Row, colour: str, radius: int, label: str = "", hollow: bool = False) -> _Dot:
     about = f"{row.name}: MAD {figure(row.mad)} in {figure(row.milliseconds)} ms"
     return _Dot(_point(row), colour, radius, hollow, about, label)
 
